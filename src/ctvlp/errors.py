@@ -1,0 +1,40 @@
+"""The errors that bad input raises, and the warning that doubtful input draws."""
+
+from os import PathLike
+
+
+class InputError(ValueError):
+    """Something the user supplied cannot be used. The message reads ``source: cause. Remedy.``"""
+
+    # Only `cause` is required because DataLoader workers and pickle rebuild an error from its message alone.
+    def __init__(self, cause: str, remedy: str = "", *, source: str | PathLike[str] | None = None) -> None:
+        message = f"{cause.rstrip('.')}. {remedy}" if remedy else cause
+        super().__init__(message if source is None else f"{source}: {message}")
+
+
+class VolumeError(InputError):
+    """A scan or a mask cannot be read, or is not what it claims to be."""
+
+
+class ReportError(InputError):
+    """A report or a vocabulary cannot be used."""
+
+
+class ManifestError(InputError):
+    """A table or a dataset's folder cannot be used."""
+
+
+class ModelError(InputError):
+    """A checkpoint, a config or a batch does not fit what was asked of it."""
+
+
+class RecipeError(InputError):
+    """A recipe, a preset or a setting is wrong."""
+
+
+class OutputError(InputError):
+    """A result cannot be written where it was asked for."""
+
+
+class InputWarning(UserWarning):
+    """The input was used, but the result may not be what the user expects."""
