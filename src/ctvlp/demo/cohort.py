@@ -1,0 +1,69 @@
+"""Many phantoms on disk, with their manifest."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from isal import igzip
+
+from ctvlp.demo.findings import FINDINGS, GRADES
+from ctvlp.demo.phantom import Phantom, make_phantom
+from ctvlp.errors import InputError
+from ctvlp.files import Progress, StrPath, atomic_path, require_free
+
+_IMAGES = "phantoms"
+# Dealt in turn: the patients are random already, and any three of them fill every split.
+_SPLITS = ("train", "test", "validation", "train", "train", "train", "test", "train", "train", "train")
+
+
+def write_cohort(folder: StrPath, count: int, *, seed: int = 0, progress: Progress | None = None) -> Path:
+    """Write `count` phantoms under `folder`, one a patient, and return the path of their ``manifest.csv``.
+
+    A patient depends only on `seed` and their number, so a larger cohort starts with the smaller one.
+    """
+    if count < 1:
+        raise InputError(f"cannot make {count} phantoms", "Ask for at least one.")
+    if seed < 0:
+        raise InputError(f"the seed {seed} is negative", "Choose a seed of 0 or more.")
+    manifest = Path(folder) / "manifest.csv"
+    require_free(manifest)
+    rows = []
+    with atomic_path(Path(folder) / _IMAGES) as images:
+        images.mkdir()
+        for number in range(count):
+            phantom = make_phantom(np.random.default_rng([seed, number]))
+            patient = f"phantom-{seed}-{number:04d}"
+            paths = _save(phantom, images, patient)
+            rows.append(paths | _describe(phantom, patient, _SPLITS[number % len(_SPLITS)]))
+            if progress:
+                progress(number + 1, count)
+    with atomic_path(manifest) as partial:
+        pd.DataFrame(rows).to_csv(partial, index=False)
+    return manifest
+
+
+def _save(phantom: Phantom, images: Path, patient: str) -> dict[str, str]:
+    """Write the three images, and return their columns."""
+    paths = {}
+    for column, suffix, image in (
+        ("volume", "", phantom.scan),
+        ("organ_mask", "-organs", phantom.organ_mask),
+        ("segmentation", "-lesions", phantom.segmentation),
+    ):
+        name = f"{patient}{suffix}.nii.gz"
+        (images / name).write_bytes(igzip.compress(image.to_bytes(), compresslevel=1, mtime=0))
+        paths[column] = f"{_IMAGES}/{name}"
+    return paths
+
+
+def _describe(phantom: Phantom, patient: str, split: str) -> dict[str, str]:
+    grades = {name: phantom.lesions[name].grade if name in phantom.lesions else 0 for name in FINDINGS}
+    return {
+        "report": phantom.report,
+        "patient": patient,
+        "study": f"{patient}-ct",
+        "split": split,
+        "source": "phantom",
+        **{name: "1" if grade else "0" for name, grade in grades.items()},
+        **{f"{name} grade": GRADES[grade] for name, grade in grades.items()},
+    }
