@@ -1,0 +1,18 @@
+"""Radiology reports: their sections, sentences, organs, findings and burden."""
+
+from ctvlp.reports.parsing import MAX_REPORT_LENGTH, Finding, Report, parse_report
+from ctvlp.reports.sentences import split_sentences
+from ctvlp.reports.sides import has_sided_anatomy, swap_sides
+from ctvlp.reports.vocabulary import CT_RATE_FINDINGS, Vocabulary
+
+__all__ = [
+    "CT_RATE_FINDINGS",
+    "MAX_REPORT_LENGTH",
+    "Finding",
+    "Report",
+    "Vocabulary",
+    "has_sided_anatomy",
+    "parse_report",
+    "split_sentences",
+    "swap_sides",
+]

@@ -1,0 +1,93 @@
+"""How much of a finding there is, from the sizes and grading words that go with it."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ctvlp.reports.clauses import Sentence
+from ctvlp.reports.scope import Stance, stance_on
+from ctvlp.reports.words import Span, millimetres
+
+PLAIN_BURDEN = 2.0
+_LEAST_BURDEN = 0.1
+_PLAIN_SIZE_MM = 8.0
+_CONFIDENCE = {Stance.AFFIRMED: 1.0, Stance.LIKELY: 0.75, Stance.HEDGED: 0.25, Stance.DENIED: 1.0}
+_CONFIDENCE_PER_SCALE = {"size": 0.5, "severity": 0.5, "count": 0.25, "extent": 0.25}
+_PHRASE_BREAKS = frozenset({",", "and", "or", "with", "clause_break", "clause_start", "neighbour"})
+
+Grade = tuple[str, float]
+"""A scale and a value on it."""
+
+
+class Score(NamedTuple):
+    burden: float
+    confidence: float
+
+
+def score(stance: Stance, grades: Iterable[Grade]) -> Score:
+    """Sum the highest value stated on each scale."""
+    if stance is Stance.DENIED:
+        return Score(0.0, _CONFIDENCE[stance])
+    highest: dict[str, float] = {}
+    for scale, value in grades:
+        highest[scale] = max(value, highest.get(scale, value))
+    burden = max(_LEAST_BURDEN, PLAIN_BURDEN + sum(highest.values()))
+    support = 1 + sum(_CONFIDENCE_PER_SCALE.get(scale, 0.0) for scale in highest)
+    return Score(round(burden, 4), _CONFIDENCE[stance] * support)
+
+
+def grades_by_word(sentence: Sentence, heads: Iterable[Span]) -> list[list[Grade]]:
+    """For each word, the grades of its phrase. `heads` are the findings and other lesions that a grade may describe.
+
+    A phrase without a head describes the one before it ("a nodule, measuring 4 mm"), unless it is only an adjective
+    in a row of them ("small, scattered nodules").
+    """
+    starts = [0, *(i for i, role in enumerate(sentence.roles) if i and role in _PHRASE_BREAKS)]
+    named = {head.start for head in heads}
+    grades = dict[int, list[Grade]]()
+    for position, grade in stated_grades(sentence):
+        grades.setdefault(position, []).append(grade)
+    by_word: list[list[Grade]] = []
+    owner: list[Grade] | None = None
+    waiting: list[Grade] = []
+    for start, end in zip(starts, [*starts[1:], len(sentence.words)], strict=True):
+        own = [grade for position in range(start, end) for grade in grades.get(position, ())]
+        if not named.isdisjoint(range(start, end)):
+            owner, waiting = waiting + own, []
+        elif owner is None or (end - start <= 2 and end < len(sentence.words) and end - 1 in grades):
+            waiting += own
+        elif not _is_about_another_site(sentence, start, end):
+            owner += own
+        by_word += [owner if owner is not None else []] * (end - start)
+    return by_word
+
+
+def _is_about_another_site(sentence: Sentence, start: int, end: int) -> bool:
+    """As in "a nodule is seen and the aorta measures 4 cm", where the site is the subject."""
+    return any(
+        start <= site < end and not {"preposition", "refers_back"} & set(sentence.roles[start:site])
+        for site, _, _ in sentence.sites
+    )
+
+
+def stated_grades(sentence: Sentence) -> Iterator[tuple[int, Grade]]:
+    for start, end, grade in sentence.grades:
+        if not _is_earlier(sentence, start) and stance_on(sentence, Span(start, end)) is not Stance.DENIED:
+            yield start, grade
+    for position, word in enumerate(sentence.words):
+        size = None if word[0].isalpha() else millimetres(word)
+        if size and not _is_earlier(sentence, position) and sentence.roles[position + 1 : position + 2] != ["distance"]:
+            yield position, ("size", math.log2((size + 4) / (_PLAIN_SIZE_MM + 4)))
+
+
+def _is_earlier(sentence: Sentence, position: int) -> bool:
+    """Whether a size or a grade is that of an earlier scan: "previously 4 mm", "4 mm on the prior study"."""
+    roles = sentence.roles
+    for earlier in range(position - 1, max(-1, position - 7), -1):
+        if roles[earlier] == "earlier":
+            return True
+        if roles[earlier] not in ("", "+", "verb") or not sentence.words[earlier][0].isalpha():
+            break
+    return [role for role in roles[position + 1 : position + 4] if role not in ("preposition", "definite")][:1] == [
+        "earlier"
+    ]

@@ -1,0 +1,153 @@
+"""Words and measurements, and the search for a vocabulary's phrases among them."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Generic, NamedTuple, TypeVar
+
+Tag = TypeVar("Tag")
+
+_LENGTHS = {
+    "mm": 1.0,
+    "millimet": 1.0,
+    "milimet": 1.0,
+    "cm": 10.0,
+    "centimet": 10.0,
+    "in": 25.4,
+    "μm": 1e-3,
+    "micro": 1e-3,
+}
+_VOLUMES = {"ml": 1e3, "millilit": 1e3, "cc": 1e3, "l": 1e6}
+_NUMBER = r"(?:\d{1,5}(?:[.,]\d{1,3})?|\.\d{1,3})"
+_UNIT = r"[mc]m[23]?|(?:mill?i|centi|micro)met(?:er|re)s?|μm|microns?|inch(?:es)?|ml|cc|(?:milli)?lit(?:er|re)s?"
+_SIZE = rf"{_NUMBER}(?: ?(?:[x×*–-]|by|to) ?{_NUMBER}){{0,2}}[ -]?(?:{_UNIT})(?![^\W\dx])"
+_TOKEN = re.compile(rf"[^\W\d_]+\d*|{_SIZE}|\d+(?:[.,/]\d+)*|[,;:?()]")
+_IS_SIZE = re.compile(_SIZE)
+_NUMBERS = re.compile(_NUMBER)
+_SIZE_UNIT = re.compile(rf"(?:{_UNIT})$")
+_CONTRACTION = re.compile(r"n['’]t\b")
+_INVISIBLE = re.compile("[\u00ad\u200b-\u200d\u2060\ufeff\u0300-\u036f]")
+_REMEMBERED_WORDS = 50_000
+
+
+def split_words(text: str) -> list[str]:
+    """Lower-case words, numbers and the marks ``,;:?()``. A measurement such as ``3 x 4 mm`` is one word."""
+    text = text.lower()
+    if not text.isascii():
+        text = _INVISIBLE.sub("", unicodedata.normalize("NFKD", text))
+    if "'" in text or "’" in text:
+        text = _CONTRACTION.sub(" not", text.replace("can't", "cannot"))
+    return _TOKEN.findall(" ".join(text.split()))
+
+
+def millimetres(word: str) -> float | None:
+    """The longest side of a measurement; for a volume or an area, the diameter of that sphere or disc."""
+    found = _SIZE_UNIT.search(word) if _IS_SIZE.fullmatch(word) else None
+    if found is None:
+        return None
+    unit = found.group()
+    numbers = _NUMBERS.findall(word, 0, found.start())
+    value = max(float(re.sub(r"^([1-9]\d*),(\d{3})$", r"\1\2", number).replace(",", ".")) for number in numbers)
+    scale = next((scale for name, scale in _LENGTHS.items() if unit.startswith(name)), None)
+    if scale is None:
+        return (6 / math.pi * value * next(v for name, v in _VOLUMES.items() if unit.startswith(name))) ** (1 / 3)
+    if len(numbers) == 1 and unit[-1] == "3":
+        return scale * (6 / math.pi * value) ** (1 / 3)
+    if len(numbers) == 1 and unit[-1] == "2":
+        return scale * math.sqrt(4 / math.pi * value)
+    return scale * value
+
+
+def singular(word: str) -> str:
+    if len(word) < 4 or word[-1] != "s" or word.endswith(("ss", "us", "is")):
+        return word
+    if word.endswith("ies"):
+        return word[:-3] + "y"
+    return word[:-2] if word.endswith(("sses", "xes", "ches", "shes")) else word[:-1]
+
+
+def phrase_slots(phrase: str) -> list[list[str]]:
+    """A phrase as its words' alternatives: ``"ground-glass opacit*|area"`` has three slots, the last with two."""
+    slots = []
+    for part in re.split(r"[\s_/-]+", phrase.strip()):
+        if "|" not in part and "*" not in part:
+            slots += [[singular(word)] for word in split_words(part)]
+            continue
+        slots.append([])
+        for choice in part.split("|"):
+            words = split_words(choice)
+            if len(words) != 1 or "*" in choice.strip("*"):
+                raise ValueError("each choice between | must be one word, with * at its start or end only")
+            wild = "*" * choice.startswith("*") + words[0] + "*" * choice.endswith("*")
+            slots[-1].append(wild if "*" in wild else singular(wild))
+    if not slots:
+        raise ValueError("it has no word")
+    return slots
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+
+
+class _Node(Generic[Tag]):
+    __slots__ = ("children", "tags")
+
+    def __init__(self) -> None:
+        self.children: dict[str, _Node[Tag]] = {}
+        self.tags: list[Tag] = []
+
+
+class PhraseIndex(Generic[Tag]):
+    """A trie of phrases. The work per word does not grow with the text."""
+
+    def __init__(self, phrases: Iterable[tuple[str, Tag]]) -> None:
+        self._root: _Node[Tag] = _Node()
+        self._keys: set[str] = set()
+        for phrase, tag in phrases:
+            nodes = [self._root]
+            for slot in phrase_slots(phrase):
+                self._keys.update(slot)
+                nodes = [node.children.setdefault(key, _Node()) for node in nodes for key in slot]
+            for node in nodes:
+                if tag not in node.tags:
+                    node.tags.append(tag)
+        self._wild = [(key, re.compile(key.replace("*", ".*"))) for key in sorted(self._keys) if "*" in key]
+        self._seen: dict[str, tuple[str, ...]] = {}
+
+    def keys_of(self, word: str) -> tuple[str, ...]:
+        """The words of the phrases that `word` fits."""
+        keys = self._seen.get(word)
+        if keys is None:
+            keys = (singular(word),) if singular(word) in self._keys else ()
+            if len(word) <= 40:
+                keys += tuple(key for key, wild in self._wild if key.strip("*") in word and wild.fullmatch(word))
+                if len(self._seen) < _REMEMBERED_WORDS:
+                    self._seen[word] = keys
+        return keys
+
+    def find(self, words: list[str]) -> list[tuple[int, int, Tag]]:
+        """Every ``(start, end, tag)``, overlaps included, by start and then by end."""
+        seen = self._seen
+        keys = [seen[word] if word in seen else self.keys_of(word) for word in words]
+        keys.append(())
+        found = []
+        first = self._root.children
+        for start, here in enumerate(keys):
+            if not here:
+                continue
+            nodes = [first[key] for key in here if key in first]
+            end = start + 1
+            while nodes:
+                deeper = []
+                for node in nodes:
+                    for tag in node.tags:
+                        found.append((start, end, tag))
+                    if node.children:
+                        for key in keys[end]:
+                            if key in node.children:
+                                deeper.append(node.children[key])
+                nodes = deeper
+                end += 1
+        return found
