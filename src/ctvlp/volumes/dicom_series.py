@@ -1,0 +1,238 @@
+"""Sorting a folder's images into series, and choosing one."""
+
+import hashlib
+import logging
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ctvlp.errors import InputWarning, VolumeError
+from ctvlp.volumes.dicom_frames import Frame, Labels, read_frames, walk_files
+from ctvlp.volumes.scan_file import ScanFile
+
+logger = logging.getLogger(__name__)
+
+SAME_POSITION_MM = 0.01
+RULE = "CT, then at least 10 slices, then axial, then original, then most slices, then lowest series number"
+_UNSTATED_MODALITIES = ("", "OT")
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """Images of one series that share a size, a direction and an acquisition, and so can be stacked."""
+
+    frames: list[Frame]
+
+    @property
+    def labels(self) -> Labels:
+        return self.frames[0].labels
+
+    @cached_property
+    def normal(self) -> np.ndarray:
+        directions = self.frames[0].directions
+        normal = np.cross(directions[:3], directions[3:])
+        return normal / np.linalg.norm(normal)
+
+    @cached_property
+    def heights(self) -> np.ndarray:
+        """Each frame's position along the normal, in mm."""
+        return np.array([frame.position for frame in self.frames]) @ self.normal
+
+    @cached_property
+    def slices(self) -> int:
+        """How many different positions there are."""
+        if _flaw(self.frames[0]):
+            return len(self.frames)
+        return 1 + int((np.diff(np.sort(self.heights)) > SAME_POSITION_MM).sum())
+
+    @cached_property
+    def flaw(self) -> str | None:
+        """Why these images are no volume, if they are not."""
+        return _flaw(self.frames[0]) or ("a single slice" if self.slices < 2 else None)
+
+    @property
+    def may_be_ct(self) -> bool:
+        return self.labels.modality in ("CT", *_UNSTATED_MODALITIES)
+
+    @cached_property
+    def key(self) -> str:
+        """Names this stack even where its UID is blank or shared with another."""
+        first = min(self.frames, key=lambda frame: (frame.position, frame.pixels.path))
+        facts = first.labels, first.acquisition, first.position, first.directions, first.pixel_spacing
+        folder = "" if self.labels.series_uid else first.pixels.path.resolve().parent.name
+        digest = hashlib.sha256(repr((facts, first.pixels.rows, folder)).encode()).hexdigest()
+        return f"{self.labels.series_uid or 'series'}#{digest[:8]}"
+
+    def name_among(self, others: Sequence["Series"]) -> str:
+        """The UID if that tells it from the other volumes, else the key."""
+        uid = self.labels.series_uid
+        shared = any(other is not self and not other.flaw and other.labels.series_uid == uid for other in others)
+        return self.key if shared or not uid else uid
+
+    def __str__(self) -> str:
+        labels = self.labels
+        description = f' "{labels.description}"' if labels.description else ""
+        return f"series {labels.number or '?'}{description} ({labels.modality or 'no modality'}, {self.slices} slices)"
+
+
+@dataclass
+class Contents:
+    """What some files turned out to be."""
+
+    series: list[Series]
+    damaged: list[VolumeError]
+    not_images: int
+
+
+def sort_files(paths: Iterable[Path]) -> Contents:
+    contents = Contents([], [], 0)
+    stacks: defaultdict[tuple, list[list[Frame]]] = defaultdict(list)
+    for path in paths:
+        try:
+            frames = read_frames(path)
+        except VolumeError as error:
+            contents.damaged.append(error)
+            continue
+        contents.not_images += not frames
+        for frame in frames or ():
+            candidates = stacks[_identity(frame)]
+            stack = next((stack for stack in candidates if _parallel(stack[0], frame)), None)
+            if stack is None:
+                candidates.append([frame])
+            else:
+                stack.append(frame)
+    contents.series = [part for group in stacks.values() for stack in group for part in _acquisitions(Series(stack))]
+    return contents
+
+
+def preference(series: Series) -> tuple:
+    """Sorts series by `RULE`, the best first."""
+    labels = series.labels
+    return (
+        labels.modality != "CT",
+        series.slices < 10,
+        abs(series.normal[2]) < 0.8,
+        series.frames[0].image_type.startswith("DERIVED"),
+        -series.slices,
+        int(labels.number) if labels.number.isdecimal() else float("inf"),
+        series.frames[0].acquisition,
+        series.key,
+    )
+
+
+def choose_series(file: ScanFile) -> Series:
+    """The series that the user named, or else the best by `RULE`. What is passed over is announced."""
+    contents = sort_files(walk_files(file.path) if file.path.is_dir() else [file.path])
+    if not contents.series:
+        if contents.damaged:
+            raise contents.damaged[0]
+        raise VolumeError("holds no DICOM images", "Give a scan's file, or the folder of its slices.", source=file.path)
+    candidates = _volumes(_named(contents.series, file) if file.series else contents.series, file)
+    chosen, *others = sorted(candidates, key=preference)
+    if len(patients := {series.labels.patient for series in candidates}) > 1:
+        raise VolumeError(
+            f"holds scans of {len(patients)} patients",
+            f"Give one patient's folder, list them all with `ctvlp import folder`, or set series to one of: "
+            f"{_listing(candidates, contents.series)}",
+            source=file.path,
+        )
+    if contents.damaged:
+        warn(file, f"left out {len(contents.damaged)} damaged DICOM file(s), the first being {contents.damaged[0]}")
+    if others:
+        studies = len({series.labels.study_uid for series in candidates})
+        warn(
+            file,
+            f"holds {len(candidates)} series{f' from {studies} studies' if studies > 1 else ''}; reading {chosen}, "
+            f"by the rule: {RULE}. For another, set series to its number, its description or the id here: "
+            f"{_listing(others, contents.series)}",
+        )
+    if not file.series:
+        left_out = Counter(series.flaw or "not CT" for series in contents.series if series not in candidates)
+        left_out["a file that is no DICOM image"] = contents.not_images
+        if summary := ", ".join(f"{reason} (× {count})" for reason, count in left_out.items() if count):
+            logger.info("%s: left out %s", file.path, summary)
+    return chosen
+
+
+def warn(file: ScanFile, message: str) -> None:
+    warnings.warn(f"{file.path}: {message}", InputWarning, stacklevel=3)
+
+
+def _flaw(frame: Frame) -> str | None:
+    if "LOCALIZER" in frame.image_type:
+        return "a scout"
+    if frame.pixels.samples != 1:
+        return "a colour picture"
+    d = frame.directions
+    if not (frame.position and d):
+        return "a picture with no position, such as a dose report"
+    lengths, overlap = sum(x * x for x in d), d[0] * d[3] + d[1] * d[4] + d[2] * d[5]
+    if abs(lengths - 2) > 0.1 or abs(overlap) > 0.05 or not any(d[:3]) or not any(d[3:]):
+        return "a picture with an invalid ImageOrientationPatient"
+    return None
+
+
+def _identity(frame: Frame) -> tuple:
+    labels, pixels = frame.labels, frame.pixels
+    # Some anonymisers blank the UID, and then the folder and the description must tell series apart.
+    series = labels.series_uid or (pixels.path.parent, labels.study_uid, labels.description)
+    return labels.patient, series, labels.number, labels.modality, pixels.rows, pixels.columns, _flaw(frame)
+
+
+def _parallel(a: Frame, b: Frame) -> bool:
+    first, second = a.directions + a.pixel_spacing, b.directions + b.pixel_spacing
+    return first == second or (
+        len(first) == len(second) and all(abs(x - y) < 2e-3 for x, y in zip(first, second, strict=True))
+    )
+
+
+def _acquisitions(series: Series) -> list[Series]:
+    """Part a series whose acquisitions cover the same anatomy (phases, kernels). Those that abut stay together."""
+    if series.flaw:
+        return [series]
+    groups = defaultdict(list)
+    for frame in series.frames:
+        groups[frame.acquisition, frame.labels.kernel, frame.labels.description].append(frame)
+    parts = [Series(frames) for frames in groups.values()]
+    return parts if sum(np.ptp(part.heights) for part in parts) > 1.25 * np.ptp(series.heights) else [series]
+
+
+def _named(found: list[Series], file: ScanFile) -> list[Series]:
+    wanted = str(file.series)
+    words = " ".join(wanted.casefold().split())
+    described = [(series, " ".join(series.labels.description.casefold().split())) for series in found]
+    matches = (
+        [series for series in found if wanted in (series.labels.series_uid, series.key)]
+        or [series for series in found if series.labels.number.lstrip("0") == wanted.lstrip("0") != ""]
+        or [series for series, description in described if description == words]
+        # A number that matches no series must not match the "3" of "Chest 3.0".
+        or [series for series, description in described if words in description and not wanted.isdecimal()]
+    )
+    if not matches:
+        raise VolumeError(f"has no series {wanted!r}", f"It holds: {_listing(found, found)}", source=file.path)
+    return matches
+
+
+def _volumes(found: list[Series], file: ScanFile) -> list[Series]:
+    volumes = [series for series in found if not series.flaw]
+    if not volumes:
+        flaws = ", ".join(sorted({str(series.flaw) for series in found}))
+        remedy = "Give the folder that holds all the slices of a CT series."
+        raise VolumeError(f"holds no stack of slices, only {flaws}", remedy, source=file.path)
+    if scans := [series for series in volumes if series.may_be_ct]:
+        return scans
+    if file.intensity is None:
+        modalities = " and ".join(sorted({series.labels.modality for series in volumes}))
+        remedy = "Give a CT scan, or declare the intensity to read it all the same."
+        raise VolumeError(f"is {modalities}, not CT, so its values are not HU", remedy, source=file.path)
+    return volumes
+
+
+def _listing(shown: Sequence[Series], among: Sequence[Series], limit: int = 8) -> str:
+    more = f"; and {len(shown) - limit} more" if len(shown) > limit else ""
+    return "; ".join(f"{series} {series.name_among(among)}" for series in shown[:limit]) + more

@@ -1,0 +1,197 @@
+"""NRRD and MetaImage files, and SimpleITK images.
+
+SimpleITK reads the geometry. The usual encodings are streamed here instead: it would allocate whatever a header claims,
+and it returns a MetaImage whose compressed data is damaged without an error.
+"""
+
+import gzip
+import io
+import math
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import SimpleITK as sitk
+
+from ctvlp.errors import VolumeError
+from ctvlp.volumes.geometry import LPS_TO_RAS, compose_affine
+from ctvlp.volumes.packed import packed_slices, reading_as, require_room
+from ctvlp.volumes.scan_file import ScanFile
+from ctvlp.volumes.stream import SliceStream, check_shape, make_stream, stream_array
+
+_LONGEST_HEADER = 1 << 22
+_MM_IN = {"m": 1000.0, "cm": 10.0, "um": 0.001, "microns": 0.001}
+
+
+@dataclass(frozen=True)
+class _Storage:
+    """Where a header says that its voxels are. `encoding` is "raw", "gzip", "zlib", or "other" for SimpleITK's."""
+
+    files: list[Path]
+    offset: int
+    encoding: str
+    big_endian: bool
+    oriented: bool
+    spaced: bool
+    mm_per_unit: float = 1.0
+
+
+def open_itk(file: ScanFile) -> SliceStream:
+    """Read a .nrrd, .nhdr, .mha or .mhd file."""
+    path, kind = file.path, "NRRD" if _is_nrrd(file.path) else "MetaImage"
+    with reading_as(kind, path):
+        storage = _storage(path)
+        if absent := [data for data in storage.files if not data.is_file()]:
+            raise VolumeError(f"its voxels are in {absent[0]}, which is missing", "Keep the two together.", source=path)
+        reader = sitk.ImageFileReader()
+        reader.SetImageIO("NrrdImageIO" if kind == "NRRD" else "MetaImageIO")
+        reader.SetFileName(str(path))
+        reader.ReadImageInformation()
+        shape = _shape(reader.GetSize(), reader.GetNumberOfComponents(), path)
+        dtype = sitk.GetArrayViewFromImage(sitk.Image([1, 1], reader.GetPixelID(), 1)).dtype
+        held = sum(data.stat().st_size for data in storage.files) - storage.offset
+        least_bytes = 1 if storage.encoding == "other" else dtype.itemsize
+        require_room(shape, least_bytes, held, path, deflated=storage.encoding != "raw")
+
+    def read() -> Iterator[np.ndarray]:
+        with reading_as(kind, path):
+            if storage.encoding == "other":
+                yield from sitk.GetArrayFromImage(reader.Execute()).reshape(shape[::-1])
+                return
+            with storage.files[0].open("rb") as data:
+                data.seek(storage.offset)
+                stored = dtype.newbyteorder(">" if storage.big_endian else "<")
+                yield from packed_slices(_unpacked(data, storage.encoding), shape[::-1], stored)
+
+    affine = _affine(reader)
+    affine[:3] *= storage.mm_per_unit
+    return make_stream(
+        file,
+        shape=shape,
+        affine=affine if storage.oriented and storage.spaced else None,
+        spacing=reader.GetSpacing()[:3] if storage.spaced else None,
+        dtype=dtype,
+        read=read,
+    )
+
+
+def from_sitk(image: sitk.Image, file: ScanFile) -> SliceStream:
+    """Read an image in memory. `file` names it in messages and carries the user's declarations."""
+    shape = _shape(image.GetSize(), image.GetNumberOfComponentsPerPixel(), file.path)
+    return stream_array(file, sitk.GetArrayFromImage(image).reshape(shape[::-1]).T, _affine(image))
+
+
+def data_files(path: Path) -> list[Path]:
+    """The files that hold a header's voxels: itself, or those that a .nhdr or .mhd names."""
+    with reading_as("NRRD or MetaImage", path):
+        return _storage(path).files
+
+
+def _shape(size: tuple[int, ...], components: int, source: Path) -> tuple[int, int, int]:
+    if components != 1:
+        raise VolumeError(f"has {components} values a voxel, not one", "Save the one that you want.", source=source)
+    return check_shape(size, source)
+
+
+def _affine(image: Any) -> np.ndarray:
+    directions = np.reshape(image.GetDirection(), (image.GetDimension(), -1))[:3, :3]
+    return LPS_TO_RAS @ compose_affine(directions, image.GetSpacing()[:3], image.GetOrigin()[:3])
+
+
+def _is_nrrd(path: Path) -> bool:
+    return path.suffix.lower() in (".nrrd", ".nhdr")
+
+
+def _storage(path: Path) -> _Storage:
+    nrrd = _is_nrrd(path)
+    separator, last = (": ", "datafile") if nrrd else ("=", "elementdatafile")
+    fields: dict[str, str] = {}
+    with path.open("rb") as header:
+        while header.tell() < _LONGEST_HEADER and (raw := header.readline(_LONGEST_HEADER)):
+            line = raw.decode(errors="surrogateescape").strip()
+            name, _, value = line.partition(separator)
+            name = name.replace(" ", "").lower()
+            fields[name] = value.strip()
+            if (nrrd and not line) or (name == last and (not nrrd or value.startswith("LIST"))):
+                break
+        offset, named = header.tell(), fields.get(last, "LOCAL")
+        if named.upper() == "LOCAL":
+            files = [path]
+        elif named.startswith("LIST"):
+            files = [path.parent / name for name in header.read(_LONGEST_HEADER).decode().splitlines() if name.strip()]
+        else:
+            files = _numbered(path.parent, named)
+    offset = offset if files == [path] else 0
+    return (_nrrd_storage if nrrd else _meta_storage)(fields, files, offset)
+
+
+def _numbered(folder: Path, named: str) -> list[Path]:
+    """One name, or a pattern with its first, last and step, such as ``slice%03d.raw 1 40 1``."""
+    pattern = re.fullmatch(r"(\S*%\d?\d?d[^\s%]*) +(\d{1,4}) +(\d{1,4}) +(-?[1-9]\d*)( \d)?", named)
+    if not pattern:
+        return [folder / named]
+    first, last, step = map(int, pattern.group(2, 3, 4))
+    return [folder / (pattern[1] % number) for number in range(first, last + int(math.copysign(1, step)), step)]
+
+
+def _nrrd_storage(fields: dict[str, str], files: list[Path], offset: int) -> _Storage:
+    encoding = {"raw": "raw", "gzip": "gzip", "gz": "gzip"}.get(fields.get("encoding", "").lower(), "other")
+    if len(files) != 1 or fields.get("byteskip", "0") != "0" or fields.get("lineskip", "0") != "0":
+        encoding = "other"
+    unit = fields.get("spaceunits", "").replace('"', " ").split()[:1]
+    return _Storage(
+        files,
+        offset,
+        encoding,
+        big_endian=fields.get("endian", "").lower() == "big",
+        oriented="spacedirections" in fields,
+        spaced="spacedirections" in fields or "spacings" in fields,
+        mm_per_unit=_MM_IN.get("".join(unit), 1.0),
+    )
+
+
+def _meta_storage(fields: dict[str, str], files: list[Path], offset: int) -> _Storage:
+    def is_true(name: str, default: str = "false") -> bool:
+        return fields.get(name, default)[:1].lower() in ("t", "1")
+
+    encoding = "zlib" if is_true("compresseddata") else "raw"
+    if len(files) != 1 or fields.get("headersize", "0") != "0" or not is_true("binarydata", "true"):
+        encoding = "other"
+    return _Storage(
+        files,
+        offset,
+        encoding,
+        big_endian=is_true("binarydatabyteordermsb") or is_true("elementbyteordermsb"),
+        oriented=True,  # the format's default is LPS
+        spaced="elementspacing" in fields or "elementsize" in fields,
+    )
+
+
+class _Inflater(io.RawIOBase):
+    """A zlib stream as a file; the standard library has this for gzip only."""
+
+    def __init__(self, data: IO[bytes]) -> None:
+        self.data, self.state = data, zlib.decompressobj(zlib.MAX_WBITS + 32)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self.state.eof:
+            source = self.state.unconsumed_tail or self.data.read(1 << 16)
+            if chunk := self.state.decompress(source, len(buffer)):
+                buffer[: len(chunk)] = chunk
+                return len(chunk)
+            if not source:
+                raise EOFError("it is cut short")
+        return 0
+
+
+def _unpacked(data: IO[bytes], encoding: str) -> Any:
+    if encoding == "raw":
+        return data
+    return gzip.GzipFile(fileobj=data) if encoding == "gzip" else io.BufferedReader(_Inflater(data))
