@@ -1,6 +1,6 @@
 """A scan or a label map held in memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import nibabel
@@ -13,10 +13,14 @@ from ctvlp.volumes.geometry import checked_affine, is_sheared, voxel_spacing
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Volume:
-    """Voxels indexed (i, j, k), in HU for a scan, and the 4 × 4 affine from that index to RAS mm."""
+    """Voxels indexed (i, j, k), in HU for a scan, and the 4 × 4 affine from that index to RAS mm.
+
+    `trusted` says that the values are known to be HU, as `load_volume`'s are, and need no second check.
+    """
 
     array: np.ndarray
     affine: np.ndarray
+    trusted: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "array", np.asarray(self.array))

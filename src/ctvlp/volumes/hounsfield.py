@@ -1,0 +1,148 @@
+"""Turning stored slices into HU, and refusing values that are plainly something else."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctvlp.errors import InputWarning, VolumeError
+from ctvlp.volumes.geometry import voxel_spacing
+from ctvlp.volumes.stream import SliceStream, rescale
+
+AIR = -1000
+SAMPLE_SIZE = 100_000
+BODY_WIDTH_MM = 150  # any CT this wide in two directions holds some air or fat
+
+TRUST = 'If they are HU after all, declare intensity "hu".'
+DECLARE_WINDOW = f'Give the original scan, or declare the window that was used, as in intensity "-1000:400". {TRUST}'
+
+
+def hu_slices(stream: SliceStream) -> Iterator[np.ndarray]:
+    """Yield each slice in HU, as int16 or float32, not to be written to or kept. Voxels that are not finite are air.
+
+    The values are judged after the last slice, so a caller must read to the end.
+    """
+    count, rows, columns = (stream.shape[axis] for axis in stream.axes)
+    stride = max(1, count * rows * columns // SAMPLE_SIZE)
+    while math.gcd(stride, rows * columns) > 1:  # or the sample would keep to a few columns
+        stride += 1
+    samples, low, high, missing = [], math.inf, -math.inf, 0
+    for index, (stored, slope, intercept) in enumerate(stream.stored_slices()):
+        in_hu = slope == 1 and intercept == 0 and stored.dtype in (np.int16, np.float32)
+        values = known = stored if in_hu else rescale(stored, slope, intercept)
+        sample = values.ravel()[-index * rows * columns % stride :: stride].astype(np.float32)
+        least, most = float(values.min()), float(values.max())
+        if not math.isfinite(least + most):
+            finite = np.isfinite(values)
+            known, sample = values[finite], sample[np.isfinite(sample)]
+            least, most = float(known.min(initial=math.inf)), float(known.max(initial=-math.inf))
+            missing += values.size - known.size
+            values = np.where(finite, values, np.float32(AIR))
+        samples.append(sample)
+        low, high = min(low, least), max(high, most)
+        yield values
+    source = stream.file.path
+    if low > high:
+        raise VolumeError("holds nothing but NaN or infinite values", "Export the scan again.", source=source)
+    if missing:
+        warnings.warn(f"{source}: {missing} voxels are NaN or infinite, and read as air.", InputWarning, stacklevel=2)
+    if stream.declared_range:
+        _check_declared(stream, stream.declared_range, low, high)
+    elif not stream.file.intensity:
+        _check_hu(stream, Values(np.concatenate([*samples, [low, high]]), low, high))
+
+
+@dataclass
+class Values:
+    """An even sample of a scan's voxels, and the exact extremes."""
+
+    sample: np.ndarray
+    low: float
+    high: float
+
+    def share(self, low: float, high: float) -> float:
+        return float(np.mean((self.sample >= low) & (self.sample < high)))
+
+    def within(self, low: float, high: float) -> bool:
+        return low <= self.low and self.high <= high
+
+
+def _check_declared(stream: SliceStream, window: tuple[float, float], low: float, high: float) -> None:
+    width = window[1] - window[0]
+    overshoots = low < window[0] - width / 4 or high > window[1] + width / 4  # interpolation may ring a little
+    if overshoots or high < window[0] + width / 200:
+        raise VolumeError(
+            f'with intensity "{stream.file.intensity}" its values come to {low:g}…{high:g} HU, so they were not '
+            "stored in the range assumed",
+            f'Name the stored range too, as in "0:255={window[0]:g}:{window[1]:g}", or "hu" if they are HU already.',
+            source=stream.file.path,
+        )
+
+
+def _check_hu(stream: SliceStream, values: Values) -> None:
+    wide = np.sort(voxel_spacing(stream.affine) * stream.shape)[1] >= BODY_WIDTH_MM
+    in_bytes = stream.dtype.itemsize == 1 and np.all(stream.slope == 1) and np.all(stream.intercept == 0)
+    span = f"{values.low:g}…{values.high:g}"
+    if diagnosis := _diagnose(values, wide=bool(wide), in_bytes=bool(in_bytes)):
+        cause, remedy = diagnosis
+        raise VolumeError(f"its values ({span}) are not HU: {cause}", remedy, source=stream.file.path)
+    if values.low >= 0 and values.share(255, math.inf) > 0.02:
+        doubt = "may not be HU, as none is negative. If they are raw, declare the intercept (often -1024)."
+    elif wide and -500 < values.low < values.high and np.mean(values.sample == values.low) > 0.1:
+        doubt = "seem to be cut to a narrow window, which hides air and lung. Prefer the original scan."
+    else:
+        return
+    warnings.warn(f"{stream.file.path}: its values ({span}) {doubt} {TRUST}", InputWarning, stacklevel=2)
+
+
+def _diagnose(values: Values, *, wide: bool, in_bytes: bool) -> tuple[str, str] | None:
+    """The likely cause and its remedy, if the values cannot be HU."""
+    if values.low == values.high == 0:
+        return "it is blank", f"Export the scan again. {TRUST}"
+    if values.within(-0.25, 1.25):
+        return "they look scaled to 0…1, or it is a mask", DECLARE_WINDOW
+    if values.within(-25, 25) and values.low < 0 and abs(values.sample.mean()) < 2 and values.sample.std() < 2:
+        remedy = f'Give the original scan, or declare both ranges, as in intensity "-1:1=-1000:400". {TRUST}'
+        return "they look standardised, or scaled to -1…1", remedy
+    if _rescaled_twice(values):
+        remedy = "Declare intercept 0 if the stored values are HU already, or the intercept that brings air to -1000."
+        return "they lie far below air, as if the intercept was applied twice", f"{remedy} {TRUST}"
+    never_negative = _never_negative(values, wide=wide)
+    if in_bytes or (never_negative and values.high <= 255):
+        return "they look scaled to 8 bits (0…255), or it is a mask", DECLARE_WINDOW
+    if never_negative or _raw_with_padding(values):
+        remedy = "For a CT, declare its slope and intercept (often 1 and -1024). Other modalities are not supported."
+        return "they look like raw unsigned CT values that were never rescaled, or an MRI", f"{remedy} {TRUST}"
+    return None
+
+
+def _rescaled_twice(values: Values) -> bool:
+    """Nothing is thinner than air. Scanners pad below it, but with one value, and around a body."""
+    deep = values.sample[values.sample < -1250]
+    if deep.size < 0.01 * values.sample.size:
+        return False
+    levels, counts = np.unique(deep.round(), return_counts=True)
+    varied = np.count_nonzero(np.abs(deep - levels[counts.argmax()]) > 2) / values.sample.size
+    return values.high < -500 or varied > max(0.01, 2 * values.share(-200, 300))
+
+
+def _never_negative(values: Values, *, wide: bool) -> bool:
+    """Whether negative values are lacking in a way that a small crop of soft tissue does not explain."""
+    if values.low == values.high:
+        return False
+    if wide and values.share(-math.inf, -30) < 0.001:
+        return True
+    stops_dead_at_zero = values.low >= 0 and np.count_nonzero(values.sample < 3) >= 20
+    return bool(stops_dead_at_zero or (values.low >= 0 and np.median(values.sample) > 700))
+
+
+def _raw_with_padding(values: Values) -> bool:
+    """Air near 0 and tissue near 1000, with nothing negative but noise and padding."""
+    tissue = values.share(850, 1200)
+    return (
+        values.share(-1020, -250) < 0.001
+        and values.share(-100, 100) > 0.05
+        and tissue > max(0.05, 2 * values.share(450, 800))
+    )

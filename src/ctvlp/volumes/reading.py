@@ -1,0 +1,136 @@
+"""Opening a scan of any kind."""
+
+import dataclasses
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
+
+import numpy as np
+from nibabel.spatialimages import SpatialImage
+
+from ctvlp.errors import InputWarning, VolumeError
+from ctvlp.files import StrPath
+from ctvlp.volumes import nifti
+from ctvlp.volumes.geometry import voxel_spacing
+from ctvlp.volumes.hounsfield import hu_slices
+from ctvlp.volumes.scan_file import ScanFile
+from ctvlp.volumes.stream import SliceStream, stream_array
+from ctvlp.volumes.volume import Volume
+
+if TYPE_CHECKING:
+    import SimpleITK
+
+Scan: TypeAlias = Union[StrPath, ScanFile, Volume, SpatialImage, "SimpleITK.Image", np.ndarray]
+
+NIFTI_SUFFIXES = (".nii", ".nii.gz")
+ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
+PLAUSIBLE_SPACING_MM = (0.01, 40)
+
+
+def load_volume(scan: Scan, **options: Any) -> Volume:
+    """Read a scan as float32 HU on its own grid.
+
+    Args:
+        scan: A path (NIfTI, NRRD, MetaImage, DICOM, npz, npy, a folder of images), a `ScanFile`, a `Volume`, a nibabel
+            or SimpleITK image, or a bare array with `spacing` and `orientation`.
+        **options: `series`, `slope`, `intercept`, `spacing`, `orientation` and `intensity`, as in `ScanFile`.
+    """
+    stream = open_scan(scan, **options)
+    return Volume(gather(stream, hu_slices(stream), np.float32), stream.affine, trusted=True)
+
+
+def gather(stream: SliceStream, slices: Iterable[np.ndarray], dtype: type[np.generic]) -> np.ndarray:
+    """Stack a stream's slices into an array indexed (i, j, k). Memory grows with what arrives, not what was claimed."""
+    data = bytearray()
+    for values in slices:
+        data += np.ascontiguousarray(values, dtype).data
+    return np.frombuffer(data, dtype).reshape(stream.shape, order=stream.order)
+
+
+def open_scan(scan: Scan, **options: Any) -> SliceStream:
+    """Read a scan's header, leaving its voxels for later where the format allows."""
+    stream = _open(scan, {name: value for name, value in options.items() if value is not None})
+    spacing = voxel_spacing(stream.affine)
+    if spacing.min() < PLAUSIBLE_SPACING_MM[0] or spacing.max() > PLAUSIBLE_SPACING_MM[1]:
+        warnings.warn(
+            f"{stream.file.path}: a spacing of {' × '.join(f'{step:.3g}' for step in spacing)} mm is not plausible "
+            "for CT. If the header is wrong, declare the spacing.",
+            InputWarning,
+            stacklevel=3,
+        )
+    return stream
+
+
+def _open(scan: Any, options: dict[str, Any]) -> SliceStream:
+    if isinstance(scan, ScanFile):
+        return _open_file(dataclasses.replace(scan, **options))
+    if isinstance(scan, str | os.PathLike):
+        if not os.fspath(scan).strip():  # which Path would take for the working folder
+            raise VolumeError("A scan's path is empty", "Give a file or a DICOM folder.")
+        return _open_file(ScanFile(scan, **options))
+    if isinstance(scan, Volume):
+        trust: dict[str, Any] = {"intensity": "hu"} if scan.trusted and not options else {}
+        return stream_array(ScanFile("<Volume>", **options, **trust), scan.array, scan.affine)
+    if isinstance(scan, SpatialImage):
+        return nifti.from_nibabel(scan, ScanFile(scan.get_filename() or "<nibabel image>", **options))
+    if (sitk := sys.modules.get("SimpleITK")) and isinstance(scan, sitk.Image):
+        from ctvlp.volumes import itk
+
+        return itk.from_sitk(scan, ScanFile("<SimpleITK image>", **options))
+    if (torch := sys.modules.get("torch")) and isinstance(scan, torch.Tensor):
+        scan = (scan.float() if scan.is_floating_point() else scan).numpy(force=True)
+    if isinstance(scan, np.ndarray):
+        return stream_array(ScanFile("<array>", **options), scan)
+    raise VolumeError(
+        f"A {type(scan).__name__} is not a scan",
+        "Give a path, a Volume, a nibabel or SimpleITK image, or an array with its spacing and orientation.",
+    )
+
+
+def _open_file(file: ScanFile) -> SliceStream:
+    """The other readers are imported on demand, as their libraries are slow to load."""
+    _require_content(file.path)
+    name = "" if file.path.is_dir() else file.path.name.lower()
+    if name.endswith(NIFTI_SUFFIXES):
+        return nifti.open_nifti(file)
+    if name.endswith((".hdr", ".img", ".hdr.gz", ".img.gz")) and _has_pair(file.path):
+        return nifti.open_nifti_pair(file)
+    if name.endswith(ITK_SUFFIXES):
+        from ctvlp.volumes import itk
+
+        return itk.open_itk(file)
+    from ctvlp.volumes import arrays
+
+    if name.endswith((".npz", ".npy")):
+        return arrays.open_array_file(file)
+    if arrays.is_image_stack(file.path):
+        return arrays.open_image_stack(file)
+    from ctvlp.volumes import dicom
+
+    return dicom.open_dicom(file)
+
+
+def _has_pair(path: Path) -> bool:
+    """Some archives name their DICOM files .img."""
+    stem, _, suffix = path.name.rpartition(".img")
+    return not stem or path.with_name(f"{stem}.hdr{suffix}").exists()
+
+
+def _require_content(path: Path) -> None:
+    try:
+        if path.is_dir():
+            return
+        with path.open("rb") as handle:
+            start = handle.read(32)
+    except (FileNotFoundError, NotADirectoryError):
+        cause = "is a link to a file that does not exist" if path.is_symlink() else "does not exist"
+        raise VolumeError(cause, "Check the path.", source=path) from None
+    except (OSError, ValueError) as error:
+        raise VolumeError(f"cannot be read ({error})", "Check the path and your permissions.", source=path) from error
+    if not start:
+        raise VolumeError("is empty", "Copy or download it again.", source=path)
+    if start.startswith(b"version https://git-lfs"):
+        raise VolumeError("is a Git LFS pointer, not the scan", "Fetch it with `git lfs pull`.", source=path)
