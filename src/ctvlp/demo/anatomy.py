@@ -41,10 +41,9 @@ def draw_chest(rng: np.random.Generator) -> Chest:
     half_width, half_depth, half_height = (build * rng.uniform(0.96, 1.04, 3) * (138, 94, 125)).tolist()
     wall = rng.uniform(17, 23)
     margin = rng.uniform(2, 7, 3) + np.array([wall, wall + 3, 6])
+    extent = 2 * (margin + np.array([half_width, half_depth, half_height]))
     matrix = int(rng.choice([56, 60, 64, 68]))
-    canvas = Canvas(
-        (matrix, matrix - 8, int(rng.integers(36, 45))), 2 * (margin + (half_width, half_depth, half_height))
-    )
+    canvas = Canvas((matrix, matrix - 8, int(rng.integers(36, 45))), extent)
 
     base, apex = -half_height * rng.uniform(0.72, 0.82), half_height
     spine = 14 - half_depth

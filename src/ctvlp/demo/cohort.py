@@ -6,12 +6,20 @@ import numpy as np
 import pandas as pd
 from isal import igzip
 
-from ctvlp.demo.findings import FINDINGS, GRADES
+from ctvlp.data.manifest import write_manifest
+from ctvlp.data.sidecar import sidecar_path
+from ctvlp.demo.findings import FINDINGS, GRADES, LESION_IDS
 from ctvlp.demo.phantom import Phantom, make_phantom
 from ctvlp.errors import InputError
 from ctvlp.files import Progress, StrPath, atomic_path, require_free
 
 _IMAGES = "phantoms"
+_SIDECAR = {
+    "cohort": "phantoms",  # an id holds its seed, so it names the same patient in every manifest
+    "findings": list(FINDINGS),
+    "organ_labels": "v2",
+    "segmentation_labels": {str(number): name for name, number in LESION_IDS.items()},
+}
 # Dealt in turn: the patients are random already, and any three of them fill every split.
 _SPLITS = ("train", "test", "validation", "train", "train", "train", "test", "train", "train", "train")
 
@@ -27,6 +35,7 @@ def write_cohort(folder: StrPath, count: int, *, seed: int = 0, progress: Progre
         raise InputError(f"the seed {seed} is negative", "Choose a seed of 0 or more.")
     manifest = Path(folder) / "manifest.csv"
     require_free(manifest)
+    require_free(sidecar_path(manifest))
     rows = []
     with atomic_path(Path(folder) / _IMAGES) as images:
         images.mkdir()
@@ -37,8 +46,7 @@ def write_cohort(folder: StrPath, count: int, *, seed: int = 0, progress: Progre
             rows.append(paths | _describe(phantom, patient, _SPLITS[number % len(_SPLITS)]))
             if progress:
                 progress(number + 1, count)
-    with atomic_path(manifest) as partial:
-        pd.DataFrame(rows).to_csv(partial, index=False)
+    write_manifest(pd.DataFrame(rows), manifest, sidecar=_SIDECAR)
     return manifest
 
 

@@ -23,7 +23,7 @@ FINDINGS = (
 LESION_IDS = {name: number for number, name in enumerate((n for n in FINDINGS if n != "Cardiomegaly"), start=1)}
 """The values of the lesion label map. A large heart is no lesion: the organ mask has it."""
 
-_CALCIUM, _ORAL_CONTRAST, _GROUND_GLASS, _NODULE = 1100.0, 600.0, -350.0, 150.0
+_CALCIUM, _ORAL_CONTRAST, _GROUND_GLASS, _NODULE = 1100.0, 600.0, -350.0, 400.0
 _DIRECTIONS = np.array([d / np.linalg.norm(d) for d in np.array(list(product((-1, 0, 1), repeat=3))) if d.any()])
 
 
@@ -106,7 +106,7 @@ def _hernia(chest: Chest, grade: int, label: int, rng: np.random.Generator) -> L
     """A pouch of stomach behind the heart, with gas above swallowed contrast. Its size is its width."""
     canvas = chest.canvas
     radius = _graded(rng, grade, (25, 27), (29, 31), (33, 36))
-    centre = chest.hiatus + (radius - 22, radius - 22, 0.7 * radius)
+    centre = chest.hiatus + np.array([radius - 22, radius - 22, 0.7 * radius])
     radii = radius * np.array([1, 0.9, 1.2])
     canvas.paint(canvas.ellipsoid(centre, radii), TISSUE, organ=ESOPHAGUS, lesion=label)
     lumen = canvas.ellipsoid(centre, radii - 5)
@@ -137,29 +137,29 @@ def _effusion(chest: Chest, grade: int, label: int, rng: np.random.Generator) ->
 def _consolidation(chest: Chest, grade: int, label: int, rng: np.random.Generator) -> Lesion:
     """Airless lung that open bronchi run through. Its size is its height."""
     canvas, side = chest.canvas, _side(rng, bilateral=0)
-    radius = _graded(rng, grade, (32, 35), (38, 41), (44, 48))
+    radius = _graded(rng, grade, (37, 40), (43, 46), (49, 53))
     clear = _clear_lung(chest, side)
     centre = _find_room(chest, clear, radius, rng)
     canvas.paint(canvas.ellipsoid(centre, radius * np.array([0.95, 1.05, 1.15])).within(clear), TISSUE, lesion=label)
     solid = canvas.lesions == label
-    for direction in rng.choice(_DIRECTIONS, 3, replace=False):
-        canvas.paint(canvas.rod(centre, centre + radius * direction, 2.5).within(solid), -600)
+    for direction in rng.choice(_DIRECTIONS, 10, replace=False):
+        canvas.paint(canvas.rod(centre + 12 * direction, centre + 0.85 * radius * direction, 4).within(solid), AIR)
     return Lesion(grade, float(solid.any(axis=(0, 1)).sum() * canvas.spacing[2]), side)
 
 
 def _nodules(chest: Chest, grade: int, label: int, rng: np.random.Generator) -> Lesion:
-    """Solid balls, up to the 30 mm at which a nodule becomes a mass. The size is the largest one's diameter."""
+    """Dense balls, up to the 30 mm at which a nodule becomes a mass. The size is the largest one's diameter."""
     side = _side(rng, bilateral=(0.6, 0.8, 1)[grade - 1])
-    size = _graded(rng, grade, (22, 24), (25, 27), (28, 30))
-    radii = [size / 2, *rng.uniform(10, size / 2, (5, 8, 11)[grade - 1])]
+    size = _graded(rng, grade, (23, 25), (26, 27), (28, 30))
+    radii = [size / 2, *rng.uniform(11, size / 2, (5, 8, 11)[grade - 1])]
     _scatter(chest, side, radii, _NODULE, label, rng)
     return Lesion(grade, size, side)
 
 
 def _opacity(chest: Chest, grade: int, label: int, rng: np.random.Generator) -> Lesion:
     """Patches of ground glass."""
-    side = _side(rng, bilateral=(0.5, 0.7, 1)[grade - 1])
-    _scatter(chest, side, list(rng.uniform(30, 36, (3, 4, 6)[grade - 1])), _GROUND_GLASS, label, rng)
+    side = _side(rng, bilateral=(0.6, 0.85, 1)[grade - 1])
+    _scatter(chest, side, list(rng.uniform(33, 39, (4, 6, 8)[grade - 1])), _GROUND_GLASS, label, rng)
     return Lesion(grade, side=side)
 
 
