@@ -6,6 +6,7 @@ import warnings
 import typer
 
 from ctvlp_cli.console import note
+from ctvlp_cli.label import label
 
 app = typer.Typer(
     help="Train, evaluate and use CT vision-language models.",
@@ -18,6 +19,9 @@ app = typer.Typer(
 @app.callback()
 def _commands() -> None:
     pass
+
+
+app.command("label")(label)
 
 
 class _NoteHandler(logging.Handler):

@@ -14,6 +14,7 @@ _PLAIN_SIZE_MM = 8.0
 _CONFIDENCE = {Stance.AFFIRMED: 1.0, Stance.LIKELY: 0.75, Stance.HEDGED: 0.25, Stance.DENIED: 1.0}
 _CONFIDENCE_PER_SCALE = {"size": 0.5, "severity": 0.5, "count": 0.25, "extent": 0.25}
 _PHRASE_BREAKS = frozenset({",", "and", "or", "with", "clause_break", "clause_start", "neighbour"})
+_BREAKS_AFTER_A_HEAD = frozenset({"preposition", "likely", "hedge_before", "negation_before", "which"})
 
 Grade = tuple[str, float]
 """A scale and a value on it."""
@@ -39,35 +40,46 @@ def score(stance: Stance, grades: Iterable[Grade]) -> Score:
 def grades_by_word(sentence: Sentence, heads: Iterable[Span]) -> list[list[Grade]]:
     """For each word, the grades of its phrase. `heads` are the findings and other lesions that a grade may describe.
 
-    A phrase without a head describes the one before it ("a nodule, measuring 4 mm"), unless it is only an adjective
-    in a row of them ("small, scattered nodules").
+    A phrase without a head describes the one before it ("a nodule, measuring 4 mm"), unless it leads up to the next
+    ("small, scattered nodules").
     """
-    starts = [0, *(i for i, role in enumerate(sentence.roles) if i and role in _PHRASE_BREAKS)]
     named = {head.start for head in heads}
-    grades = dict[int, list[Grade]]()
+    grades: dict[int, list[Grade]] = {}
     for position, grade in stated_grades(sentence):
         grades.setdefault(position, []).append(grade)
+    if not grades:
+        return [[]] * len(sentence.words)
     by_word: list[list[Grade]] = []
     owner: list[Grade] | None = None
     waiting: list[Grade] = []
-    for start, end in zip(starts, [*starts[1:], len(sentence.words)], strict=True):
-        own = [grade for position in range(start, end) for grade in grades.get(position, ())]
+    for start, end in _phrases(sentence, named):
+        own = [grade for position, stated in grades.items() if start <= position < end for grade in stated]
         if not named.isdisjoint(range(start, end)):
             owner, waiting = waiting + own, []
-        elif owner is None or (end - start <= 2 and end < len(sentence.words) and end - 1 in grades):
+        elif end - start <= 3 and start + 1 in grades and end + 1 in grades:
             waiting += own
-        elif not _is_about_another_site(sentence, start, end):
-            owner += own
+        elif own and not _is_about_a_site(sentence, start, end):
+            (waiting if owner is None else owner).extend(own)
         by_word += [owner if owner is not None else []] * (end - start)
     return by_word
 
 
-def _is_about_another_site(sentence: Sentence, start: int, end: int) -> bool:
+def _phrases(sentence: Sentence, heads: set[int]) -> Iterator[tuple[int, int]]:
+    start, has_head = 0, False
+    for position, role in enumerate(sentence.roles):
+        if position and (role in _PHRASE_BREAKS or (has_head and role in _BREAKS_AFTER_A_HEAD)):
+            yield start, position
+            start, has_head = position, False
+        has_head = has_head or position in heads
+    yield start, len(sentence.roles)
+
+
+def _is_about_a_site(sentence: Sentence, start: int, end: int) -> bool:
     """As in "a nodule is seen and the aorta measures 4 cm", where the site is the subject."""
-    return any(
-        start <= site < end and not {"preposition", "refers_back"} & set(sentence.roles[start:site])
-        for site, _, _ in sentence.sites
-    )
+    site = next((hit for hit in sentence.sites if start <= hit[0] < end), None)
+    if site is None or "preposition" in sentence.roles[start : site[0]] or sentence.has("refers_back", start, end):
+        return False
+    return sentence.is_graded(site[1], end)
 
 
 def stated_grades(sentence: Sentence) -> Iterator[tuple[int, Grade]]:
@@ -75,7 +87,7 @@ def stated_grades(sentence: Sentence) -> Iterator[tuple[int, Grade]]:
         if not _is_earlier(sentence, start) and stance_on(sentence, Span(start, end)) is not Stance.DENIED:
             yield start, grade
     for position, word in enumerate(sentence.words):
-        size = None if word[0].isalpha() else millimetres(word)
+        size = None if word.isalpha() else millimetres(word)
         if size and not _is_earlier(sentence, position) and sentence.roles[position + 1 : position + 2] != ["distance"]:
             yield position, ("size", math.log2((size + 4) / (_PLAIN_SIZE_MM + 4)))
 

@@ -1,21 +1,21 @@
 """One sentence as words, cues, sites and clauses: what the later steps read."""
 
-from collections import defaultdict
-from typing import Any
+from itertools import pairwise
 
 from ctvlp.reports.vocabulary import Vocabulary
-from ctvlp.reports.words import Span
+from ctvlp.reports.words import Hit, Span, millimetres
 
-Hit = tuple[int, int, Any]
-
-LINKS = frozenset({",", "and", "or"})
 _MARKS = {",": ",", ";": "clause_break", ":": ":", "?": "?", "(": "(", ")": ")"}
 _PREDICATES = frozenset({"verb", "negation_after", "hedge_after", "aside_after", "clause_start"})
 _OPENERS = frozenset({"clause_start", "negation_before"})
+_SHAPING = _PREDICATES | {"clause_break", "which", ",", "and"}
+_LONGEST_LABEL = 7
 
 
 def _longest(hits: list[Hit]) -> list[Hit]:
     """Left to right, the longest hits that do not overlap. Hits on the very same words all stay."""
+    if len(hits) < 2:
+        return hits
     kept: list[Hit] = []
     for hit in hits:
         if kept and hit[0] == kept[-1][0]:
@@ -32,28 +32,44 @@ class Sentence:
 
     def __init__(self, words: list[str], vocabulary: Vocabulary) -> None:
         self.words = words
-        self.hits: dict[str, list[Hit]] = defaultdict(list)
-        for start, end, (kind, value) in vocabulary.index.find(words):
-            self.hits[kind].append((start, end, value))
+        self.hits = vocabulary.index.find(words)
         self.sites = _longest(self.hits["site"])
+        self.site_names = frozenset([site for _, _, site in self.sites])
+        self.label_end = words.index(":") if ":" in words[: _LONGEST_LABEL + 1] else 0
         self.roles: list[str] = []
         self.grades: list[Hit] = []
         self._clauses: list[Span] = []
 
     def analyse(self) -> None:
-        """Fill in the cues and clauses. Most sentences name no finding and never need them."""
+        """Fill in the roles, grades and clauses. Most sentences name no finding and never need them."""
         if self.roles:
             return
-        self.roles = [_MARKS.get(word, "") for word in self.words]
+        roles = [_MARKS.get(word, "") for word in self.words]
         for start, end, cue in _longest(self.hits["cue"]):
-            self.roles[start:end] = [cue] + ["+"] * (end - start - 1)
-        self.grades = _longest(self.hits["grade"])
-        edges = [0, *self._clause_starts(), len(self.words)]
-        for start, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
-            self._clauses += [Span(start, end)] * (end - start)
+            roles[start] = cue
+            if end > start + 1:
+                roles[start + 1 : end] = "+" * (end - start - 1)
+        clauses: list[Span] = []
+        for start, end in pairwise([0, *_clause_starts(roles), len(roles)]):
+            clauses += [Span(start, end)] * (end - start)
+        self.grades = [hit for hit in _longest(self.hits["grade"]) if roles[hit[0]] != "plain"]
+        self._clauses = clauses
+        self.roles = roles  # last, since threads may share a sentence
 
     def clause(self, position: int) -> Span:
         return self._clauses[position]
+
+    def has(self, kind: str, start: int, end: int) -> bool:
+        for hit in self.hits[kind]:
+            if hit[0] >= start:
+                return hit[0] < end
+        return False
+
+    def is_graded(self, start: int, end: int) -> bool:
+        """Whether these words give a severity, a count or a size, as only something that is there has."""
+        if any(start <= at < end and scale in ("severity", "count") for at, _, (scale, _) in self.grades):
+            return True
+        return any(millimetres(word) for word in self.words[start:end])
 
     def cue_end(self, position: int) -> int:
         position += 1
@@ -61,30 +77,36 @@ class Sentence:
             position += 1
         return position
 
-    def _clause_starts(self) -> list[int]:
-        roles = self.roles
-        starts = []
-        has_predicate = False
-        verb_ahead = self._verbs_ahead()
-        for position, role in enumerate(roles):
-            if role in ("clause_break", "clause_start"):
-                starts.append(position)
-                has_predicate = role == "clause_start"
-            elif role in _PREDICATES:
-                has_predicate = True
-            elif role in (",", "and") and position + 1 < len(roles):
-                if roles[position + 1] in _OPENERS or (has_predicate and verb_ahead[position]):
-                    starts.append(position)
-                    has_predicate = False
-        return starts
 
-    def _verbs_ahead(self) -> list[bool]:
-        """For each word, whether a verb follows before anything that opens a clause."""
-        ahead, found = [], False
-        for role in reversed(self.roles):
-            ahead.append(found)
-            if role in ("clause_break", "clause_start", "negation_before"):
-                found = False
-            elif role in _PREDICATES:
-                found = True
-        return ahead[::-1]
+def _clause_starts(roles: list[str]) -> list[int]:
+    roles = [*roles, ""]
+    starts = []
+    has_predicate = False
+    for position, role in enumerate(roles):
+        if role not in _SHAPING:
+            continue
+        following = roles[position + 1]
+        if role in ("clause_break", "clause_start"):
+            starts.append(position)
+            has_predicate = role == "clause_start"
+        elif role in _PREDICATES:
+            has_predicate = True
+        elif role == "which":  # it ends the main clause only if that already has its verb
+            if has_predicate and following != "negation_after":
+                starts.append(position)
+        elif following in _OPENERS or (
+            has_predicate and following not in _PREDICATES and _verb_comes_first(roles[position + 1 :])
+        ):
+            starts.append(position)
+            has_predicate = False
+    return starts
+
+
+def _verb_comes_first(roles: list[str]) -> bool:
+    """Whether a verb comes before anything that would open another clause."""
+    for role in roles:
+        if role in _OPENERS or role in ("clause_break", "which"):
+            return False
+        if role in _PREDICATES:
+            return True
+    return False

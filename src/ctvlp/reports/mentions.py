@@ -1,15 +1,18 @@
 """Find where a sentence speaks of a finding, and in which part of the body."""
 
 from collections.abc import Iterator
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
-from ctvlp.reports.clauses import Hit, Sentence
+from ctvlp.reports.burden import Grade
+from ctvlp.reports.clauses import Sentence
 from ctvlp.reports.schema import UNSTATED
 from ctvlp.reports.scope import Stance, stance_on
 from ctvlp.reports.vocabulary import Rule
-from ctvlp.reports.words import Span, singular
+from ctvlp.reports.words import Hit, Span, singular
 
 _NEAR = 7
+_ADJECTIVE_ENDINGS = ("al", "ic", "ary", "ar")
 _FILLER = frozenset({"of", "the", "in", "a", "an"})
 
 
@@ -18,32 +21,43 @@ class Mention(NamedTuple):
     span: Span
     stance: Stance
     implied: bool = False
+    grades: tuple[Grade, ...] = ()
 
 
 def find_mentions(sentence: Sentence, topic: frozenset[str]) -> Iterator[Mention]:
     """Mentions of the vocabulary's findings. `topic` is the site that holds where the sentence names none."""
     for start, end, rule in sentence.hits["term"]:
+        if rule.needs_near and all(owner is not rule for _, _, owner in sentence.hits["near"]):
+            continue
+        if rule.sites and UNSTATED not in rule.sites and rule.sites.isdisjoint(sentence.site_names | topic):
+            continue
         sentence.analyse()
         span = Span(start, end)
-        if any(name == rule.finding and a <= start and end <= b for a, b, name in sentence.hits["ignore"]):
+        ignored = sentence.hits["ignore"]
+        if ignored and any(name == rule.finding and a <= start and end <= b for a, b, name in ignored):
             continue
         partner = _nearest(sentence, "near", rule, span) if rule.needs_near else span
         if partner is None or _nearest(sentence, "not_near", rule, span):
             continue
-        if rule.sites and not rule.sites & (sites_at(sentence, span) or topic or {UNSTATED}):
+        if rule.sites and rule.sites.isdisjoint(sites_at(sentence, span) or topic or [UNSTATED]):
             continue
         stance = stance_on(sentence, span)
         if partner.start > span.start:
             stance = min(stance, stance_on(sentence, partner))
+        if stance is Stance.DENIED and _is_graded_on_the_other_side(sentence, span):
+            stance = Stance.AFFIRMED
         if rule.means == "absent":  # "not benign" does not affirm a cancer, nor "possibly benign" deny it
             stance = Stance.DENIED if stance >= Stance.LIKELY else Stance.ASIDE
         elif rule.means == "uncertain":
             stance = Stance.HEDGED if stance >= Stance.HEDGED else Stance.ASIDE
+        elif rule.means == "implied" and end <= sentence.label_end:
+            stance = stance if stance is Stance.DENIED else Stance.ASIDE
         yield Mention(rule.finding, span, stance, rule.means == "implied")
 
 
-def find_by_name(sentence: Sentence, name: str, own_words: list[str]) -> Iterator[Mention]:
+def find_by_name(sentence: Sentence, name: str) -> Iterator[Mention]:
     """Mentions of a finding that the vocabulary lacks: its words in a row, or else close together in one clause."""
+    own_words = name.split()
     words = [singular(word) for word in sentence.words]
     needed = [word for word in own_words if word not in _FILLER] or own_words
     if not set(needed) <= set(words):
@@ -61,6 +75,16 @@ def find_by_name(sentence: Sentence, name: str, own_words: list[str]) -> Iterato
         yield Mention(name, span, stance_on(sentence, span))
 
 
+def _is_graded_on_the_other_side(sentence: Sentence, span: Span) -> bool:
+    """As in "no effusion on the right, but small on the left", which does not name it again."""
+    sides = [start for start, _, _ in sentence.hits["side"]]
+    end = len(sentence.words)
+    if len(sides) != 2 or sides[1] != end - 1 or "or" in sentence.roles[sides[0] :]:
+        return False
+    another = sentence.has("term", span.end, end) or sentence.has("lesion", span.end, end)
+    return not another and sentence.is_graded(max(sides[0], span.end), end)
+
+
 def _site_fits(sentence: Sentence, span: Span, words: list[str], needed: list[str]) -> bool:
     """A "thyroid nodule" is not named by "lung nodule and normal thyroid"."""
     named = {site for start, _, site in sentence.sites if words[start] in needed and start != span.start}
@@ -68,27 +92,50 @@ def _site_fits(sentence: Sentence, span: Span, words: list[str], needed: list[st
 
 
 def _nearest(sentence: Sentence, kind: str, rule: Rule, span: Span) -> Span | None:
-    clause = sentence.clause(span.start)
-    low, high = max(clause.start, span.start - _NEAR), min(clause.end, span.end + _NEAR)
-    close = [Span(start, end) for start, end, owner in sentence.hits[kind] if owner is rule and low <= start < high]
-    return min(close, key=lambda other: abs(other.start - span.start), default=None)
+    """The closest of a rule's `near` or `not_near` phrases, in the same clause and the same item of a list."""
+    if not sentence.hits[kind]:
+        return None
+    close = [Span(start, end) for start, end, owner in sentence.hits[kind] if owner is rule]
+    for other in sorted(close, key=lambda other: abs(other.start - span.start)):
+        start, end = min(span.end, other.end), max(span.start, other.start)
+        if end - start > _NEAR:
+            break
+        if sentence.clause(other.start) != sentence.clause(span.start):
+            continue
+        linked = not {",", "and", "with"}.isdisjoint(sentence.roles[start:end])
+        if not (linked and (sentence.has("term", start, end) or sentence.has("lesion", start, end))):
+            return other
+    return None
 
 
 def sites_at(sentence: Sentence, span: Span) -> set[str]:
     """Where the words at `span` lie: the site named just before them, else after them, else earlier on."""
+    if not sentence.sites:
+        return set()
     clause, roles = sentence.clause(span.start), sentence.roles
     sites = [hit for hit in sentence.sites if not _is_neighbour(sentence, hit)]
     before = [hit for hit in sites if hit[0] < span.end][::-1]
     after = [hit for hit in sites if span.end <= hit[0] < clause.end]
     if before and before[0][0] >= clause.start:
         gap = roles[before[0][1] : span.start]
-        if len(gap) <= 2 and not any(gap):
-            return _listed(sentence, before)
+        if len(gap) <= 2 and not any(
+            gap
+        ):  # "pleural or pericardial effusion", but not "dilated aorta, coronary plaque"
+            return _listed(sentence, [before[0], *takewhile(lambda hit: _is_adjective(sentence, hit), before[1:])])
     if after and not _opens_another_phrase(sentence, span, after[0]):
         return _listed(sentence, after)
-    if before:
+    if before and not (_names_a_lesion(sentence, before[0]) and sentence.is_graded(before[0][1], span.start)):
         return _listed(sentence, before)
-    return _listed(sentence, [hit for hit in sites if hit[0] >= span.end])
+    continued = clause.end < len(roles) and (
+        roles[clause.end] == "which" or sentence.has("refers_back", clause.end, clause.end + 2)
+    )
+    later = [hit for hit in sites if hit[0] >= span.end] if continued else after
+    return _listed(sentence, [hit for hit in later if not _names_a_lesion(sentence, hit)])
+
+
+def _names_a_lesion(sentence: Sentence, site: Hit) -> bool:
+    """As "hepatic" does in "hepatic cyst and small effusion"."""
+    return sentence.has("term", site[0], site[1] + 1) or sentence.has("lesion", site[1], site[1] + 1)
 
 
 def _opens_another_phrase(sentence: Sentence, span: Span, site: Hit) -> bool:
@@ -106,13 +153,22 @@ def _is_neighbour(sentence: Sentence, site: Hit) -> bool:
     return False
 
 
+def _is_adjective(sentence: Sentence, site: Hit) -> bool:
+    return any(word.endswith(_ADJECTIVE_ENDINGS) for word in sentence.words[site[0] : site[1]])
+
+
 def _listed(sentence: Sentence, sites: list[Hit]) -> set[str]:
-    """The first of `sites`, and those listed with it: "pleural or pericardial", "in the aorta and coronary arteries"."""
+    """The first of `sites`, and those listed with it: "in the aorta and coronary arteries"."""
     found = {site for _, _, site in sites[:1]}
-    heads = {start for kind in ("term", "lesion") for start, _, _ in sentence.hits[kind]}
-    for last, hit in zip(sites, sites[1:], strict=False):  # noqa: RUF007
-        gap = range(min(last[1], hit[1]), max(last[0], hit[0]))
-        if len(gap) > 7 or any(i in heads or sentence.roles[i] in ("verb", "clause_break", ":") for i in gap):
+    for last, hit in pairwise(sites):
+        start, end = min(last[1], hit[1]), max(last[0], hit[0])
+        if end - start > _NEAR or not {"verb", "clause_break", ":"}.isdisjoint(sentence.roles[start:end]):
+            break
+        if hit[0] > last[0]:  # a later site may be the start of the next statement
+            end = hit[1] + 1
+            if sentence.has("normal", start, end + 1):
+                break
+        if sentence.has("term", start, end) or sentence.has("lesion", start, end):
             break
         found.add(hit[2])
     return found

@@ -4,22 +4,23 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 from ctvlp.errors import ReportError
 from ctvlp.files import StrPath
-from ctvlp.reports.burden import Grade, grades_by_word, score, stated_grades
+from ctvlp.reports.burden import score
 from ctvlp.reports.clauses import Sentence
-from ctvlp.reports.mentions import Mention, find_by_name, find_mentions
+from ctvlp.reports.mentions import Mention, sites_at
+from ctvlp.reports.reading import Reading, read_sentences
 from ctvlp.reports.schema import name_key
 from ctvlp.reports.scope import Stance
 from ctvlp.reports.sections import split_sections
+from ctvlp.reports.sentences import split_sentences
 from ctvlp.reports.vocabulary import CT_RATE_FINDINGS, Vocabulary
-from ctvlp.reports.words import Span, split_words
+from ctvlp.reports.words import singular
 
 MAX_REPORT_LENGTH = 100_000
-_LONGEST_SENTENCE = 150  # words; a longer run is read in pieces, which keeps the time linear
 _LEAST_KNOWN_SHARE = 0.3
+_SHARED_CUES = ("article", "negation_before", "negation_prefix")  # "a", "no" and "non" are not only English
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,6 @@ class Report:
     organs: dict[str, str]
     findings: dict[str, Finding]
     recognised: bool
-
-
-class _Reading(NamedTuple):
-    text: str
-    sentence: Sentence
-    sites: frozenset[str]
-    mentions: list[tuple[Mention, list[Grade]]]
 
 
 _UNMENTIONED = Finding()
@@ -76,16 +70,21 @@ def parse_report(
         vocabulary = Vocabulary.load(vocabulary)
     vocabulary = vocabulary or Vocabulary.default()
     names = _resolve_names(vocabulary, _as_names(CT_RATE_FINDINGS if findings is None else findings))
-    unknown = {key: key.split() for key, known in names.values() if not known}
+    unknown = tuple(key for key, known in names.values() if not known)
 
     sections, stretches = split_sections(text, vocabulary)
-    readings = [reading for sentences in stretches for reading in _read(sentences, vocabulary, unknown)]
-    recognised = _is_recognised(readings, vocabulary)
-    said: dict[str, list[tuple[Mention, list[Grade], str]]] = {}
+    readings = [reading for sentences in stretches for reading in read_sentences(sentences, vocabulary, unknown)]
+    foreign = _is_foreign(readings)
+    recognised = not foreign and _is_recognised(readings, vocabulary)
+    said: dict[str, list[tuple[Mention, str]]] = {}
     for reading in readings if recognised else ():
-        for mention, grades in reading.mentions:
+        for mention in reading.mentions:
             if mention.stance is not Stance.ASIDE:
-                said.setdefault(mention.finding, []).append((mention, grades, reading.text))
+                said.setdefault(mention.finding, []).append((mention, reading.text))
+    missing = tuple(name for name in unknown if name not in said)
+    if missing and not foreign and not any(_describes_a_scan(reading.sentence) for reading in readings):
+        for mention, sentence in _unanswered(text, vocabulary, missing):
+            said.setdefault(mention.finding, []).append((mention, sentence))
     return Report(
         sections=sections,
         sentences=[sentence for sentences in stretches for sentence in sentences],
@@ -117,75 +116,62 @@ def _organ_parts(vocabulary: Vocabulary, organ: str) -> tuple[frozenset[str], fr
     return vocabulary.sites_of(organ), own
 
 
-def _read(sentences: list[str], vocabulary: Vocabulary, unknown: dict[str, list[str]]) -> Iterator[_Reading]:
-    heading: frozenset[str] = frozenset()
-    last: _Reading | None = None
-    for text in sentences:
-        words = split_words(text)
-        for start in range(0, len(words), _LONGEST_SENTENCE):
-            sentence = Sentence(words[start : start + _LONGEST_SENTENCE], vocabulary)
-            sites = frozenset(site for _, _, site in sentence.sites)
-            if ":" in sentence.words[:7]:  # "Lungs and pleura:" sets the site until the next such label
-                heading = frozenset(site for at, _, site in sentence.sites if at < sentence.words.index(":"))
-            refers_back = any(cue == "refers_back" and at < 3 for at, _, cue in sentence.hits["cue"])
-            topic = last.sites if last and refers_back else heading
-            found = list(find_mentions(sentence, topic))
-            for key, own_words in unknown.items():
-                found += find_by_name(sentence, key, own_words)
-            mentions = _graded(sentence, found)
-            if last and refers_back and not found and not sentence.hits["lesion"]:
-                _add_later_size(sentence, last)
-            last = _Reading(text, sentence, sites or topic, mentions)
-            yield last
+def _describes_a_scan(sentence: Sentence) -> bool:
+    named = sentence.sites or sentence.hits["term"] or sentence.hits["normal"]
+    return bool(named) and all(cue != "aside_before" for _, _, cue in sentence.hits["cue"])
 
 
-def _graded(sentence: Sentence, mentions: list[Mention]) -> list[tuple[Mention, list[Grade]]]:
-    if all(mention.stance <= Stance.DENIED for mention in mentions):
-        return [(mention, []) for mention in mentions]
-    heads = [mention.span for mention in mentions] + [Span(start, end) for start, end, _ in sentence.hits["lesion"]]
-    grades = grades_by_word(sentence, heads)
-    return [(mention, list(grades[mention.span.start])) for mention in mentions]
+def _unanswered(text: str, vocabulary: Vocabulary, names: tuple[str, ...]) -> Iterator[tuple[Mention, str]]:
+    """In a text that describes no scan, nothing settles a history or a question: unless denied, it stays in doubt."""
+    for reading in read_sentences(split_sentences(text), vocabulary, names):
+        for mention in reading.mentions:
+            if mention.finding in names:
+                stance = Stance.DENIED if mention.stance is Stance.DENIED else Stance.HEDGED
+                yield mention._replace(stance=stance), reading.text
 
 
-def _add_later_size(sentence: Sentence, last: _Reading) -> None:
-    """Give "It measures 12 mm." to the findings of the sentence before."""
-    sentence.analyse()
-    sizes = [grade for _, grade in stated_grades(sentence) if grade[0] == "size"]
-    for _, grades in last.mentions:
-        grades += sizes
-
-
-def _conclude(said: list[tuple[Mention, list[Grade], str]]) -> Finding:
-    stance = max(mention.stance for mention, _, _ in said)
-    agreeing = [entry for entry in said if min(entry[0].stance, Stance.LIKELY) == min(stance, Stance.LIKELY)]
-    burden, confidence = score(stance, (grade for _, grades, _ in agreeing for grade in grades))
-    evidence = " ".join(dict.fromkeys(text for _, _, text in agreeing))
+def _conclude(said: list[tuple[Mention, str]]) -> Finding:
+    """The strongest stance wins, so that a denial for one side does not undo a finding on the other."""
+    outright = [(mention, text) for mention, text in said if not mention.implied]
+    if outright and all(mention.stance is Stance.DENIED for mention, _ in outright):
+        said = outright
+    stance = max(mention.stance for mention, _ in said)
+    agreeing = [(mention, text) for mention, text in said if mention.stance >= min(stance, Stance.LIKELY)]
+    burden, confidence = score(stance, (grade for mention, _ in agreeing for grade in mention.grades))
+    evidence = " ".join(dict.fromkeys(text for _, text in agreeing))
     return Finding(stance > Stance.DENIED, stance is Stance.HEDGED, True, burden, confidence, evidence)
 
 
-def _snippet(readings: list[_Reading], organ: str, vocabulary: Vocabulary) -> str:
+def _snippet(readings: list[Reading], organ: str, vocabulary: Vocabulary) -> str:
     sites, own = _organ_parts(vocabulary, organ)
-    if not sites:
-        texts = [r.text for r in readings if f" {name_key(organ)} " in f" {name_key(' '.join(r.sentence.words))} "]
-    else:
-        texts = [
-            reading.text
-            for reading in readings
-            if sites & reading.sites or any(mention.finding in own for mention, _ in reading.mentions)
-        ]
+    texts = []
+    for text, sentence, named, mentions in readings:
+        if not sites:
+            if f" {name_key(organ)} " in f" {' '.join(map(singular, sentence.words))} ":
+                texts.append(text)
+        elif not sites.isdisjoint(named):
+            texts.append(text)
+        elif mentions:
+            texts += [text for found in mentions if found.finding in own and not sites_at(sentence, found.span)]
     return " ".join(dict.fromkeys(texts))
 
 
-def _is_recognised(readings: list[_Reading], vocabulary: Vocabulary) -> bool:
-    """Many languages share "aorta", "normal" and "nodule", so a known word is not enough."""
-    sentences = [reading.sentence for reading in readings]
-    foreign = sum(len(sentence.hits["foreign"]) for sentence in sentences)
-    cues = [cue for sentence in sentences for _, _, cue in sentence.hits["cue"]]
-    if foreign and 2 * foreign >= sum(cue not in ("normal", "article", "negation_before") for cue in cues):
-        return False
+def _is_foreign(readings: list[Reading]) -> bool:
+    """Many languages share "aorta", "normal" and "nodule", so only the small words tell."""
+    hits = [reading.sentence.hits for reading in readings]
+    foreign = sum(
+        all(cue[0] != start for cue in found["cue"])  # the "de" of "de novo" starts a cue
+        for found in hits
+        for start, _, _ in found["foreign"]
+    )
+    return foreign > 0 and 2 * foreign >= sum(cue not in _SHARED_CUES for found in hits for _, _, cue in found["cue"])
+
+
+def _is_recognised(readings: list[Reading], vocabulary: Vocabulary) -> bool:
     if any(reading.mentions for reading in readings):
         return True
-    if "normal" not in cues and not any(sentence.sites or sentence.hits["lesion"] for sentence in sentences):
+    sentences = [reading.sentence for reading in readings]
+    if not any(sentence.sites or sentence.hits["lesion"] or sentence.hits["normal"] for sentence in sentences):
         return False
     words = [word for sentence in sentences for word in sentence.words if word.isalpha()]
-    return sum(bool(vocabulary.index.keys_of(word)) for word in words) >= _LEAST_KNOWN_SHARE * len(words)
+    return sum(map(vocabulary.index.knows, words)) >= _LEAST_KNOWN_SHARE * len(words)

@@ -14,17 +14,19 @@ from ctvlp.reports.words import phrase_slots, singular, split_words
 FORMAT_VERSION = 1
 UNSTATED = "unstated"
 CUES = (
-    *("negation_before", "negation_adjacent", "negation_after", "hedge_before", "hedge_after", "likely"),
-    *("aside_before", "aside_after", "neutral", "clause_break", "clause_start", "verb", "and", "or", "with"),
-    *("preposition", "article", "definite", "neighbour", "earlier", "distance", "refers_back", "normal"),
+    *("negation_before", "negation_adjacent", "negation_prefix", "negation_after", "neutral", "plain"),
+    *("hedge_before", "hedge_after", "versus", "likely", "aside_before", "aside_after"),
+    *("clause_break", "clause_start", "which", "verb", "and", "or", "with", "preposition", "article", "definite"),
+    *("neighbour", "earlier", "distance"),
 )
+HINTS = ("normal", "continuing", "seen", "previously", "side", "refers_back", "lesion", "foreign")
 BURDEN_SCALES = ("severity", "count", "extent", "change")
 _MAX_PHRASE_FORMS = 5000
 
 Check = Callable[[Any, str], Any]
 
 
-class _Invalid(Exception):  # noqa: N818
+class _Invalid(Exception):
     """Holds a cause and a remedy."""
 
 
@@ -67,8 +69,11 @@ def _text(value: Any, where: str) -> str:
 
 
 def _phrase(value: Any, where: str) -> str:
+    if set(_text(value, where)) & set("?\\[]()^${}+"):
+        remedy = "Use plain words, `a|b` for either of two, and * at a word's start or end."
+        raise _Invalid(f"{where} has {value!r}, but a phrase is not a regular expression", remedy)
     try:
-        if math.prod(map(len, phrase_slots(_text(value, where)))) > _MAX_PHRASE_FORMS:
+        if math.prod(map(len, phrase_slots(value))) > _MAX_PHRASE_FORMS:
             raise ValueError("it has too many combinations")
     except ValueError as error:
         raise _Invalid(f"{where} has the phrase {value!r}, but {error}", "Write it as several phrases.") from None
@@ -140,6 +145,7 @@ _rule = _record(
 _finding = _record(
     organ=_organ,
     aliases=_list_of(_text),
+    sites=_list_of(_text),
     terms=_phrases,
     rules=_list_of(_rule),
     ignore=_phrases,
@@ -154,8 +160,7 @@ _vocabulary = _record(
     sites=_named(_phrases),
     organs=_named(_list_of(_text)),
     findings=_named(_finding),
-    other_lesions=_phrases,
-    foreign_words=_phrases,
+    hints=_record(**dict.fromkeys(HINTS, _phrases)),
 )
 
 
@@ -205,6 +210,7 @@ def _check_references(data: dict[str, Any]) -> None:
                 raise _Invalid(f"{alias!r} names both {owners[name_key(alias)]!r} and {name!r}", "Keep one of them.")
         if entry.get("organ"):
             _require_known([entry["organ"]], organs | sites, f"findings.{name}.organ", "sites")
+        _require_known(entry.get("sites", ()), [*sites, UNSTATED], f"findings.{name}.sites", "sites")
         for rule in entry.get("rules", ()):
             if not rule.get("terms"):
                 raise _Invalid(f"a rule of findings.{name} has no terms", "List the words that it looks for.")

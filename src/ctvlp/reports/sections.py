@@ -9,7 +9,8 @@ from ctvlp.reports.vocabulary import Vocabulary
 from ctvlp.reports.words import split_words
 
 UNTITLED = "body"
-_HEADING_END = re.compile(r":|(?<=[^\W\d])[*_ \t\r]{0,9}\n|(?<=[^\W\d]) [-–—] ")
+_SUMMARY = "impression"
+_HEADING_END = re.compile(r"[:\n–—-](?:(?<=[:\n])|(?<= .)(?= ))")
 _HEADING_WORD = re.compile(r"[^\W\d_]+(?:\(s\))?")
 _BEFORE_HEADING = re.compile(r"[^\W\d_(][\w /&,()-]*$")
 _LINE_START = re.compile(r"(?:^|\n)[ \t#*_]*$")
@@ -29,19 +30,22 @@ def split_sections(text: str, vocabulary: Vocabulary) -> tuple[dict[str, str], l
     for mark in _HEADING_END.finditer(text):
         if heading := _heading_before(text, mark, headings[-1], vocabulary):
             headings.append(heading)
-    titled = any(heading.describes for heading in headings[1:])
     parts: dict[str, list[str]] = {}
     described = []
-    for heading, end in zip(headings, [*(later.start for later in headings[1:]), len(text)], strict=True):
-        body = text[heading.end : end].strip().strip("*#").strip()
-        pieces = [(heading.section, body, heading.describes)]
-        if not heading.describes and heading is headings[-1] and not titled:
-            context, rest = _cut_context(body)
-            pieces = [(heading.section, context, False), (UNTITLED, rest, True)]
-        elif not heading.describes and _precedes_only_a_summary(heading, headings):
-            context, rest = _cut_paragraph(body)
-            pieces = [(heading.section, context, False), (UNTITLED, rest, True)]
-        for section, piece, describes in pieces:
+    for position, heading in enumerate(headings):
+        following = headings[position + 1] if position + 1 < len(headings) else None
+        body = text[heading.end : following.start if following else len(text)].strip().strip("*#").strip()
+        rest = ""
+        if not heading.describes:  # where no heading closes it, the description may go on without one
+            before = headings[position - 1]
+            if position > 1 and before.describes:
+                if following or not _starts_line(text, heading.start):
+                    body, rest = _cut_context(body)
+            elif following is None and not any(earlier.describes for earlier in headings[1:]):
+                body, rest = _cut_context(body)
+            elif following and following.section == _SUMMARY:
+                body, rest = _cut_paragraph(body)
+        for section, piece, describes in ((heading.section, body, heading.describes), (UNTITLED, rest, True)):
             if piece:
                 parts.setdefault(section, []).append(piece)
                 if describes:
@@ -49,9 +53,8 @@ def split_sections(text: str, vocabulary: Vocabulary) -> tuple[dict[str, str], l
     return {section: "\n".join(pieces) for section, pieces in parts.items()}, described
 
 
-def _precedes_only_a_summary(heading: Heading, headings: list[Heading]) -> bool:
-    """Whether the findings, lacking a heading of their own, may lie between this heading and the closing one."""
-    return len(headings) > 2 and heading is headings[-2] and headings[-1].section == "impression"
+def _starts_line(text: str, position: int) -> bool:
+    return _LINE_START.search(text, max(0, position - 20), position) is not None
 
 
 def _cut_paragraph(body: str) -> tuple[str, str]:
@@ -71,21 +74,21 @@ def _cut_context(body: str) -> tuple[str, str]:
 
 def _heading_before(text: str, mark: re.Match[str], last: Heading, vocabulary: Vocabulary) -> Heading | None:
     floor = max(last.end, mark.start() - _LONGEST_HEADING)
-    label = _BEFORE_HEADING.search(text[floor : mark.start()].rstrip("* "))
+    label = _BEFORE_HEADING.search(text[floor : mark.start()].rstrip("*_ \t\r"))
     if label is None:
         return None
     start = floor + label.start()
     colon = mark.group() == ":"
-    if not colon and not _LINE_START.search(text[max(0, start - 20) : start]):
-        return None
-    if not colon and not label.group()[0].isupper():
+    if not colon and not (_starts_line(text, start) and label.group()[0].isupper()):
         return None
     for word in _HEADING_WORD.finditer(label.group()):
         title = label.group()[word.start() :]
         # A heading may follow other words on its line only where its capitals set it apart.
         if word.start() == 0 or (colon and title[0].isupper()):
-            known = vocabulary.headings.get(name_key(title.replace("(s)", "").replace("(S)", "")))
-            if known:
+            key = name_key(title.replace("(s)", "").replace("(S)", ""))
+            known = vocabulary.headings.get(key)
+            # "Chest with Contrast:" ends in a heading of the technique, yet starts the description.
+            if known and (word.start() == 0 or known[1] or not last.describes or key == name_key(known[0])):
                 return Heading(start + word.start(), mark.end(), *known)
     if not last.describes and colon and _names_anatomy(label.group(), vocabulary):
         return Heading(start, start, "findings", True)
@@ -94,4 +97,4 @@ def _heading_before(text: str, mark: re.Match[str], last: Heading, vocabulary: V
 
 def _names_anatomy(label: str, vocabulary: Vocabulary) -> bool:
     words = split_words(label)
-    return len(words) <= 5 and any(start == 0 and tag[0] == "site" for start, _, tag in vocabulary.index.find(words))
+    return len(words) <= 5 and any(start == 0 for start, _, _ in vocabulary.index.find(words)["site"])

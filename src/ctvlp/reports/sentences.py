@@ -2,7 +2,8 @@
 
 import re
 
-_CANDIDATE = re.compile(r"""[.!?。]+["'”’)\]]*|\n\s*|[•●▪◦·]|(?<=\s)"(?=\s)""")
+_CANDIDATE = re.compile(r"""[.!?。]+["'”’)\]]*|\n\s*|•|●|▪|◦|·| "(?= )""")
+_PLAIN_STOP = re.compile(r"[a-z]{7}\.\s")  # no abbreviation is this long
 _NEXT = re.compile(r"\s{0,40}(\S{0,12})")
 _LAST_WORD = re.compile(r"(?<![\w.])[\w.]{1,12}$")
 _ITEM = re.compile(r"[-*–—•●▪◦·]\s?[^\W\d]|[-*–—•●▪◦·]\s|\(?\d{1,2}[.)](?!\d)")
@@ -42,7 +43,13 @@ def split_sentences(text: str) -> list[str]:
     return sentences
 
 
+def is_list_item(sentence: str) -> bool:
+    return _ITEM.match(sentence) is not None
+
+
 def _stop_ends_sentence(text: str, mark: re.Match[str], first: int) -> bool:
+    if _PLAIN_STOP.match(text, max(0, mark.start() - 7)):
+        return True
     ahead = _NEXT.match(text, mark.end())
     following = ahead.group(1) if ahead else ""
     spaced = text[mark.end() : mark.end() + 1].isspace()
@@ -58,7 +65,7 @@ def _stop_ends_sentence(text: str, mark: re.Match[str], first: int) -> bool:
     if not spaced:  # "seen.There is" has lost its space; "1.5" and "p.o" have not
         return following[:2].isalpha() and (len(word) > 1 or following.istitle()) and "." not in word[-2:]
     if following[:1].isdigit():
-        return word not in _BEFORE_NUMBER or _ITEM.match(following) is not None
+        return word not in _BEFORE_NUMBER or ":" in text[max(0, mark.start() - 5) : mark.start()]
     if following[:1].islower():
         unit = word in ("mm", "cm") and following in ("no", "there", "the")
         return unit or not (word in _BEFORE_LOWER_CASE or word[-2:-1] == "." or (len(word) == 1 and word.isalpha()))

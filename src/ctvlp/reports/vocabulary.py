@@ -1,6 +1,8 @@
 """The words that the parser knows, indexed for searching."""
 
 import copy
+import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -9,7 +11,7 @@ from typing import Any
 
 from ctvlp.files import StrPath
 from ctvlp.reports.schema import name_key, read_yaml, resolve
-from ctvlp.reports.words import PhraseIndex
+from ctvlp.reports.words import PhraseIndex, Tag
 
 CT_RATE_FINDINGS = (
     "Medical material",
@@ -31,9 +33,6 @@ CT_RATE_FINDINGS = (
     "Bronchiectasis",
     "Interlobular septal thickening",
 )
-
-Tag = tuple[str, Any]
-"""What a phrase is (``cue``, ``site``, ``term``, ...) and which one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,11 +75,16 @@ class Vocabulary:
         """The whole vocabulary, fit for JSON, so that a saved model reads reports as it did in training."""
         return copy.deepcopy(self._data)
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the content."""
+        return hashlib.sha256(json.dumps(self._data, sort_keys=True).encode()).hexdigest()[:16]
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Vocabulary) and self._data == other._data
+        return isinstance(other, Vocabulary) and self.fingerprint == other.fingerprint
 
     def __hash__(self) -> int:
-        return len(self._names)
+        return hash(self.fingerprint)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Vocabulary, (self._data,)  # without the index, whose memo would change a dataset's fingerprint
@@ -124,7 +128,7 @@ class Vocabulary:
         }
 
     @cached_property
-    def index(self) -> PhraseIndex[Tag]:
+    def index(self) -> PhraseIndex:
         return PhraseIndex(self._tagged_phrases())
 
     def _tagged_phrases(self) -> Iterator[tuple[str, Tag]]:
@@ -133,12 +137,13 @@ class Vocabulary:
                 yield from ((phrase, (kind, name)) for phrase in phrases)
         for scale, values in self._data.get("burden", {}).items():
             yield from ((phrase, ("grade", (scale, value))) for phrase, value in values.items())
-        yield from ((phrase, ("lesion", None)) for phrase in self._data.get("other_lesions", ()))
-        yield from ((phrase, ("foreign", None)) for phrase in self._data.get("foreign_words", ()))
+        for hint, phrases in self._data.get("hints", {}).items():
+            yield from ((phrase, (hint, None)) for phrase in phrases)
         for name, entry in self._data["findings"].items():
             yield from ((phrase, ("ignore", name)) for phrase in entry.get("ignore", ()))
             own_names = [name_key(alias) for alias in (name, *entry.get("aliases", ()))]
-            for given in ({"terms": own_names + entry.get("terms", [])}, *entry.get("rules", ())):
+            plain = {"terms": own_names + entry.get("terms", []), "sites": entry.get("sites", ())}
+            for given in (plain, *entry.get("rules", ())):
                 sites = frozenset(given.get("sites", ()))
                 rule = Rule(name, sites, bool(given.get("near")), given.get("means", "present"))
                 for key, kind in (("terms", "term"), ("near", "near"), ("not_near", "not_near")):

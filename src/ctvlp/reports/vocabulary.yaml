@@ -25,7 +25,7 @@ cues:
     - no
     - without
     - w/o
-    - neither
+    - neither|nor
     - never
     - denies|denied|deny|denying
     - negative for
@@ -37,8 +37,14 @@ cues:
     - fails|failed to show|reveal|demonstrate
     - ruled out for
     - rather than
+    - not believe|think|appreciate
+    - not any
+    - not in any
+    - no recurrence|reaccumulation|return of
+    - no increase in *bronch*|wall|density|attenuation|heart|cardiac|septal|interlobular
   # Denies the next few words only.
-  negation_adjacent: [not, non, nor, resolved]
+  negation_adjacent: [not, resolved]
+  negation_prefix: [non]
   # Denies its clause back to the start.
   negation_after:
     - not observed|detected|seen|present|identified|found|noted|visualized|visualised|visible|evident|apparent|appreciated|demonstrated|suspected|monitored|encountered|distinguished|selected|shown|confirmed
@@ -56,7 +62,7 @@ cues:
     - unlikely
     - disappeared
   hedge_before:
-    - possible|possibly|questionable|equivocal|perhaps|maybe|may|might|could|versus|vs|query|potential|potentially
+    - possible|possibly|questionable|equivocal|perhaps|maybe|may|might|could|query|potential|potentially
     - question|possibility of
     - cannot exclude
     - cannot rule out
@@ -65,6 +71,7 @@ cues:
     - difficult|unable to exclude
     - cannot entirely|completely|definitely exclude
     - differential
+    - less likely
     - indeterminate|equivocal for
   hedge_after:
     - cannot|not be excluded
@@ -79,6 +86,7 @@ cues:
     - not been ruled out
     - is|are|remains possible|questionable|equivocal|uncertain|questioned
     - may|might|could be present
+  versus: [versus|vs]
   # Affirms, with less confidence.
   likely:
     - likely|probable|probably|presumed|presumably|suspected|suggesting|suggests|favored|favoured
@@ -95,19 +103,17 @@ cues:
     - evaluate|assess|evaluation|assessment|screening|screen|monitor for
     - risk of|for
     - if
-    - no|without new|additional|other|further
-    - no newly
+    - family history
+    - surveillance for
   aside_after: [should|must be excluded, to be excluded]
-  # Looks like a denial, but is none.
+  # Looks like a denial, but speaks of something that is there.
   neutral:
     - no|without change|increase|decrease|difference|growth|progression|regression|improvement|worsening
     - no|without significant|interval|appreciable|substantial|definite|obvious|marked|noticeable change|increase|decrease|difference|growth|progression|regression|improvement
     - no|without significant|appreciable|substantial interval change|increase|decrease|growth
-    - not changed|change|only|exceed*|reach*
+    - not changed|change
+    - not increased|decreased|grown in size|number
     - not significantly|substantially changed|change
-    - without contrast
-    - without iv|intravenous contrast
-    - non contrast|specific|enhanced
     - not|partially|nearly|almost|largely|mostly|incompletely resolved|cleared
     - not|almost|nearly completely|fully|entirely resolved|regressed|cleared
     - partial|incomplete|near resolution|clearing of
@@ -116,13 +122,19 @@ cues:
     - not seen|present|observed|identified|visualized|noted|detected previously|before
     - not seen|present|observed|identified|visualized|noted|detected|evident on|in prior|previous
     - not seen|present|observed|identified|visualized|noted|detected|evident on|in the prior|previous|old
+    - not seen|present|observed|identified|visualized|noted|detected|evident on|in the patient s prior|previous
+  # Looks like a cue or a grade, but is neither.
+  plain: [de novo, en face|bloc, image|series|slice|segment|rib no,
+    not only|exceed*|reach*, without contrast, without iv|intravenous contrast, small|large airway|vessel|bowel|cell]
   clause_break: [but, however, although, though, except, whereas, while, yet, apart|aside from, other than, besides,
-    despite, because, nevertheless, which, who]
+    despite, because, nevertheless, and with, positive for, setting|background of, otherwise]
+  which: [which, who, that]
   clause_start: [there is|are|was|were|has|have|remains, it|he|she|they is|are|was|were|has|have|had|does|did]
-  verb: [is|are|was|were|has|have|had|shows|showed|reveals|revealed|demonstrates|remains|persists|appears|measures]
+  verb: [is|are|was|were|has|have|had|shows|showed|reveals|revealed|demonstrates|remains|persists|appears|measures,
+    seen|noted|present|identified]
   and: [and, as well as]
   or: [or, and/or]
-  with: [with, accompanied by, accompanying]
+  with: [with, accompanied by, accompanying, causing]
   preposition: [in, within, at, on, of, from, around, along, inside, involving, throughout, into, between, to]
   article: [a, an]
   definite: [the, this, these, its]
@@ -130,8 +142,6 @@ cues:
   neighbour: [adjacent|next|close|secondary|due to, abutting, near, compressing, displacing]
   earlier: [previously, previous, prior, formerly, increased|decreased|grown|up|down|enlarged from]
   distance: [above, below, away, proximal|distal to]
-  refers_back: [it, they, largest, larger]
-  normal: [normal, unremarkable, clear, natural, no acute|abnormality|pathology, negative study|exam|examination|ct]
 
 # What each word adds to the burden of a plain mention. The highest value on each scale counts.
 burden:
@@ -147,7 +157,6 @@ burden:
     large|severe|severely|marked|markedly|advanced|bulky|gross|heavy|heavily: 1.3
     very large|severe: 1.8
     massive|massively|huge|giant: 1.8
-    small airway|vessel: 0
   count:
     one|single|solitary: 0
     two|couple: 0.2
@@ -177,15 +186,16 @@ sites:
   heart: [heart, cardiac, cardiothoracic, ctr|cto, atrium|atria|atrial, ventricle|ventricular, myocardi*]
   valve: [aortic|mitral|tricuspid valve|valvular|annulus|annular|leaflet, valve|valvular|mitral]
   pericardium: [pericardi*]
-  coronary: [coronary, coronary artery|arterial|vascular, lad|rca|lcx|circumflex, anterior descending]
-  aorta: [aorta|aortic]
+  coronary: [coronary, coronary artery|arterial|vascular, lad|rca|lcx|circumflex,
+    anterior descending, descending|circumflex artery]
+  aorta: [aorta|aortic, arch|arcus]
   artery: [artery|arterial, vascular, vessel, supraaortic, carotid, subclavian, brachiocephalic]
   pulmonary artery: [pulmonary artery|arterial|trunk|conus|vein]
   esophagus: [esophag*|oesophag*, gastroesophageal|paraesophageal, hiatus|hiatal]
   mediastinum: [mediastin*, paratracheal|pretracheal|prevascular|subcarinal|aortopulmonary|aorticopulmonary, thymus|thymic]
   hilum: [hilum|hilus|hila|hilar]
   lymph node: [lymph node]
-  thyroid: [thyroid*, thyroid upper|lower lobe|pole]
+  thyroid: [thyroid*, thyroid upper|lower lobe|pole, upper|lower lobe of the thyroid]
   neck: [neck, supraclavicular, cervical]
   breast: [breast, mammary, retroareolar]
   chest wall: [chest wall, subcutaneous, skin, axilla|axillae|axillary, muscle]
@@ -208,8 +218,11 @@ organs:
 findings:
   Medical material:
     terms: ["*catheter*", stent*, pacemaker, pace maker, defibrillator, icd|aicd|picc, port, electrode, prosthes*|prosthetic,
-      implant, suture*, clip, staple, cerclage, wire, hardware, screw, cannula, drain, tracheostomy, tube,
-      central venous line, central line, surgical|fixation|osteosynthesis material, valve replacement]
+      breast|silicone implant, suture*, clip, staple, cerclage, wire, hardware, screw, cannula, drain, tracheostomy, tube,
+      central venous line, central line, surgical|fixation|osteosynthesis material, valve replacement, foreign body, peg]
+    ignore: [fallopian|uterine tube]
+    rules:
+      - {terms: [implant], sites: [breast, bone, heart, valve]}
   Arterial wall calcification:
     organ: aorta
     aliases: [aortic calcification]
@@ -229,8 +242,8 @@ findings:
     organ: heart
     terms: [hemopericardium]
     rules:
-      - terms: [effusion, fluid]
-        sites: [pericardium, heart]
+      - {terms: [effusion], sites: [pericardium, heart]}
+      - {terms: [fluid], sites: [pericardium], not_near: [recess]}
   Coronary artery wall calcification:
     organ: heart
     aliases: [coronary calcification, coronary artery calcification]
@@ -242,37 +255,53 @@ findings:
     aliases: [hiatus hernia]
     rules:
       - terms: [hernia*]
-        near: [hiatal|hiatus|sliding|paraesophageal|esophag*]
+        near: [hiatal|hiatus|sliding|paraesophageal|esophag*|oesophag*|gastroesophageal]
   Lymphadenopathy:
-    terms: [adenopathy, lymphadenomegaly, lap]
+    terms: [adenopathy, lymphadenomegaly]
     rules:
-      - terms: [lymph node]
-        sites: [mediastinum, hilum, lymph node]
+      - terms: [lymph node, lap]
+        not_near: [intrapulmonary|intraparenchymal|subpleural|perifissural, normal|unremarkable|nonenlarged, not|non enlarged,
+          not pathologically enlarged]
+        means: implied
+      - terms: [node]
+        near: [enlarged|enlargement|enlarging|bulky|necrotic]
         means: implied
   Emphysema:
     organ: lung
     terms: [emphysem*]
+    sites: [lung, pleura, airway, hilum, unstated]
     ignore: [subcutaneous|mediastinal|surgical|tissue|wall emphysem*, emphysematous cholecystitis|pyelonephritis]
   Atelectasis:
     organ: lung
-    terms: ["*atelecta*"]
+    terms: [atelecta*, microatelecta*]
+    ignore: [fibro atelecta*]
+    rules:
+      - {terms: [collapse|collapsed], sites: [lung]}
   Lung nodule:
     organ: lung
     aliases: [pulmonary nodule]
     rules:
+      - terms: [nodule, micronodule, nodular lesion|density|opacity]
+        sites: [lung, pleura]
       - terms: [nodule, micronodule, nodular lesion]
-        sites: [lung, pleura, unstated]
+        sites: [unstated]
+        not_near: [hypodense|hypoechoic|hypoattenuating]
   Lung opacity:
     organ: lung
     aliases: [pulmonary opacity]
+    ignore: [ground glass nodule, acinar|micronodular opacity, contrast|vascular|arterial opacification]
     rules:
       - terms: [ground glass, groundglass, ggo, opacity|opacification]
         sites: [lung, pleura, airway, unstated]
+      - terms: [density increase, increase in density, increased density|attenuation, linear|dependent|nodular density]
+        sites: [lung]
+        not_near: [sequel*|fibro*|pleuroparenchymal|consolidat*, pleural parenchymal]
   Pulmonary fibrotic sequela:
     organ: lung
     aliases: [pulmonary fibrosis, lung fibrosis]
     rules:
-      - terms: [sequel*, fibrotic|fibrosis, scar|scarring]
+      - terms: [sequel*, fibrotic|fibrosis, scar|scarring, fibroatel*, fibro atelecta*, pleuroparenchymal band|density,
+          parenchymal band]
         sites: [lung, pleura, unstated]
   Pleural effusion:
     organ: lung
@@ -291,20 +320,53 @@ findings:
     aliases: [bronchial wall thickening]
     rules:
       - terms: [thick*, cuffing]
-        near: [peribronch*, bronchial|airway wall]
+        near: [peribronch*]
+        not_near: [normal]
+      - terms: [thickening|thickened]
+        near: [bronchial|airway wall]
   Consolidation:
     organ: lung
     terms: [consolidat*]
   Bronchiectasis:
     organ: lung
     terms: [bronchiecta*]
+    rules:
+      - {terms: [ectasia|ectatic], sites: [airway]}
   Interlobular septal thickening:
     organ: lung
     aliases: [septal thickening]
     rules:
-      - terms: [thick*, prominen*]
-        near: [interlobular, septal|septa]
+      - terms: [thick*, prominen*, clarification]
+        near: [interlobular, septal|septa|interseptal]
+        not_near: [normal, interventricular|interatrial|nasal]
         sites: [lung, pleura, airway, unstated]
+
+  # Other common findings in the chest.
+  Pneumothorax:
+    organ: lung
+    terms: ["*pneumothorax", pneumothoraces]
+  Pneumonia:
+    organ: lung
+    terms: [bronchopneumonia, pneumonic]
+  Pulmonary edema:
+    organ: lung
+    aliases: [pulmonary oedema]
+    rules:
+      - {terms: [edema|oedema], sites: [lung, unstated]}
+  Pulmonary embolism:
+    organ: lung
+    rules:
+      - {terms: [embolism|embolus|emboli|thromboembol*], sites: [lung, pulmonary artery, artery, unstated]}
+  Lung mass:
+    organ: lung
+    aliases: [pulmonary mass]
+    ignore: [mass effect|like]
+    rules:
+      - {terms: [mass], sites: [lung]}
+  Pleural thickening:
+    organ: lung
+    rules:
+      - {terms: [thickening|thickened], sites: [pleura]}
 
   # What is said of a nodule.
   Calcification:
@@ -319,9 +381,11 @@ findings:
   Spiculation:
     organ: lung
     terms: [spicul*]
+    sites: [lung, pleura, unstated]
   Lobulation:
     organ: lung
     terms: [lobulat*]
+    sites: [lung, pleura, unstated]
   Malignancy:
     organ: lung
     terms: [malignan*, cancer, "*carcinoma"]
@@ -329,14 +393,21 @@ findings:
       - {terms: [benign], means: absent}
       - {terms: [indeterminate], means: uncertain}
 
-# Not findings, but a size or a grade beside one of these is its own.
-other_lesions: [mass, cyst, lesion, pneumothorax, edema|oedema, pneumonia, fracture, aneurysm, embolism|embolus|emboli,
-  bulla|bullae|bleb, cavity, granuloma, stone|calculus, hernia, thickening, infiltrat*, ascites, node, metastas*, tumor|tumour]
-
-# Common in other languages' reports, and not words of English.
-foreign_words:
-  - der|und|kein|keine|keinen|nicht|mit|ohne|im|ein|eine|des|rechts|nachweis
-  - de|la|le|du|et|pas|sans|une|avec|dans|aucun|aucune|droit|gauche|pulmonaire
-  - el|los|del|se|sin|con|una|en|derrame|pulmonar|derecho|izquierdo|hay
-  - di|della|nel|senza|sono|polmonare|sem|nao|uma|geen|het|een|ingen|och|bez|nie
-  - ve|bir|iki|ile|izlendi|izlenmedi|izlenmektedir|saptanmadi|akciger|kalp
+hints:
+  normal: [normal, unremarkable, clear, natural, no acute|abnormality|pathology, negative study|exam|examination|ct]
+  # Said only of something that is there.
+  continuing: [stable|unchanged|persistent|new|increasing|decreasing|worsening|improving|residual]
+  seen: [present|persists|remains]
+  previously: [previous|previously|prior]
+  side: [left|right]
+  refers_back: [it, they, largest, larger, inside, this|these measures|contains]
+  # Not findings, but a size or a grade beside one of these is its own.
+  lesion: [mass, cyst, lesion, edema|oedema, fracture, aneurysm, bulla|bullae|bleb, cavity, granuloma, stone|calculus,
+    hernia, thickening, infiltrat*, ascites, node, metastas*, tumor|tumour, dilatation|dilation, stenosis, scoliosis]
+  # Common in other languages' reports, and not words of English.
+  foreign:
+    - der|und|kein|keine|keinen|nicht|mit|ohne|ein|eine|rechts|nachweis
+    - de|la|le|du|et|pas|sans|une|avec|dans|aucun|aucune|droit|gauche|pulmonaire
+    - el|los|del|se|sin|con|una|en|derrame|pulmonar|derecho|izquierdo|hay
+    - di|della|nel|senza|sono|polmonare|sem|nao|uma|geen|het|een|ingen|och|bez|nie
+    - ve|bir|iki|ile|izlendi|izlenmedi|izlenmektedir|saptanmadi|akciger|kalp

@@ -3,10 +3,14 @@
 import math
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-Tag = TypeVar("Tag")
+Tag = tuple[str, Any]
+"""What kind of thing a phrase is (``cue``, ``site``, ``term``, ...), and which."""
+Hit = tuple[int, int, Any]
+"""Where a phrase starts and ends, and the second half of its tag."""
 
 _LENGTHS = {
     "mm": 1.0,
@@ -22,13 +26,14 @@ _VOLUMES = {"ml": 1e3, "millilit": 1e3, "cc": 1e3, "l": 1e6}
 _NUMBER = r"(?:\d{1,5}(?:[.,]\d{1,3})?|\.\d{1,3})"
 _UNIT = r"[mc]m[23]?|(?:mill?i|centi|micro)met(?:er|re)s?|μm|microns?|inch(?:es)?|ml|cc|(?:milli)?lit(?:er|re)s?"
 _SIZE = rf"{_NUMBER}(?: ?(?:[x×*–-]|by|to) ?{_NUMBER}){{0,2}}[ -]?(?:{_UNIT})(?![^\W\dx])"
-_TOKEN = re.compile(rf"[^\W\d_]+\d*|{_SIZE}|\d+(?:[.,/]\d+)*|[,;:?()]")
+_TOKEN = re.compile(rf"x(?=\d)|[^\W\d_]+\d*|{_SIZE}|\d+(?:[.,/]\d+)*|[,;:?()]")
 _IS_SIZE = re.compile(_SIZE)
 _NUMBERS = re.compile(_NUMBER)
 _SIZE_UNIT = re.compile(rf"(?:{_UNIT})$")
 _CONTRACTION = re.compile(r"n['’]t\b")
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200d\u2060\ufeff\u0300-\u036f]")
 _REMEMBERED_WORDS = 50_000
+_LONGEST_WORD = 60
 
 
 def split_words(text: str) -> list[str]:
@@ -43,7 +48,7 @@ def split_words(text: str) -> list[str]:
 
 def millimetres(word: str) -> float | None:
     """The longest side of a measurement; for a volume or an area, the diameter of that sphere or disc."""
-    found = _SIZE_UNIT.search(word) if _IS_SIZE.fullmatch(word) else None
+    found = _SIZE_UNIT.search(word) if word[0] <= "9" and _IS_SIZE.fullmatch(word) else None
     if found is None:
         return None
     unit = found.group()
@@ -91,19 +96,30 @@ class Span(NamedTuple):
     end: int
 
 
-class _Node(Generic[Tag]):
+class _Node:
     __slots__ = ("children", "tags")
 
     def __init__(self) -> None:
-        self.children: dict[str, _Node[Tag]] = {}
+        self.children: dict[str, _Node] = {}
         self.tags: list[Tag] = []
 
 
-class PhraseIndex(Generic[Tag]):
+class _Word(NamedTuple):
+    """What is worked out once for each distinct word."""
+
+    keys: tuple[str, ...]  # the words of phrases that it fits
+    tags: list[Tag]  # of the phrases that it completes alone
+    branches: list[dict[str, _Node]]  # how the longer phrases that it starts go on
+
+
+_NO_WORD = _Word((), [], [])
+
+
+class PhraseIndex:
     """A trie of phrases. The work per word does not grow with the text."""
 
     def __init__(self, phrases: Iterable[tuple[str, Tag]]) -> None:
-        self._root: _Node[Tag] = _Node()
+        self._root = _Node()
         self._keys: set[str] = set()
         for phrase, tag in phrases:
             nodes = [self._root]
@@ -113,41 +129,43 @@ class PhraseIndex(Generic[Tag]):
             for node in nodes:
                 if tag not in node.tags:
                     node.tags.append(tag)
-        self._wild = [(key, re.compile(key.replace("*", ".*"))) for key in sorted(self._keys) if "*" in key]
-        self._seen: dict[str, tuple[str, ...]] = {}
+        wild = sorted(key for key in self._keys if "*" in key)
+        self._wild = [(key.strip("*"), key, re.compile(key.replace("*", ".*"))) for key in wild]
+        self._seen: dict[str, _Word] = {}
 
-    def keys_of(self, word: str) -> tuple[str, ...]:
-        """The words of the phrases that `word` fits."""
-        keys = self._seen.get(word)
-        if keys is None:
-            keys = (singular(word),) if singular(word) in self._keys else ()
-            if len(word) <= 40:
-                keys += tuple(key for key, wild in self._wild if key.strip("*") in word and wild.fullmatch(word))
-                if len(self._seen) < _REMEMBERED_WORDS:
-                    self._seen[word] = keys
-        return keys
+    def knows(self, word: str) -> bool:
+        return bool(self._look_up(word).keys)
 
-    def find(self, words: list[str]) -> list[tuple[int, int, Tag]]:
-        """Every ``(start, end, tag)``, overlaps included, by start and then by end."""
-        seen = self._seen
-        keys = [seen[word] if word in seen else self.keys_of(word) for word in words]
-        keys.append(())
-        found = []
-        first = self._root.children
-        for start, here in enumerate(keys):
-            if not here:
-                continue
-            nodes = [first[key] for key in here if key in first]
+    def find(self, words: list[str]) -> defaultdict[str, list[Hit]]:
+        """Every match by its kind, overlaps included, in the order of their starts and then their ends."""
+        found = defaultdict(list)
+        entries = [self._seen.get(word) or self._look_up(word) for word in words]
+        entries.append(_NO_WORD)
+        for start, (_, tags, branches) in enumerate(entries):
             end = start + 1
-            while nodes:
+            for kind, value in tags:
+                found[kind].append((start, end, value))
+            while branches:
                 deeper = []
-                for node in nodes:
-                    for tag in node.tags:
-                        found.append((start, end, tag))
-                    if node.children:
-                        for key in keys[end]:
-                            if key in node.children:
-                                deeper.append(node.children[key])
-                nodes = deeper
+                for key in entries[end][0]:
+                    for branch in branches:
+                        if key in branch:
+                            node = branch[key]
+                            deeper.append(node.children)
+                            for kind, value in node.tags:
+                                found[kind].append((start, end + 1, value))
+                branches = deeper
                 end += 1
         return found
+
+    def _look_up(self, word: str) -> _Word:
+        if len(word) > _LONGEST_WORD:
+            return _NO_WORD
+        keys = [singular(word)] if singular(word) in self._keys else []
+        keys += [key for stem, key, wild in self._wild if stem in word and wild.fullmatch(word)]
+        nodes = [self._root.children[key] for key in keys if key in self._root.children]
+        tags = list(dict.fromkeys(tag for node in nodes for tag in node.tags))
+        entry = _Word(tuple(keys), tags, [node.children for node in nodes if node.children])
+        if len(self._seen) < _REMEMBERED_WORDS:
+            self._seen[word] = entry
+        return entry

@@ -1,0 +1,93 @@
+"""Read sentences in their order, carrying over what one says of the next."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from ctvlp.reports.burden import grades_by_word, stated_grades
+from ctvlp.reports.clauses import Sentence
+from ctvlp.reports.mentions import Mention, find_by_name, find_mentions
+from ctvlp.reports.scope import Stance
+from ctvlp.reports.sentences import is_list_item
+from ctvlp.reports.vocabulary import Vocabulary
+from ctvlp.reports.words import Span, singular, split_words
+
+_LONGEST_SENTENCE = 150  # words; a longer run is read in pieces, which keeps the time linear
+_REMEMBERED = 2048  # sentences: a hospital's templates repeat about half of them
+_LONGEST_REMEMBERED = 300  # characters
+_LONGEST_LEAD_IN = 100  # characters
+
+
+class Reading(NamedTuple):
+    text: str
+    sentence: Sentence
+    sites: frozenset[str]
+    mentions: tuple[Mention, ...]
+
+
+def read_sentences(texts: list[str], vocabulary: Vocabulary, unknown: tuple[str, ...]) -> list[Reading]:
+    """`unknown` holds the names to match by their own words."""
+    readings: list[Reading] = []
+    heading: frozenset[str] = frozenset()
+    for text, full_text in _with_lead_ins(texts):
+        cut = _remembered_pieces if len(full_text) <= _LONGEST_REMEMBERED else _pieces
+        for sentence in cut(full_text, vocabulary):
+            if sentence.label_end:  # "Lungs and pleura:" sets the site until the next such label
+                heading = frozenset(site for at, _, site in sentence.sites if at < sentence.label_end)
+            last = readings[-1] if readings and _refers_back(sentence, readings[-1].sentence) else None
+            topic = last.sites if last else heading
+            mentions = _mentions(sentence, topic, unknown)
+            if last and not mentions and not sentence.hits["lesion"]:
+                readings[-1] = _with_later_size(last, sentence)
+            readings.append(Reading(text, sentence, sentence.site_names or topic, mentions))
+    return readings
+
+
+def _with_lead_ins(texts: list[str]) -> Iterator[tuple[str, str]]:
+    """Each sentence as written and as meant: an item under "No evidence of:" continues those words."""
+    lead_in = ""
+    for text in texts:
+        if not is_list_item(text):
+            lead_in = ""
+        yield text, f"{lead_in} {text}" if lead_in else text
+        if text.endswith(":"):
+            lead_in = text if len(text) <= _LONGEST_LEAD_IN else ""
+
+
+def _pieces(text: str, vocabulary: Vocabulary) -> list[Sentence]:
+    words = split_words(text)
+    return [Sentence(words[i : i + _LONGEST_SENTENCE], vocabulary) for i in range(0, len(words), _LONGEST_SENTENCE)]
+
+
+_remembered_pieces = lru_cache(_REMEMBERED)(_pieces)
+
+
+@lru_cache(_REMEMBERED)
+def _mentions(sentence: Sentence, topic: frozenset[str], unknown: tuple[str, ...]) -> tuple[Mention, ...]:
+    found = list(find_mentions(sentence, topic))
+    for name in unknown:
+        found += find_by_name(sentence, name)
+    if all(mention.stance <= Stance.DENIED for mention in found):
+        return tuple(found)
+    heads = [mention.span for mention in found] + [Span(start, end) for start, end, _ in sentence.hits["lesion"]]
+    grades = grades_by_word(sentence, heads)
+    return tuple(mention._replace(grades=tuple(grades[mention.span.start])) for mention in found)
+
+
+def _refers_back(sentence: Sentence, last: Sentence) -> bool:
+    """As "It measures ..." does, or "The nodule ..." after a sentence about a nodule."""
+    if sentence.label_end:
+        return False
+    if sentence.has("refers_back", 0, 3):
+        return True
+    if sentence.sites or not sentence.has("term", 0, 4):
+        return False
+    sentence.analyse()
+    named = sentence.words[sentence.hits["term"][0][0]]
+    return sentence.roles[0] == "definite" and singular(named) in map(singular, last.words)
+
+
+def _with_later_size(reading: Reading, later: Sentence) -> Reading:
+    later.analyse()
+    sizes = tuple(grade for _, grade in stated_grades(later) if grade[0] == "size")
+    return reading._replace(mentions=tuple(found._replace(grades=found.grades + sizes) for found in reading.mentions))

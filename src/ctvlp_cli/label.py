@@ -1,0 +1,47 @@
+"""``ctvlp label``."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from ctvlp_cli.console import JsonFlag, OverwriteFlag, note, print_json, print_table, progress_bar
+
+
+def label(
+    manifest: Annotated[Path, typer.Argument(help="A table with a `report` column.")],
+    out: Annotated[Path, typer.Option(help="The labelled table to write.")],
+    finding: Annotated[
+        list[str] | None, typer.Option(help="A finding to label; repeat it for more. Default: CT-RATE's 18.")
+    ] = None,
+    vocabulary: Annotated[Path | None, typer.Option(help="A YAML file that extends or replaces the words.")] = None,
+    existing: Annotated[
+        Literal["refuse", "keep", "replace"], typer.Option(help="What to do with labels that the table already has.")
+    ] = "refuse",
+    unmentioned: Annotated[
+        Literal["absent", "unknown"], typer.Option(help="How to label a finding that a report does not mention.")
+    ] = "absent",
+    overwrite: OverwriteFlag = False,
+    json: JsonFlag = False,
+) -> None:
+    """Add finding columns to a manifest, read from its reports."""
+    from ctvlp.data.labelling import label_manifest
+
+    with progress_bar("Reading reports") as progress:
+        summary = label_manifest(
+            manifest,
+            out,
+            findings=finding,
+            vocabulary=vocabulary,
+            existing=existing,
+            unmentioned=unmentioned,
+            overwrite=overwrite,
+            progress=progress,
+        )
+    if json:
+        print_json(asdict(summary))
+    else:
+        rows = ([name, *counts.values()] for name, counts in summary.findings.items())
+        print_table(["Finding", "Present", "Absent", "Uncertain", "Blank"], rows)
+    note(f"Wrote {summary.rows} rows to {out}. The labels come from rules: check a sample before you rely on them.")
