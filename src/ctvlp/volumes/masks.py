@@ -141,11 +141,9 @@ def _label_names(mask: LabelMap, version: str | None) -> dict[int, str]:
     evident = evident_version(mask.labels, abs(np.linalg.det(mask.frame.affine)) / 1000)
     chosen = version or evident or "v2"
     if evident and evident != (version or "v2"):
-        _warn(mask.source, f"looks like a TotalSegmentator {evident} label map, and is read as {chosen}. {_ADVICE}")
+        remedy = "Declare the right version, or the ids of each organ."
+        _warn(mask.source, f"looks like a TotalSegmentator {evident} label map, and is read as {chosen}. {remedy}")
     return LABEL_NAMES[chosen]
-
-
-_ADVICE = "Declare the right version, or the ids of each organ."
 
 
 def _read(mask: Scan, scan_centre: np.ndarray, scan_box: np.ndarray) -> LabelMap:

@@ -146,16 +146,16 @@ def _truncated(source: Path, shape: Shape) -> VolumeError:
 
 
 def _slices(location: Any, source: Path, offset: int, shape: Shape, dtype: np.dtype) -> Iterator[np.ndarray]:
-    buffer = np.empty(shape[0] * shape[1] * dtype.itemsize, np.uint8)
+    size = shape[0] * shape[1] * dtype.itemsize
     with _opened(location, source) as handle:
         handle.seek(offset)
         for _ in range(shape[2]):
-            if handle.readinto(buffer) != buffer.size:
+            if len(data := handle.read(size)) < size:
                 raise _truncated(source, shape)
-            yield buffer.view(dtype).reshape(shape[1], shape[0])
+            yield np.frombuffer(data, dtype).reshape(shape[1], shape[0])
         # Only at its end does gzip verify its checksum.
         surplus = sum(len(chunk) for chunk in iter(partial(handle.read, CHUNK_BYTES), b""))
-    if surplus >= max(buffer.size, 4096):
+    if surplus >= max(size, 4096):
         message = f"{source}: holds {surplus} bytes more than its header describes. Check its shape and data type."
         warnings.warn(message, InputWarning, stacklevel=2)
 

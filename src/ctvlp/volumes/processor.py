@@ -60,7 +60,7 @@ class CTVolumeProcessor(FeatureExtractionMixin):
         """`pixel_values` of shape (batch, 1, depth, height, width). `options` are those of `load_volume`."""
         is_batch = isinstance(images, Sequence) and not isinstance(images, str | bytes)
         scans: Any = images if is_batch else [images]
-        batch = torch.empty(len(scans), 1, *self.shape, dtype=torch.float32)
+        batch = torch.from_numpy(np.empty((len(scans), 1, *self.shape), np.float32))  # NumPy asks for huge pages
         for index, scan in enumerate(scans):
             batch[index, 0] = self.resample(scan, **options).voxels
         return BatchFeature({"pixel_values": self._scale_in_place(batch).numpy()}, tensor_type=return_tensors)
@@ -93,7 +93,8 @@ class CTVolumeProcessor(FeatureExtractionMixin):
 
     def _scale_in_place(self, values: torch.Tensor) -> torch.Tensor:
         (low, high), (bottom, top) = self.window, self.output_range
-        return values.clamp_(low, high).sub_(low).div_(high - low).mul_(top - bottom).add_(bottom)
+        values.clamp_(low, high).sub_(low).div_(high - low)
+        return values if (bottom, top) == (0, 1) else values.mul_(top - bottom).add_(bottom)
 
     def grid_settings(self) -> dict[str, Any]:
         """All that affects `resample`, as plain JSON."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import ndimage, sparse
+from scipy.linalg.blas import daxpy
 
 from ctvlp.volumes.grid import LPS, Frame, Grid
 from ctvlp.volumes.hounsfield import AIR, hu_slices
@@ -23,7 +24,9 @@ if TYPE_CHECKING:
 TIE_BREAK = 1e-7 * np.pi
 EDGE_TOLERANCE = 1e-3
 OBLIQUE_OVERSAMPLING = 1.5
-BAND_VOXELS = 16_384  # blended at a time, to stay in the processor's cache
+# Work is cut into pieces that stay in the processor's cache, and that are too small for BLAS to start threads on.
+BAND_VOXELS = 8192
+BLOCK_OUTPUTS = 8
 
 Triple = tuple[float, float, float]
 
@@ -76,18 +79,35 @@ def _filter(stream: SliceStream, frame: Frame, weights: list[sparse.csr_array], 
     filled, needed, matrices = [], [], []
     for axis in axes:
         matrix = weights[axis][:, ::-1] if frame.flipped[axis] else weights[axis]
-        outputs, inputs = matrix.nonzero()
-        filled.append(slice(outputs.min(), outputs.max() + 1))
-        needed.append(slice(inputs.min(), inputs.max() + 1))
-        matrices.append(matrix[filled[-1]])
+        outputs, inputs = map(_span, matrix.nonzero())
+        filled.append(outputs)
+        needed.append(inputs)
+        matrices.append(matrix[outputs])
     target = voxels.T.transpose(axes)[tuple(filled)]
-    rows, columns = matrices[1][:, needed[1]], matrices[2][:, needed[2]]
+    rows, columns = matrices[1][:, needed[1]], _dense_blocks(matrices[2][:, needed[2]])
+    plane = np.empty(target.shape[1:])
     slices = (values[needed[1], needed[2]] for values in hu_slices(stream))
     for index, blended in _blend(slices, matrices[0].tocsc(), window):
-        plane = columns @ (rows @ blended).T
+        fewer_rows = rows @ blended
+        for outputs, inputs, block in columns:
+            np.matmul(fewer_rows[:, inputs], block, out=plane[:, outputs])
         plane += TIE_BREAK
-        target[index] = np.rint(plane, out=plane).astype(np.int16).T
+        target[index] = np.rint(plane, out=plane).astype(np.int16)
     return voxels
+
+
+def _span(indices: np.ndarray) -> slice:
+    return slice(indices.min(), indices.max() + 1)
+
+
+def _dense_blocks(weights: sparse.csr_array) -> list[tuple[slice, slice, np.ndarray]]:
+    """A banded matrix as (outputs, inputs, transposed block): a sparse product along rows would need a slow copy."""
+    dense, blocks = weights.toarray(), []
+    for start in range(0, len(dense), BLOCK_OUTPUTS):
+        outputs = slice(start, start + BLOCK_OUTPUTS)
+        inputs = _span(dense[outputs].nonzero()[1])
+        blocks.append((outputs, inputs, dense[outputs, inputs].T.copy()))
+    return blocks
 
 
 def _blend(
@@ -101,19 +121,18 @@ def _blend(
         shares = dict(zip(weights.indices[entries].tolist(), weights.data[entries].tolist(), strict=True))
         if not shares:
             continue
-        clipped = values.clip(*np.array(window, values.dtype))
+        clipped = values.clip(*np.array(window, values.dtype)).ravel()
         for output in shares.keys() - sums.keys():
-            sums[output] = np.zeros(values.shape)
-        height = max(1, BAND_VOXELS // values.shape[1])
-        for top in range(0, len(values), height):
-            band = clipped[top : top + height].astype(np.float64)
-            for output, share in shares.items():
-                total = sums[output][top : top + height]
-                total += band * share
+            sums[output] = np.zeros(values.size)
+        terms = [(sums[output], share) for output, share in shares.items()]
+        for start in range(0, values.size, BAND_VOXELS):
+            band = clipped[start : start + BAND_VOXELS].astype(np.float64)
+            for total, share in terms:
+                daxpy(band, total, band.size, share, 0, 1, start)  # total[start:] += share * band; keywords are slow
         for output in shares:
             waiting[output] -= 1
             if not waiting[output]:
-                yield output, sums.pop(output)
+                yield output, sums.pop(output).reshape(values.shape)
 
 
 def _resample_oblique(stream: SliceStream, frame: Frame, grid: Grid, window: tuple[int, int]) -> np.ndarray:

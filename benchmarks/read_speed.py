@@ -1,0 +1,133 @@
+"""Time one NIfTI scan to a 256 × 256 × 128 tensor, beside MONAI, TorchIO and plain nibabel + torch, on one thread.
+
+    python benchmarks/read_speed.py chest_thin.nii.gz
+
+Needs the `bench` extra, and Linux for the memory figures. Each reader runs in a process of its own, after the imports.
+ctvlp also reads copies of the scan stored in other orientations, and is compared with a plain float64 resampler.
+"""
+
+import os
+
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS="1")
+
+import argparse
+import multiprocessing
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import nibabel
+import numpy as np
+import torch
+import torchio
+from monai import transforms
+from nibabel.orientations import axcodes2ornt, io_orientation, ornt_transform
+
+from ctvlp.volumes import CTVolumeProcessor
+
+WIDTH, HEIGHT, DEPTH = SIZE = (256, 256, 128)
+ORIENTATIONS = ("RAI", "LIP", "PIR", "SAL")  # flipped, coronal, and sagittal both ways
+PROCESSOR = CTVolumeProcessor(size={"depth": DEPTH, "height": HEIGHT, "width": WIDTH})
+
+
+def with_ctvlp(path: Path) -> Any:
+    return PROCESSOR(path, return_tensors="pt").pixel_values
+
+
+def with_monai(path: Path) -> Any:
+    steps = [
+        transforms.LoadImage(ensure_channel_first=True),
+        transforms.Orientation("LPS", labels=None),
+        transforms.ScaleIntensityRange(-1000, 1000, 0, 1, clip=True),
+        transforms.Resize(SIZE, mode="area"),
+    ]
+    return transforms.Compose(steps)(path)
+
+
+def with_torchio(path: Path) -> Any:
+    steps = [torchio.ToCanonical(), torchio.Clamp(-1000, 1000), torchio.Resize(SIZE)]
+    return (torchio.Compose(steps)(torchio.ScalarImage(path)).data + 1000) / 2000
+
+
+def with_nibabel(path: Path) -> Any:
+    hu = nibabel.as_closest_canonical(nibabel.load(path)).get_fdata(dtype=np.float32)
+    clipped = torch.from_numpy(np.ascontiguousarray(hu)).clamp(-1000, 1000)[None, None]
+    return (torch.nn.functional.interpolate(clipped, SIZE, mode="area") + 1000) / 2000
+
+
+def with_shortcuts(path: Path) -> Any:
+    """What is left of that script with no reorienting and no antialiasing: little more than zlib's time."""
+    hu = nibabel.load(path).get_fdata(dtype=np.float32)
+    clipped = torch.from_numpy(hu.T.clip(-1000, 1000))[None, None]
+    return (torch.nn.functional.interpolate(clipped, SIZE[::-1], mode="trilinear") + 1000) / 2000
+
+
+def turned(path: Path, orientation: str) -> Any:
+    image = nibabel.load(path)
+    return image.as_reoriented(ornt_transform(io_orientation(image.affine), axcodes2ornt(orientation)))
+
+
+def save_turned(path: Path, orientation: str, copy: Path) -> None:
+    turned(path, orientation).to_filename(copy)
+
+
+def largest_error(path: Path, copies: list[Path]) -> tuple[float, bool]:
+    """In HU, against torch's antialiased resize in float64; and whether every copy gives the same voxels."""
+    exact = torch.from_numpy(turned(path, "LPS").get_fdata().T.clip(-1000, 1000))
+    resize = torch.nn.functional.interpolate
+    exact = resize(exact[None], (HEIGHT, WIDTH), mode="bilinear", antialias=True)
+    exact = resize(exact.transpose(1, 2), (DEPTH, WIDTH), mode="bilinear", antialias=True).transpose(1, 2)[0]
+    voxels = PROCESSOR.resample(path).voxels
+    same = all(torch.equal(PROCESSOR.resample(copy).voxels, voxels) for copy in copies)
+    return float((voxels - exact).abs().max()), same
+
+
+def megabytes(field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+
+def measure(read: Callable[[Path], Any], path: Path, repeats: int, clock: Callable[[], float]) -> tuple[float, float]:
+    """The best seconds, and the peak MB above what the process held before."""
+    before, seconds = megabytes("VmRSS"), []
+    for _ in range(repeats):
+        start = clock()
+        read(path)
+        seconds.append(clock() - start)
+    return min(seconds), megabytes("VmHWM") - before
+
+
+def apart(function: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("scan", type=Path)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--cpu-time", action="store_true", help="count CPU seconds, for a busy machine")
+    args = parser.parse_args()
+    timing = args.repeats, time.process_time if args.cpu_time else time.perf_counter
+    peers = {"MONAI": with_monai, "TorchIO": with_torchio, "nibabel + torch": with_nibabel}
+    results = {name: apart(measure, read, args.scan, *timing) for name, read in peers.items()}
+    fastest = min(seconds for seconds, _ in results.values())
+    results["  with shortcuts"] = apart(measure, with_shortcuts, args.scan, *timing)
+    results["ctvlp"] = apart(measure, with_ctvlp, args.scan, *timing)
+    with tempfile.TemporaryDirectory() as folder:
+        copies = [Path(folder, f"{orientation}.nii.gz") for orientation in ORIENTATIONS]
+        for orientation, copy in zip(ORIENTATIONS, copies, strict=True):
+            apart(save_turned, args.scan, orientation, copy)
+            results[f"ctvlp, stored {orientation}"] = apart(measure, with_ctvlp, copy, *timing)
+        error, same = apart(largest_error, args.scan, copies)
+    print(f"{'reader':<20}{'seconds':>9}{'peak MB':>9}  speed, relative to the fastest of the first three")
+    for name, (seconds, peak) in results.items():
+        print(f"{name:<20}{seconds:>9.2f}{peak:>9.0f}  {fastest / seconds:.1f}")
+    print(f"Largest difference from a float64 resampler: {error:.2f} HU. Identical in every orientation: {same}.")
+
+
+if __name__ == "__main__":
+    main()
