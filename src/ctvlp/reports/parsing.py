@@ -20,6 +20,7 @@ from ctvlp.reports.words import singular
 
 MAX_REPORT_LENGTH = 100_000
 _LEAST_KNOWN_SHARE = 0.3
+_MOST_FOREIGN_SHARE = 0.05  # an English report may hold a name such as "de Vries"
 _SHARED_CUES = ("article", "negation_before", "negation_prefix")  # "a", "no" and "non" are not only English
 
 
@@ -164,7 +165,9 @@ def _is_foreign(readings: list[Reading]) -> bool:
         for found in hits
         for start, _, _ in found["foreign"]
     )
-    return foreign > 0 and 2 * foreign >= sum(cue not in _SHARED_CUES for found in hits for _, _, cue in found["cue"])
+    if foreign <= _MOST_FOREIGN_SHARE * sum(len(reading.sentence.words) for reading in readings):
+        return False
+    return 2 * foreign >= sum(cue not in _SHARED_CUES for found in hits for _, _, cue in found["cue"])
 
 
 def _is_recognised(readings: list[Reading], vocabulary: Vocabulary) -> bool:

@@ -202,25 +202,23 @@ def _check_references(data: dict[str, Any]) -> None:
         raise _Invalid("the vocabulary has no negation cue, so it would read every denial as a finding", remedy)
     sites, organs = data.get("sites", {}), data.get("organs", {})
     for organ, parts in organs.items():
-        _require_known(parts, sites, f"organs.{organ}", "sites")
+        _require_known(parts, sites, f"organs.{organ}")
     owners: dict[str, str] = {}
     for name, entry in data["findings"].items():
         for alias in (name, *entry.get("aliases", ())):
             if owners.setdefault(name_key(alias), name) != name:
                 raise _Invalid(f"{alias!r} names both {owners[name_key(alias)]!r} and {name!r}", "Keep one of them.")
         if entry.get("organ"):
-            _require_known([entry["organ"]], organs | sites, f"findings.{name}.organ", "sites")
-        _require_known(entry.get("sites", ()), [*sites, UNSTATED], f"findings.{name}.sites", "sites")
+            _require_known([entry["organ"]], organs | sites, f"findings.{name}.organ")
+        _require_known(entry.get("sites", ()), [*sites, UNSTATED], f"findings.{name}.sites")
         for rule in entry.get("rules", ()):
             if not rule.get("terms"):
                 raise _Invalid(f"a rule of findings.{name} has no terms", "List the words that it looks for.")
-            _require_known(rule.get("sites", ()), [*sites, UNSTATED], f"findings.{name}.rules", "sites")
+            _require_known(rule.get("sites", ()), [*sites, UNSTATED], f"findings.{name}.rules")
 
 
-def _require_known(names: Any, known: Any, where: str, table: str) -> None:
+def _require_known(names: Any, known: Any, where: str) -> None:
     for name in names:
         if name not in known:
-            raise _Invalid(
-                f"{where} names {name!r}, which is not defined",
-                f"Add it to {table}, or use one of: {', '.join(known)}.",
-            )
+            remedy = f"Add it to sites, check for the line `extends: default`, or use one of: {', '.join(known)}."
+            raise _Invalid(f"{where} names {name!r}, which is not defined", remedy)

@@ -62,10 +62,8 @@ def _cue_before(sentence: Sentence, span: Span) -> Stance:
         role = roles[position]
         if not role:
             continue
-        if role == ")":
-            depth += 1
-        elif role == "(":
-            depth = max(0, depth - 1)
+        if role in ("(", ")"):
+            depth = depth + 1 if role == ")" else max(0, depth - 1)
         elif depth:
             continue
         elif role in _BEFORE:

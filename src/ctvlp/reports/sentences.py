@@ -4,6 +4,7 @@ import re
 
 _CANDIDATE = re.compile(r"""[.!?。]+["'”’)\]]*|\n\s*|•|●|▪|◦|·| "(?= )""")
 _PLAIN_STOP = re.compile(r"[a-z]{7}\.\s")  # no abbreviation is this long
+_INITIAL = re.compile(r"\b(?:Dr|DR|Prof)\.? (?:[A-Z]\. ?)?[A-Z]$")
 _NEXT = re.compile(r"\s{0,40}(\S{0,12})")
 _LAST_WORD = re.compile(r"(?<![\w.])[\w.]{1,12}$")
 _ITEM = re.compile(r"[-*–—•●▪◦·]\s?[^\W\d]|[-*–—•●▪◦·]\s|\(?\d{1,2}[.)](?!\d)")
@@ -61,6 +62,8 @@ def _stop_ends_sentence(text: str, mark: re.Match[str], first: int) -> bool:
     last = _LAST_WORD.search(text, max(0, mark.start() - 12), mark.start())
     word = last.group().lower() if last else ""
     if word in _NEVER_FINAL or (last and last.start() == first and word.isdigit() and len(word) <= 2):
+        return False
+    if _INITIAL.search(text, max(0, mark.start() - 12), mark.start()):
         return False
     if not spaced:  # "seen.There is" has lost its space; "1.5" and "p.o" have not
         return following[:2].isalpha() and (len(word) > 1 or following.istitle()) and "." not in word[-2:]

@@ -129,8 +129,9 @@ class PhraseIndex:
             for node in nodes:
                 if tag not in node.tags:
                     node.tags.append(tag)
-        wild = sorted(key for key in self._keys if "*" in key)
-        self._wild = [(key.strip("*"), key, re.compile(key.replace("*", ".*"))) for key in wild]
+        self._wild: defaultdict[str, list[tuple[str, re.Pattern[str]]]] = defaultdict(list)  # by first character
+        for key in sorted(key for key in self._keys if "*" in key):
+            self._wild[key[0]].append((key, re.compile(key.replace("*", ".*"))))
         self._seen: dict[str, _Word] = {}
 
     def knows(self, word: str) -> bool:
@@ -162,7 +163,7 @@ class PhraseIndex:
         if len(word) > _LONGEST_WORD:
             return _NO_WORD
         keys = [singular(word)] if singular(word) in self._keys else []
-        keys += [key for stem, key, wild in self._wild if stem in word and wild.fullmatch(word)]
+        keys += [key for first in (word[0], "*") for key, wild in self._wild.get(first, ()) if wild.fullmatch(word)]
         nodes = [self._root.children[key] for key in keys if key in self._root.children]
         tags = list(dict.fromkeys(tag for node in nodes for tag in node.tags))
         entry = _Word(tuple(keys), tags, [node.children for node in nodes if node.children])

@@ -1,0 +1,105 @@
+"""The report parser's accuracy and speed.
+
+    python benchmarks/report_parser.py --ct-rate CT-CLIP/text_classifier/data/val.csv --negex sentences.tsv
+
+The vocabulary was tuned on CT-CLIP's train.csv and on NegEx's odd-numbered reports. Errors are never printed, so that
+running this keeps the rest held out.
+"""
+
+import argparse
+import csv
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from sklearn.metrics import f1_score
+
+from ctvlp.reports import CT_RATE_FINDINGS, MAX_REPORT_LENGTH, parse_report
+
+STEMS = (
+    *(
+        "catheter|stent|sutur|pacemaker",
+        "(calcif|athero).*aort",
+        "cardiomegaly|heart.*increased",
+        "pericardial effusion",
+    ),
+    *("(calcif|athero).*coronary", "hiatal", "lymph", "emphysem", "atelecta", "nodule", "ground.glass|opacit"),
+    *("sequel|fibro", "pleural effusion", "mosaic", "peribronchial thick", "consolidat", "bronchiecta", "septal thick"),
+)
+HARD_TEXTS = ("no nodule, ", "mild lung nodule 4 mm ", "History: a ", "1.", "\n ", "a", "(", "4 x ", "? ", "Nodule.\n")
+
+
+def keywords(text: str) -> list[bool]:
+    """The peer: a pattern for each finding, sought in the sentences that hold no "no" or "not"."""
+    kept = "\n".join(sentence for sentence in text.lower().split(". ") if not re.search(r"\bnot?\b", sentence))
+    return [re.search(stem, kept) is not None for stem in STEMS]
+
+
+def parser(text: str) -> list[bool]:
+    return [finding.present for finding in parse_report(text).findings.values()]
+
+
+def timed(read: Callable[[str], list[bool]], texts: Iterable[str]) -> tuple[list[list[bool]], float]:
+    start = time.process_time()
+    return [read(text) for text in texts], time.process_time() - start
+
+
+def ct_rate(path: Path) -> None:
+    with path.open(encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    truth = [[row[name] == "1" for name in CT_RATE_FINDINGS] for row in rows]
+    texts = [row["report_text"] for row in rows]
+    (ours, seconds), (peer, peer_seconds) = timed(parser, texts), timed(keywords, texts)  # one pass: nothing is warm
+    print(f"\n{path.name}: {len(rows)} reports\n{'F1':36} parser keywords")
+    scores = [f1_score(truth, predicted, average=None) for predicted in (ours, peer)]
+    for name, *pair in [*zip(CT_RATE_FINDINGS, *scores, strict=True), ("Macro", *(each.mean() for each in scores))]:
+        print(f"{name:36} {pair[0]:6.3f} {pair[1]:8.3f}")
+    findings = [list(parse_report(text).findings.values()) for text in texts]
+    firm = [[finding.present and not finding.uncertain for finding in row] for row in findings]
+    print(f"Macro, with hedges as absent: {f1_score(truth, firm, average='macro'):.3f}")
+    print(f"{len(rows) / seconds:.0f} reports a second; {seconds / peer_seconds:.1f} times the keywords' time")
+    for field in ("burden", "confidence"):
+        values = [getattr(finding, field) for row in findings for finding in row if finding.present]
+        cuts = statistics.quantiles(values, n=20)
+        print(f"{field} at 5, 25, 50, 75, 95%:", *(f"{cuts[i]:.2f}" for i in (0, 4, 9, 14, 18)))
+
+
+def negex(path: Path) -> None:
+    with path.open(encoding="utf-8") as file:
+        rows = list(csv.reader(file, delimiter="\t"))[1:]
+    read = [
+        (int(number) % 2, label == "Negated", parse_report(sentence, [concept]).findings[concept])
+        for number, concept, sentence, label in rows
+    ]
+    print(f"\n{'NegEx, F1 for negated':28} sentences denied not present")
+    for title, halves in (("odd reports (tuned on)", {1}), ("even reports (held out)", {0}), ("all", {0, 1})):
+        truth, findings = zip(*((label, finding) for half, label, finding in read if half in halves), strict=True)
+        denied = f1_score(truth, [finding.mentioned and not finding.present for finding in findings])
+        absent = f1_score(truth, [not finding.present for finding in findings])
+        print(f"{title:28} {len(truth):9} {denied:6.3f} {absent:11.3f}")
+
+
+def growth() -> None:
+    print("\nSeconds for the longest report allowed, and as a multiple of a quarter of it (linear is 4)")
+    for unit in HARD_TEXTS:
+        short, long = (timed(parser, [unit * (MAX_REPORT_LENGTH // len(unit) // part)])[1] for part in (4, 1))
+        print(f"{unit!r:28} {long:6.3f} {long / short:5.1f}")
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    options.add_argument("--ct-rate", type=Path, help="train.csv or val.csv of CT-CLIP's text classifier")
+    options.add_argument("--negex", type=Path, help="NegEx's annotated sentences")
+    args = options.parse_args()
+    parse_report("")  # loads the vocabulary
+    if args.ct_rate:
+        ct_rate(args.ct_rate)
+    if args.negex:
+        negex(args.negex)
+    growth()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+import json
+
+import pandas as pd
+import pytest
+
+from ctvlp.data.labelling import label_manifest
+from ctvlp.data.manifest import read_manifest
+from ctvlp.data.studies import load_studies
+from ctvlp.data.tables import read_table, write_table
+from ctvlp.errors import InputError, InputWarning
+from ctvlp.reports import CT_RATE_FINDINGS
+
+REPORTS = ["Small effusion.", "No effusion.", "Effusion cannot be excluded.", "The lungs are clear."]
+EFFUSION = "Pleural effusion"
+
+
+@pytest.fixture
+def table(tmp_path):
+    def write(reports=REPORTS, **columns):
+        write_table(pd.DataFrame({"report": reports, **columns}), tmp_path / "in.csv", overwrite=True)
+        return tmp_path / "in.csv"
+
+    return write
+
+
+def test_the_command_labels_and_flags(cli, table, tmp_path):
+    manifest = table([*REPORTS, "Kein Erguss.", "", "effusion " * 12_000], patient=[f"00{i}" for i in range(7)])
+    ran = cli("label", manifest, "--out", tmp_path / "out.csv", "--json")
+    assert ran.code == 0
+    out = read_table(tmp_path / "out.csv")
+    assert list(out.columns) == ["report", "patient", *CT_RATE_FINDINGS, "report_status"]
+    assert out[EFFUSION].tolist() == ["1", "0", "-1", "0", "", "", ""]
+    assert out["report_status"].tolist()[3:] == ["recognised", "unrecognised", "empty", "too long"]
+    assert out["patient"][0] == "000"
+    assert ran.json["findings"][EFFUSION] == {"present": 1, "absent": 2, "uncertain": 1, "blank": 3}
+    assert ran.json["flagged"] == {"unrecognised": [5], "empty": [6], "too long": [7]}
+    assert "1 of 7 reports are unrecognised" in ran.stderr
+    assert json.loads((tmp_path / "out.json").read_text())["labeller"][EFFUSION]["by"].startswith("ctvlp label")
+
+    again = cli("label", manifest, "--out", tmp_path / "out.csv")
+    assert again.code == 2
+    assert "already exists" in again.stderr
+
+
+def test_the_result_loads_from_another_folder_with_its_sidecar(table, tmp_path):
+    scans = [tmp_path / f"{i}.nii.gz" for i in range(4)]
+    for scan in scans:
+        scan.write_bytes(scan.name.encode())
+    manifest = table(volume=[scan.name for scan in scans], patient=list("abcd"), split="train", Gout=[0, 1, 0, 1])
+    (tmp_path / "in.json").write_text('{"findings": ["Gout"], "organ_labels": "v1"}')
+    out = tmp_path / "elsewhere" / "out.parquet"
+    label_manifest(manifest, out, findings=[EFFUSION], unmentioned="unknown")
+    rows = load_studies(out)["train"]
+    assert list(rows["volume"]) == list(map(str, scans))
+    assert list(rows[EFFUSION]) == [1, 0, -1, -1]
+    assert list(rows["Gout"]) == [0, 1, 0, 1]
+    assert json.loads(out.with_suffix(".json").read_text())["organ_labels"] == "v1"
+
+
+def test_existing_labels_change_only_when_asked(table, tmp_path):
+    manifest, out = table(pleural_effusion=["0", "", "1", ""]), tmp_path / "out.csv"
+    with pytest.raises(InputError, match="already has labels for pleural_effusion"):
+        label_manifest(manifest, out)
+    assert not out.exists()
+    for existing, expected in [("keep", ["0", "0", "1", "0"]), ("replace", ["1", "0", "-1", "0"])]:
+        label_manifest(manifest, out, existing=existing, overwrite=True)
+        assert read_manifest(out)["pleural_effusion"].tolist() == expected
+        assert EFFUSION not in read_manifest(out)
+
+
+def test_a_vocabulary_adds_its_findings(cli, table, tmp_path):
+    (tmp_path / "words.yaml").write_text("extends: default\nfindings: {Steatosis: {terms: [fatty liver]}}")
+    ran = cli("label", table(["Fatty liver."]), "--out", tmp_path / "out.csv", "--vocabulary", tmp_path / "words.yaml")
+    assert "Steatosis" in ran.stdout
+    assert read_table(tmp_path / "out.csv").iloc[0][["Steatosis", "Emphysema"]].tolist() == ["1", "0"]
+
+
+def test_a_misspelt_finding_draws_a_warning(table, tmp_path):
+    with pytest.warns(InputWarning, match="'Efusion' is not in the vocabulary"):
+        label_manifest(table(), tmp_path / "out.csv", findings=["Efusion"])
+
+
+@pytest.mark.parametrize(
+    ("content", "out", "options", "message"),
+    [
+        ("text\nNormal.\n", "out.csv", {}, "no column `report`.*text"),
+        ("report\nKein Erguss.\n", "out.csv", {}, "no report that the vocabulary recognises"),
+        ("report\nNormal.\n", "out.csv", {"findings": ["Patient"]}, "has its own meaning"),
+        ("report\nNormal.\n", "out.csv", {"findings": ["?"]}, "cannot name a finding"),
+        ("report\nNormal.\n", "out.csv", {"existing": "merge"}, "cannot be 'merge'"),
+        ("report\nNormal.\n", "in.tsv", {}, "would share"),
+        ("report\nNormal.\n", "out.txt", {}, "not a table's name"),
+    ],
+)
+def test_a_refusal_writes_nothing(tmp_path, content, out, options, message):
+    (tmp_path / "in.csv").write_text(content)
+    with pytest.raises(InputError, match=message):
+        label_manifest(tmp_path / "in.csv", tmp_path / out, **options)
+    assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]
