@@ -1,0 +1,154 @@
+"""Resampled scans and organ masks, kept on disk."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ctvlp.data.entries import FORMAT_VERSION, Header, read_entry, read_header, write_entry
+from ctvlp.data.remarks import Remarks
+from ctvlp.data.rows import Row, image_of, labels_of, reading_options, scan_of
+from ctvlp.data.stamps import source_of
+from ctvlp.errors import InputWarning
+from ctvlp.files import StrPath
+from ctvlp.volumes import CTVolumeProcessor, Resampled, ScanFile, organ_masks
+
+_RELEASE = version("ctvlp")  # in every key, since a release may mend a reader
+
+
+def cache_directory() -> Path:
+    """$CTVLP_CACHE, or else ~/.cache/ctvlp."""
+    return Path(os.environ.get("CTVLP_CACHE") or "~/.cache/ctvlp").expanduser().absolute()
+
+
+class Slot(NamedTuple):
+    """Where an entry belongs, and the state that its sources must have had.
+
+    The state is not in the name, so the entry of a changed scan replaces the old one.
+    """
+
+    path: Path
+    state: str
+
+
+class VolumeCache:
+    """Gives each row's scan on a processor's grid, and decodes it only the first time.
+
+    An entry is served only while its source files, reading options and grid are as they were. A damaged entry is made
+    again. If entries cannot be written, there is one warning and scans are decoded each time.
+
+    Args:
+        volume_processor: Defines the grid.
+        directory: By default $CTVLP_CACHE, or else ~/.cache/ctvlp. Any number of runs and grids may share it.
+    """
+
+    def __init__(self, volume_processor: CTVolumeProcessor, directory: StrPath | None = None) -> None:
+        self.volume_processor = volume_processor
+        self.directory = cache_directory() if directory is None else Path(directory).expanduser().absolute()
+        self.staging = self.directory / "volumes"
+        self._has_warned = False
+
+    def load(self, row: Row) -> Resampled:
+        slot = self.scan_slot(row)
+        if scan := self.stored_scan(slot):
+            return scan
+        scan = self.volume_processor.resample(scan_of(row))
+        self.warn_once(self.store_scan(slot, scan))
+        return scan
+
+    def load_organs(self, row: Row, organs: Sequence[str]) -> np.ndarray | None:
+        """Booleans (organs, depth, height, width) on the scan's grid, or None if the row has no `organ_mask`."""
+        if not has_organ_mask(row):
+            return None
+        slot = self.organ_slot(row, organs, self.scan_slot(row))
+        if slot and (entry := read_entry(*slot)):
+            shape = entry[0]["shape"]
+            return np.unpackbits(entry[1], count=int(np.prod(shape))).view(bool).reshape(shape)
+        masks = organs_of(row, organs, self.load(row))
+        self.warn_once(self.store_organs(slot, masks))
+        return masks
+
+    # A slot must be taken before its source is read: then a source that changes meanwhile leaves a stale entry.
+
+    def scan_slot(self, row: Row) -> Slot | None:
+        """None for what cannot be cached: an image in memory, or a file that is not there."""
+        if not (source := source_of(row, "volume")):
+            return None
+        declared = ScanFile(source[0], **options) if (options := reading_options(row)) else None
+        reading = declared and dataclasses.astuple(declared)[1:]
+        return self._slot("scan", [source[0], reading, self.volume_processor.grid_settings()], source[1])
+
+    def organ_slot(self, row: Row, organs: Sequence[str], scan: Slot | None) -> Slot | None:
+        if not scan or not (source := source_of(row, "organ_mask")):
+            return None
+        key = [scan.path.name, source[0], list(organs), labels_of(row, "organ_labels")]
+        return self._slot("organs", key, scan.state + source[1])
+
+    def _slot(self, kind: str, key: list[Any], state: str) -> Slot:
+        name = hashlib.sha256(json.dumps([FORMAT_VERSION, _RELEASE, key], sort_keys=True).encode()).hexdigest()[:32]
+        return Slot(self.staging / f"{name[:2]}/{name[2:]}.{kind}", state)
+
+    @staticmethod
+    def header(slot: Slot | None) -> Header | None:
+        return read_header(*slot) if slot else None
+
+    @staticmethod
+    def stored_scan(slot: Slot | None) -> Resampled | None:
+        if not slot or not (entry := read_entry(*slot)):
+            return None
+        header, payload = entry
+        return Resampled(
+            voxels=torch.from_numpy(payload.view("<i2").reshape(header["shape"])),
+            affine=np.array(header["affine"]),
+            source_spacing=tuple(header["spacing"]),
+            source_extent=tuple(header["extent"]),
+        )
+
+    def store_scan(self, slot: Slot | None, scan: Resampled, remarks: Remarks | None = None) -> str | None:
+        """Returns the reason, if the entry could not be written."""
+        voxels = scan.voxels.numpy().astype("<i2", copy=False)
+        geometry = {"affine": scan.affine.tolist(), "spacing": scan.source_spacing, "extent": scan.source_extent}
+        return self._store(slot, {"shape": voxels.shape, **geometry}, voxels, remarks)
+
+    def store_organs(self, slot: Slot | None, masks: np.ndarray, remarks: Remarks | None = None) -> str | None:
+        return self._store(slot, {"shape": masks.shape}, np.packbits(masks), remarks)
+
+    def _store(self, slot: Slot | None, header: Header, payload: np.ndarray, remarks: Remarks | None) -> str | None:
+        if not slot:
+            return None
+        if remarks and (remarks.warnings or remarks.notes):
+            header["remarks"] = dataclasses.asdict(remarks)
+        try:
+            write_entry(slot.path, {"state": slot.state, **header}, payload, self.staging)
+        except OSError as error:
+            return error.strerror or str(error)
+        return None
+
+    def warn_once(self, write_error: str | None) -> None:
+        if write_error and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{self.directory}: the cache cannot be written ({write_error}), so scans will be decoded each time "
+                "they are used. Free some space, or set CTVLP_CACHE to another folder.",
+                InputWarning,
+                stacklevel=3,
+            )
+
+
+def has_organ_mask(row: Row) -> bool:
+    mask = row.get("organ_mask")
+    return mask is not None and not (isinstance(mask, str) and not mask)
+
+
+def organs_of(row: Row, organs: Sequence[str], grid: Resampled) -> np.ndarray:
+    mask = image_of(row, "organ_mask")
+    assert mask is not None
+    return organ_masks(mask, organs, grid, labels_of(row, "organ_labels"))

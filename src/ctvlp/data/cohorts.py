@@ -1,0 +1,173 @@
+"""One source's rows made complete: paths, patients, studies, splits and findings."""
+
+import difflib
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from ctvlp.data.columns import KNOWN_COLUMNS, LABEL_COLUMNS, READING_COLUMNS, column_key
+from ctvlp.data.findings import read_findings
+from ctvlp.data.manifest import with_absolute_paths, without_placeholders, written_paths
+from ctvlp.data.problems import Problem, problem
+from ctvlp.data.sources import SourceTable
+from ctvlp.data.splits import seeded_splits, stated_splits
+from ctvlp.errors import ManifestError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Cohort:
+    source: SourceTable
+    frame: pd.DataFrame
+    """Every column that is not a finding, as text."""
+    findings: dict[str, np.ndarray]
+    named: np.ndarray
+    """Whether the table itself names each row's patient."""
+    stated: np.ndarray
+    """Whether the table itself names each row's study."""
+    problems: list[Problem]
+
+
+def read_cohort(source: SourceTable, findings: Sequence[str] | None, seed: int, require: Sequence[str]) -> Cohort:
+    frame, name = source.frame.copy(deep=False), source.name
+    _require_columns(frame, require, name)
+    frame, declared, problems = _declared_findings(frame, findings, source)
+    values, strays = read_findings(frame, declared, name)
+    problems += strays
+    frame = frame.drop(columns=list(values))
+
+    if "patient" not in frame and (alias := _spelled(frame, "patient id")):
+        logger.info("%s: the column %r is taken as the patient", name, alias)
+        frame["patient"] = frame[alias]
+    for column in ("volume", "report", "patient", "study", "split"):
+        frame[column] = frame[column].str.strip() if column in frame else ""
+    for column in frame.columns.intersection(["study", "class", *READING_COLUMNS]):
+        frame[column] = without_placeholders(frame[column])
+    _mend_numbers(frame)
+    for column in LABEL_COLUMNS:
+        if column in source.sidecar:
+            frame[column] = json.dumps(source.sidecar[column], ensure_ascii=False)
+
+    scans = _scan_names(frame)
+    frame = with_absolute_paths(frame, source.folder)
+    if "volume" in require and (blank := _rows(frame["volume"] == "")):
+        problems.append(problem("error", "no-volume", name, "some rows have no volume", "Fill or remove them.", blank))
+
+    frame["patient"] = without_placeholders(frame["patient"])
+    named, stated = ((frame[column] != "").to_numpy(dtype=bool) for column in ("patient", "study"))
+    problems += _patient_problems(frame["patient"], name, warn_unnamed="volume" in require)
+    frame["patient"] = _patients(frame, scans)
+    frame["study"] = _studies(frame, scans)
+    if (frame["split"] != "").any():
+        frame["split"], unknown = stated_splits(frame["split"], name)
+        problems += unknown
+    else:
+        logger.info("%s has no split column: patients are split 80/10/10 by seed %d", name, seed)
+        frame["split"] = seeded_splits(frame["patient"], seed)
+    return Cohort(source, frame, values, named, stated, problems)
+
+
+def _spelled(frame: pd.DataFrame, name: str) -> str | None:
+    return next((column for column in frame.columns if column_key(column) == column_key(name)), None)
+
+
+def _rows(where: pd.Series) -> list[str]:
+    return [f"row {row + 1}" for row in np.flatnonzero(where)]
+
+
+def _require_columns(frame: pd.DataFrame, require: Sequence[str], source: str) -> None:
+    for column in require:
+        if column not in frame:
+            close = difflib.get_close_matches(column, list(frame.columns), n=1, cutoff=0.5)
+            raise ManifestError(
+                f"has no {column!r} column; its header reads {', '.join(repr(name[:40]) for name in frame.columns[:12])}",
+                f"If {close[0]!r} is that column, rename it."
+                if close
+                else "Add it, or rename the column that holds it.",
+                source=source,
+            )
+        if not frame[column].str.contains(r"\S").any():
+            raise ManifestError(f"the column {column!r} is blank in every row", "Fill it in.", source=source)
+
+
+def _declared_findings(
+    frame: pd.DataFrame, findings: Sequence[str] | None, source: SourceTable
+) -> tuple[pd.DataFrame, list[str] | None, list[Problem]]:
+    """Give the declared findings' columns the declared spelling."""
+    names = source.sidecar.get("findings") if findings is None else findings
+    if names is None:
+        return frame, None, []
+    columns = {name: _spelled(frame, name) for name in names}
+    renamed = {column: name for name, column in columns.items() if column and column not in KNOWN_COLUMNS}
+    problems = []
+    if findings is None and (absent := [repr(name) for name in names if columns[name] not in renamed]):
+        cause = "the sidecar lists findings that have no column"
+        problems.append(problem("error", "unknown-finding", source.name, cause, "Add or unlist them.", absent))
+    return frame.rename(columns=renamed), list(renamed.values()), problems
+
+
+def _mend_numbers(frame: pd.DataFrame) -> None:
+    """Undo what spreadsheets do to numbers, where only one reading is possible."""
+    if "series" in frame:
+        frame["series"] = frame["series"].str.replace(r"^(\d+)\.0$", r"\1", regex=True)
+    for column in frame.columns.intersection(["slope", "intercept"]):
+        values = frame[column].str.replace("−", "-", regex=False)
+        grouped = values.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}")  # -1,024 is left for the reader to refuse
+        frame[column] = values.where(grouped, values.str.replace(r"^(-?\d+),(\d+)$", r"\1.\2", regex=True))
+    if "spacing" in frame:
+        three = r"^(\d+)(?:,(\d+))?[ ;x×]+(\d+)(?:,(\d+))?[ ;x×]+(\d+)(?:,(\d+))?$"
+        commas = frame["spacing"].str.contains(",", regex=False) & frame["spacing"].str.fullmatch(three)
+        frame["spacing"] = frame["spacing"].mask(commas, frame["spacing"].str.replace(",", ".", regex=False))
+
+
+def _scan_names(frame: pd.DataFrame) -> pd.Series:
+    """A name for each row's scan that stays the same when the manifest moves along with its files."""
+    names = written_paths(frame["volume"])
+    if "series" in frame:
+        names = names.where(frame["series"] == "", names + " series " + frame["series"])
+    if (blank := names == "").any():
+        names[blank] = _rows(blank)
+    return names
+
+
+def _patient_problems(patients: pd.Series, source: str, *, warn_unnamed: bool) -> list[Problem]:
+    problems = []
+    blank = patients == ""
+    if warn_unnamed and blank.any():
+        cause = "no patients are named" if blank.all() else "some rows name no patient"
+        remedy = "Each such study counts as a patient, so one person may be in two splits. Fill a 'patient' column."
+        problems.append(problem("warning", "no-patient", source, cause, remedy, [] if blank.all() else _rows(blank)))
+    if rounded := patients[patients.str.fullmatch(r"\d[.,]\d+[eE]\+\d+")].unique().tolist():
+        cause = "a spreadsheet seems to have rounded patient ids, which can merge patients"
+        problems.append(problem("warning", "rounded-id", source, cause, "Export the column as text.", rounded))
+    return problems
+
+
+def _patients(frame: pd.DataFrame, scans: pd.Series) -> pd.Series:
+    """A row without a patient takes its study's; failing that, the study or the scan stands for one."""
+    patients, studies = frame["patient"], frame["study"]
+    if not (blank := patients == "").any():
+        return patients
+    of_study = frame.loc[~blank & (studies != ""), ["study", "patient"]].drop_duplicates("study").set_index("study")
+    stand_in = ("study " + studies).where(studies != "", scans)
+    return patients.mask(blank, studies.map(of_study["patient"]).fillna(stand_in).astype(str))
+
+
+def _studies(frame: pd.DataFrame, scans: pd.Series) -> pd.Series:
+    """Rows of one patient with one report are a study. A row without a report is one by itself."""
+    studies = frame["study"]
+    if not (blank := studies == "").any():
+        return studies
+    content = np.where(frame["report"] == "", -1 - pd.factorize(scans)[0], pd.factorize(frame["report"])[0])
+    keys = pd.DataFrame({"patient": pd.factorize(frame["patient"])[0], "content": content})
+    group = keys.groupby(["patient", "content"], sort=False).ngroup()
+    number = group.groupby(keys["patient"]).rank(method="dense").astype(int)
+    derived = frame["patient"] + "#" + number.astype(str)
+    if not blank.all():  # join a stated study that has the same patient and report
+        derived = studies.mask(blank).groupby(group).transform("first").fillna(derived)
+    return studies.mask(blank, derived)

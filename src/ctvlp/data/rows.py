@@ -1,0 +1,65 @@
+"""From one row of `load_studies` to its scan and masks."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from datasets import Nifti
+
+from ctvlp.data.columns import READING_COLUMNS, bytes_column
+from ctvlp.errors import ManifestError, VolumeError
+from ctvlp.volumes import Scan, ScanFile, load_volume
+
+Row = Mapping[str, Any]
+
+
+def scan_of(row: Row) -> Scan:
+    """A row's scan, with the reading options that the row declares."""
+    scan, options = image_of(row, "volume"), reading_options(row)
+    if scan is None:
+        raise VolumeError("A row has no volume", "Give each row the path of its scan.")
+    if isinstance(scan, str | os.PathLike):
+        return ScanFile(scan, **options)
+    return load_volume(scan, **options) if options else scan
+
+
+def image_of(row: Row, column: str) -> Scan | None:
+    """What a path column (`volume`, `organ_mask`, `segmentation`) stands for: a path, an embedded image, or None."""
+    value = row.get(column)
+    if (content := row.get(bytes_column(column))) is not None:
+        try:
+            image = Nifti().decode_example({"path": None, "bytes": content})
+        except Exception as error:  # gzip, zlib and nibabel each raise their own
+            remedy = "Build the dataset again from a whole file."
+            raise VolumeError(f"is not a readable NIfTI ({error})", remedy, source=value) from error
+        image.file_map["image"].filename = value  # so that messages name the row
+        return image
+    return None if _is_blank(value) else value
+
+
+def reading_options(row: Row) -> dict[str, Any]:
+    return {name: row[name] for name in READING_COLUMNS if not _is_blank(row.get(name))}
+
+
+def labels_of(row: Row, column: str) -> Any:
+    """The sidecar's `organ_labels` or `segmentation_labels` that hold for this row, or None."""
+    value = row.get(column)
+    if _is_blank(value):
+        return None
+    if not isinstance(value, str) or value in ("v1", "v2"):
+        return value
+    try:
+        return json.loads(value)
+    except json.JSONDecodeError:
+        raise ManifestError(f"{column} cannot be {value!r}", "Write it as JSON.", source=name_of(row)) from None
+
+
+def name_of(row: Row) -> str:
+    volume = row.get("volume")
+    return os.fspath(volume) if isinstance(volume, str | os.PathLike) else f"<{type(volume).__name__}>"
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value) or (isinstance(value, float) and np.isnan(value))

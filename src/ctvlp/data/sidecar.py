@@ -1,0 +1,67 @@
+"""The JSON beside a manifest, for what holds for the whole table."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ctvlp.data.columns import column_key
+from ctvlp.data.delimited import read_utf8
+from ctvlp.errors import ManifestError
+from ctvlp.files import StrPath
+
+FORMAT_VERSION = 1
+
+
+def _is_ids(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, list | tuple) and all(type(item) is int for item in value))
+
+
+_RULES = {
+    "format_version": ("a whole number", lambda value: type(value) is int),
+    "findings": (
+        "a list of column names",
+        lambda value: isinstance(value, list | tuple) and all(isinstance(name, str) for name in value),
+    ),
+    "cohort": ("a name", lambda value: isinstance(value, str) and bool(value.strip())),
+    "organ_labels": (
+        '"v1", "v2" or organs with their ids, as in {"lung": [1, 2]}',
+        lambda value: value in ("v1", "v2") or (isinstance(value, dict) and all(map(_is_ids, value.values()))),
+    ),
+    "segmentation_labels": (
+        'ids with their names, as in {"1": "nodule"}',
+        lambda value: (
+            isinstance(value, dict)
+            and all(str(id_).isdecimal() and isinstance(name, str) for id_, name in value.items())
+        ),
+    ),
+}
+
+
+def sidecar_path(manifest: StrPath) -> Path:
+    return Path(manifest).expanduser().with_suffix(".json")
+
+
+def read_sidecar(manifest: StrPath) -> dict[str, Any]:
+    """The sidecar of a manifest, or {} if it has none. Keys that mean nothing here are kept."""
+    path = sidecar_path(manifest)
+    if path == Path(manifest).expanduser() or not path.exists():
+        return {}
+    try:
+        content = json.loads(read_utf8(path))
+    except (OSError, json.JSONDecodeError) as error:
+        raise ManifestError(f"is not readable JSON ({error})", "Correct or remove it.", source=path) from None
+    if not isinstance(content, dict):
+        raise ManifestError("is named like the manifest's sidecar but is no JSON object", "Rename it.", source=path)
+    return checked_sidecar(content, path)
+
+
+def checked_sidecar(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    spelled = {column_key(key): key for key in _RULES}
+    sidecar = {spelled.get(column_key(key), key): value for key, value in content.items() if value is not None}
+    for key, (form, holds) in _RULES.items():
+        if key in sidecar and not holds(sidecar[key]):
+            raise ManifestError(f"{key!r} cannot be {sidecar[key]!r}", f"It must be {form}.", source=path)
+        if sidecar.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+            raise ManifestError("was written by a newer ctvlp", "Upgrade ctvlp.", source=path)
+    return sidecar

@@ -1,0 +1,183 @@
+"""`load_studies`: one or more manifests as a `DatasetDict`."""
+
+import difflib
+import logging
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import ClassLabel, Dataset, DatasetDict, DatasetInfo, Features, NamedSplit, Value
+
+from ctvlp.data.cohorts import Cohort, read_cohort
+from ctvlp.data.columns import SPLITS, bytes_column, column_key, tidy_name
+from ctvlp.data.findings import FINDING_CLASSES, UNKNOWN
+from ctvlp.data.leaks import find_leaks
+from ctvlp.data.problems import Problem, problem, raise_or_warn
+from ctvlp.data.sources import Source, open_source
+from ctvlp.errors import ManifestError
+
+logger = logging.getLogger(__name__)
+
+_FIRST = ("volume", "report", "patient", "study", "split")
+
+
+@dataclass
+class Studies:
+    """All rows of all sources, with whatever is wrong with them."""
+
+    table: pa.Table
+    features: Features
+    findings: list[str]
+    problems: list[Problem]
+
+    def dataset(self, split: str | None = None) -> Dataset:
+        """One split's rows, or all of them."""
+        if split is None:
+            return self._wrap(self.table, None)
+        chosen = pc.equal(self.table["split"], split)
+        if any(pa.types.is_binary(column.type) or pa.types.is_nested(column.type) for column in self.table.schema):
+            # Filtering would copy every embedded scan from its mapped file into memory.
+            return self._wrap(self.table, split).select(np.flatnonzero(chosen.to_numpy()))
+        return self._wrap(self.table.filter(chosen), split)
+
+    def _wrap(self, table: pa.Table, split: str | None) -> Dataset:
+        # Left to itself, Dataset would hash the whole table for a fingerprint.
+        name = NamedSplit(split) if split else None
+        return Dataset(table, DatasetInfo(features=self.features), name, fingerprint=uuid.uuid4().hex[:16])
+
+
+def load_studies(
+    source: Source | Sequence[Source],
+    *,
+    findings: Sequence[str] | None = None,
+    seed: int = 0,
+    require: Sequence[str] = ("volume",),
+) -> DatasetDict:
+    """Load a manifest, a `datasets` dataset, or a list of them, as one entry for each split that has rows.
+
+    Args:
+        source: The path of a table (CSV, TSV, JSON Lines, Parquet, xlsx), a DataFrame, a Dataset or a DatasetDict.
+        findings: The finding columns. By default the sidecar's, or else every column of 1, 0, -1 and blanks.
+        seed: Decides the split of a table that has no `split` column.
+        require: The columns that every source must have.
+
+    Every row has `volume` (an absolute path), `report`, `patient`, `study` and `split`. Findings are 1, 0 or -1 for
+    unknown, and `finding_names` lists them. No scan is opened.
+    """
+    studies = gather_studies(source, findings=findings, seed=seed, require=require)
+    raise_or_warn(studies.problems)
+    logger.info("Findings: %s", ", ".join(studies.findings) or "none")
+    present = pc.unique(studies.table["split"]).to_pylist()
+    return DatasetDict({split: studies.dataset(split) for split in SPLITS if split in present})
+
+
+def gather_studies(
+    source: Source | Sequence[Source], *, findings: Sequence[str] | None, seed: int, require: Sequence[str]
+) -> Studies:
+    """What `load_studies` does, with its problems listed and not raised. A table that cannot be read still raises."""
+    sources = list(source) if isinstance(source, list | tuple) else [source]
+    if not sources:
+        raise ManifestError("no manifest was given", "Give at least one.")
+    if findings is not None:
+        findings = list(map(tidy_name, [findings] if isinstance(findings, str) else findings))
+    cohorts = [read_cohort(open_source(one, number), findings, seed, require) for number, one in enumerate(sources, 1)]
+    everywhere = ", ".join(cohort.source.name for cohort in cohorts)
+    problems = [found for cohort in cohorts for found in cohort.problems]
+
+    labels = _merge_findings(cohorts, findings, everywhere, problems)
+    ids = _qualify_ids(cohorts)
+    columns = _merge_columns(cohorts, labels)
+    table = pa.table({name: values for name, (values, _) in columns.items()})
+    embedded = columns.get(bytes_column("volume"), [None])[0]
+    problems += find_leaks(ids, embedded, everywhere)
+    features = Features({name: feature for name, (_, feature) in columns.items()})
+    return Studies(table, features, list(labels), problems)
+
+
+def _merge_findings(
+    cohorts: list[Cohort], asked: Sequence[str] | None, source: str, problems: list[Problem]
+) -> dict[str, np.ndarray]:
+    """Each finding over all rows, under its first spelling; unknown in the manifests that lack it."""
+    keyed = [{column_key(name): values for name, values in cohort.findings.items()} for cohort in cohorts]
+    names: dict[str, str] = {}
+    for name in [name for cohort in cohorts for name in cohort.findings] if asked is None else asked:
+        names.setdefault(column_key(name), name)
+
+    merged = {}
+    for key, name in names.items():
+        if not any(key in found for found in keyed):
+            close = difflib.get_close_matches(name, [column for one in cohorts for column in one.source.frame], n=1)
+            remedy = f"Did you mean {close[0]!r}?" if close else "Add the column, or leave the finding out."
+            problems.append(problem("error", "unknown-finding", source, f"no finding column is named {name!r}", remedy))
+            continue
+        parts = []
+        for cohort, found in zip(cohorts, keyed, strict=True):
+            parts.append(found[key] if key in found else np.full(len(cohort.frame), UNKNOWN))
+            for other in [column for column in cohort.frame if column_key(column) == key]:
+                kept = f"{other} (not a finding)"
+                cohort.frame = cohort.frame.rename(columns={other: kept})
+                cause = f"{other!r} is a finding in another manifest but not in this one"
+                remedy = f"It counts as unknown here, and rides along as {kept!r}."
+                problems.append(problem("warning", "mixed-column", cohort.source.name, cause, remedy))
+        merged[name] = np.concatenate(parts).astype(np.int64)
+    return merged
+
+
+def _qualify_ids(cohorts: list[Cohort]) -> pd.DataFrame:
+    """Prefix each manifest's ids with its name, if there are several; and gather what `find_leaks` compares."""
+    declared = [cohort.source.sidecar.get("cohort", "") for cohort in cohorts]
+    parts = []
+    for cohort, name, prefix in zip(cohorts, declared, _prefixes(cohorts, declared), strict=True):
+        frame = cohort.frame
+        written = frame["patient"].where(cohort.named, "")
+        if len(cohorts) > 1:
+            own = f"{prefix}/"
+            shared = f"{name}/" if name else own
+            frame["patient"] = (shared + frame["patient"]).where(cohort.named, own + frame["patient"])
+            frame["study"] = (shared + frame["study"]).where(cohort.stated, own + frame["study"])
+        part = frame[["volume", "patient", "study", "split"]]
+        parts.append(part.assign(series=frame.get("series", ""), id=written, origin=cohort.source.name, cohort=name))
+    return pd.concat(parts, ignore_index=True)
+
+
+def _prefixes(cohorts: list[Cohort], taken: list[str]) -> list[str]:
+    paths = [Path(cohort.source.name) for cohort in cohorts]
+    for names in ([path.stem for path in paths], [cohort.source.folder.name for cohort in cohorts]):
+        if len(set(names) - set(taken)) == len(names):
+            return names
+    return [f"{path.stem} ({number})" for number, path in enumerate(paths, 1)]
+
+
+def _merge_columns(cohorts: list[Cohort], labels: dict[str, np.ndarray]) -> dict[str, tuple[pa.ChunkedArray, Any]]:
+    finding_keys = set(map(column_key, labels))
+    names = dict.fromkeys([*_FIRST, *(name for cohort in cohorts for name in (*cohort.frame, *cohort.source.typed))])
+    columns = {name: _merge_column(cohorts, name) for name in names if column_key(name) not in finding_keys}
+    for name, values in labels.items():
+        columns[name] = pa.chunked_array([values]), ClassLabel(names=FINDING_CLASSES)
+    return columns
+
+
+def _merge_column(cohorts: list[Cohort], name: str) -> tuple[pa.ChunkedArray, Any]:
+    """A column keeps its dataset's type if all sources that have it agree on that; otherwise it is text."""
+    typed = [cohort.source.typed.get(name) for cohort in cohorts if name in cohort.frame or name in cohort.source.typed]
+    first = typed[0]
+    if (
+        first
+        and first[1] != ClassLabel(names=FINDING_CLASSES)  # it would pass for a finding
+        and all(other and other[1] == first[1] for other in typed)
+    ):
+        kind, feature = first[0].type, first[1]
+        parts = [one.source.typed.get(name, [pa.nulls(len(one.frame), kind)])[0] for one in cohorts]
+    else:
+        kind, feature = pa.large_string(), Value("large_string")
+        parts = [
+            pa.array(one.frame[name], kind) if name in one.frame else pa.repeat(pa.scalar("", kind), len(one.frame))
+            for one in cohorts
+        ]
+    return pa.chunked_array([chunk for part in parts for chunk in getattr(part, "chunks", [part])], kind), feature
