@@ -119,12 +119,21 @@ def _affine(frames: list[Frame], heights: np.ndarray, file: ScanFile) -> np.ndar
     return LPS_TO_RAS @ affine
 
 
+def _even_count(heights: np.ndarray) -> int:
+    """A grid about as fine as the smallest gap (a quarter of the usual one at most) that lands nearest the slices."""
+    gaps, span = np.diff(heights), np.ptp(heights)
+    step = max(gaps[gaps < gaps.min() + 2 * _ROUNDING_MM].mean(), _lower_median(gaps) / 4)
+    fewest = max(1, round(span / step))
+
+    def miss(steps: int) -> float:
+        places = (heights - heights[0]) * steps / span
+        return max(np.abs(places - places.round()).max() * span / steps, _ROUNDING_MM)
+
+    return 1 + min(range(fewest, fewest + fewest // 4 + 1), key=miss)
+
+
 def _on_even_grid(stream: SliceStream, heights: np.ndarray) -> SliceStream:
-    """Blend the slices onto a grid as fine as their smallest gap, within a quarter of the usual one."""
-    gaps = np.diff(heights)
-    usual = _lower_median(gaps)
-    step = gaps[gaps < gaps.min() + 2 * _ROUNDING_MM].mean()
-    count = round(np.ptp(heights) / max(step, usual / 4)) + 1
+    gaps, count = np.diff(heights), _even_count(heights)
     shape = check_shape((*stream.shape[:2], count), stream.file.path)
     places = np.interp(np.linspace(heights[0], heights[-1], count), heights, np.arange(len(heights)))
     affine = stream.affine.copy()

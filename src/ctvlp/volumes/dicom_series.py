@@ -197,7 +197,7 @@ def _acquisitions(series: Series) -> list[Series]:
         return [series]
     groups = defaultdict(list)
     for frame in series.frames:
-        groups[frame.acquisition, frame.labels.kernel, frame.labels.description].append(frame)
+        groups[frame.acquisition, frame.labels].append(frame)
     parts = [Series(frames) for frames in groups.values()]
     return parts if sum(np.ptp(part.heights) for part in parts) > 1.25 * np.ptp(series.heights) else [series]
 

@@ -29,11 +29,13 @@ _MM_IN = {"m": 1000.0, "cm": 10.0, "um": 0.001, "microns": 0.001}
 
 @dataclass(frozen=True)
 class _Storage:
-    """Where a header says that its voxels are. `encoding` is "raw", "gzip", "zlib", or "other" for SimpleITK's."""
+    """Where a header says that its voxels are. A `plain` layout is one run of binary values, perhaps compressed."""
 
     files: list[Path]
     offset: int
-    encoding: str
+    compression: str | None
+    plain: bool
+    text: bool
     big_endian: bool
     oriented: bool
     spaced: bool
@@ -54,18 +56,21 @@ def open_itk(file: ScanFile) -> SliceStream:
         shape = _shape(reader.GetSize(), reader.GetNumberOfComponents(), path)
         dtype = sitk.GetArrayViewFromImage(sitk.Image([1, 1], reader.GetPixelID(), 1)).dtype
         held = sum(data.stat().st_size for data in storage.files) - storage.offset
-        least_bytes = 1 if storage.encoding == "other" else dtype.itemsize
-        require_room(shape, least_bytes, held, path, deflated=storage.encoding != "raw")
+        require_room(shape, 1 if storage.text else dtype.itemsize, held, path, deflated=bool(storage.compression))
+    if storage.compression and not storage.plain:
+        raise VolumeError(
+            "is compressed in a way that is not supported", "Save it as one file, with gzip.", source=path
+        )
 
     def read() -> Iterator[np.ndarray]:
         with reading_as(kind, path):
-            if storage.encoding == "other":
+            if not storage.plain:
                 yield from sitk.GetArrayFromImage(reader.Execute()).reshape(shape[::-1])
                 return
             with storage.files[0].open("rb") as data:
                 data.seek(storage.offset)
                 stored = dtype.newbyteorder(">" if storage.big_endian else "<")
-                yield from packed_slices(_unpacked(data, storage.encoding), shape[::-1], stored)
+                yield from packed_slices(_unpacked(data, storage.compression), shape[::-1], stored)
 
     affine = _affine(reader)
     affine[:3] *= storage.mm_per_unit
@@ -139,14 +144,15 @@ def _numbered(folder: Path, named: str) -> list[Path]:
 
 
 def _nrrd_storage(fields: dict[str, str], files: list[Path], offset: int) -> _Storage:
-    encoding = {"raw": "raw", "gzip": "gzip", "gz": "gzip"}.get(fields.get("encoding", "").lower(), "other")
-    if len(files) != 1 or fields.get("byteskip", "0") != "0" or fields.get("lineskip", "0") != "0":
-        encoding = "other"
+    encoding = fields.get("encoding", "").lower()
+    whole = len(files) == 1 and fields.get("byteskip", "0") == fields.get("lineskip", "0") == "0"
     unit = fields.get("spaceunits", "").replace('"', " ").split()[:1]
     return _Storage(
         files,
         offset,
-        encoding,
+        compression={"gzip": "gzip", "gz": "gzip", "bzip2": "bzip2", "bz2": "bzip2"}.get(encoding),
+        plain=whole and encoding in ("raw", "gzip", "gz"),
+        text=encoding in ("ascii", "text", "txt"),
         big_endian=fields.get("endian", "").lower() == "big",
         oriented="spacedirections" in fields,
         spaced="spacedirections" in fields or "spacings" in fields,
@@ -158,13 +164,13 @@ def _meta_storage(fields: dict[str, str], files: list[Path], offset: int) -> _St
     def is_true(name: str, default: str = "false") -> bool:
         return fields.get(name, default)[:1].lower() in ("t", "1")
 
-    encoding = "zlib" if is_true("compresseddata") else "raw"
-    if len(files) != 1 or fields.get("headersize", "0") != "0" or not is_true("binarydata", "true"):
-        encoding = "other"
+    binary = is_true("binarydata", "true")
     return _Storage(
         files,
         offset,
-        encoding,
+        compression="zlib" if is_true("compresseddata") else None,
+        plain=binary and len(files) == 1 and fields.get("headersize", "0") == "0",
+        text=not binary,
         big_endian=is_true("binarydatabyteordermsb") or is_true("elementbyteordermsb"),
         oriented=True,  # the format's default is LPS
         spaced="elementspacing" in fields or "elementsize" in fields,
@@ -191,7 +197,7 @@ class _Inflater(io.RawIOBase):
         return 0
 
 
-def _unpacked(data: IO[bytes], encoding: str) -> Any:
-    if encoding == "raw":
+def _unpacked(data: IO[bytes], compression: str | None) -> Any:
+    if compression is None:
         return data
-    return gzip.GzipFile(fileobj=data) if encoding == "gzip" else io.BufferedReader(_Inflater(data))
+    return gzip.GzipFile(fileobj=data) if compression == "gzip" else io.BufferedReader(_Inflater(data))
