@@ -6,6 +6,7 @@ import warnings
 import typer
 
 from ctvlp_cli.console import note
+from ctvlp_cli.import_ import import_
 from ctvlp_cli.label import label
 
 app = typer.Typer(
@@ -21,6 +22,7 @@ def _commands() -> None:
     pass
 
 
+app.command("import")(import_)
 app.command("label")(label)
 
 

@@ -1,0 +1,67 @@
+"""BIMCV-R: chest CT with reports translated from Spanish."""
+
+import numpy as np
+import pandas as pd
+
+from ctvlp.data.importers.job import NIFTI, Job, base_names, read_columns
+from ctvlp.data.importers.nifti_headers import header_spacing
+
+_TRAINING_SHARE = 0.8
+_WIDEST_GAP_MM = 20
+
+
+def read(job: Job, *, validation: float = 0.05, keep_mismatched: bool = False) -> pd.DataFrame:
+    """`keep_mismatched` keeps rows whose file is named for another patient or session than their report."""
+    path = job.require(r"curated_ct_report_path_En\.csv", "meta/curated_ct_report_path_En.csv")
+    table = read_columns(path, "path", "Report_en", "PatientID", "ReportID", optional=["Labels"])
+    listed = pd.DataFrame(
+        {
+            "name": base_names(table["path"]),
+            "report": table["Report_en"],
+            "patient": table["PatientID"],
+            "study": table["ReportID"],
+            # Over the whole table, so that a row's split does not depend on what is downloaded.
+            "split": np.where(np.arange(len(table)) < int(len(table) * _TRAINING_SHARE), "train", "test"),
+        }
+    )
+    if "Labels" in table:
+        listed["labels"] = table["Labels"]
+    scans = job.scans(rf".+{NIFTI}", "CT1/ct/*.nii.gz")
+    in_ct_folder = scans["volume"].str.contains(r"/ct/[^/]+$")
+    scans = scans.loc[in_ct_folder.sort_values(ascending=False, kind="stable").index]
+
+    mismatched = _mismatched(listed) & (not keep_mismatched)
+    tested = listed["patient"][(listed["split"] == "test") & ~mismatched]
+    listed["leaks"] = (listed["split"] == "train") & listed["patient"].isin(set(tested.tolist()))
+    rows = job.join(listed.assign(mismatched=mismatched), scans)
+    rows = job.drop(rows, rows["mismatched"], "its file is named for another patient or session (--keep-mismatched)")
+    rows = job.drop(rows, rows["leaks"], "its patient is also in the test split")
+    failed = rows["report"].str.contains("something wrong with the data", case=False) | (rows["report"] == "")
+    rows = job.drop(rows, failed, "its report is empty or reads 'Something wrong with the data'")
+    rows = _with_true_spacing(job, rows.drop(columns=["mismatched", "leaks"]))
+    rows["study"] = (rows["patient"] + "/" + rows["study"]).where(rows["study"] != "", "")
+    job.notes.append("The table's first 80% of rows are for training, and the rest are the test split.")
+    job.sidecar.update(cohort="BIMCV-R", findings=[])
+    return job.hold_out(rows, validation)
+
+
+def _mismatched(rows: pd.DataFrame) -> pd.Series:
+    named = rows["name"].str.extract(r"^(sub-[^_]+)_(ses-[^_]+)")
+    patient = rows["patient"].str.startswith("sub-") & (named[0] != rows["patient"])
+    session = rows["study"].str.startswith("ses-") & (named[1] != rows["study"])
+    return named[0].notna() & (patient | session)
+
+
+def _with_true_spacing(job: Job, rows: pd.DataFrame) -> pd.DataFrame:
+    """Some headers give a slice spacing 100 times too large."""
+    found = [header_spacing(path) for path in job.counting(rows["volume"].tolist())]
+    rows = job.drop(rows.assign(spacing=list(map(_mended, found))), [not steps for steps in found], "unreadable")
+    if mended := int((rows["spacing"] != "").sum()):
+        job.notes.append(f"{mended} header(s) give a spacing 100 times too large; the manifest declares the true one.")
+    return rows
+
+
+def _mended(spacing: tuple[float, ...] | None) -> str:
+    if not spacing or max(spacing) <= _WIDEST_GAP_MM:
+        return ""
+    return " ".join(f"{step / 100 if step > _WIDEST_GAP_MM else step:.6g}" for step in spacing)

@@ -1,0 +1,189 @@
+"""CT-RATE, in either edition: `train_fixed` is in HU, and `train` needs its metadata to be read."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ctvlp.data.delimited import read_utf8
+from ctvlp.data.importers.job import NIFTI, Job, base_names, is_in, read_columns
+from ctvlp.data.importers.nifti_headers import header_spacing
+from ctvlp.errors import InputWarning, ManifestError
+from ctvlp.reports import CT_RATE_FINDINGS
+
+SECTIONS = {
+    "clinical": "ClinicalInformation_EN",
+    "technique": "Technique_EN",
+    "findings": "Findings_EN",
+    "impressions": "Impressions_EN",
+}
+_PARTS = {"train": "train", "valid": "valid(?:ation)?"}
+_METADATA = ("XYSpacing", "ZSpacing", "RescaleSlope", "RescaleIntercept")
+
+
+def read(
+    job: Job, *, sections: Sequence[str] = ("findings",), edition: str | None = None, validation: float = 0.05
+) -> pd.DataFrame:
+    """`edition` says what the volumes outside a *_fixed folder are, for a copy that was moved or mended in place."""
+    columns = _section_columns(sections)
+    if edition not in (None, "fixed", "original"):
+        raise ManifestError(f"there is no edition {edition!r}", "Choose fixed or original.")
+    scans = _scans(job, edition)
+    parts = [part for part in _PARTS if scans["name"].str.startswith(part).any()]
+    if not parts:
+        return scans
+    rows = job.join(pd.concat([_reports(job, part, columns) for part in parts]), scans)
+    rows = job.drop(rows, is_in(rows["name"], _not_chests(job, parts)), "not a chest scan")
+    rows = _with_geometry(job, rows)
+    rows = _with_labels(job, rows, parts)
+
+    rows["study"] = rows["name"].str.replace(r"_\d+$", "", regex=True)
+    rows["patient"] = rows["study"].str.replace(r"_[^_]+$", "", regex=True)
+    rows["split"] = np.where(rows["name"].str.startswith("train"), "train", "test")
+    reconstruction = rows["name"].str.replace(r"^.*_", "", regex=True).astype(int)
+    rows = rows.iloc[np.lexsort([reconstruction, pd.factorize(rows["study"])[0]])]
+    if blank := int((rows["report"] == "").sum()):
+        job.notes.append(f"{blank} volume(s) have an empty report.")
+    job.notes.append(f"Reports are {' + '.join(columns)}. The dataset's valid part is the test split.")
+    job.sidecar.update(cohort="CT-RATE", report_sections=columns)
+    return job.hold_out(rows.drop(columns="fixed"), validation)
+
+
+def _section_columns(sections: Sequence[str]) -> list[str]:
+    columns = []
+    for name in re.split(r"[\s,+]+", sections if isinstance(sections, str) else ",".join(sections)):
+        matches = [column for column in SECTIONS.values() if len(name) > 3 and column.lower().startswith(name.lower())]
+        if not matches:
+            raise ManifestError(f"CT-RATE's reports have no section {name!r}", f"Choose from {', '.join(SECTIONS)}.")
+        columns += matches
+    return list(dict.fromkeys(columns))
+
+
+def _scans(job: Job, edition: str | None) -> pd.DataFrame:
+    """One file for each name, the fixed one if there are two, with its organ mask."""
+    files = job.scans(rf"(?-i:train|valid)_\d+_[a-z]+_\d+{NIFTI}", "train_fixed/train_1/train_1_a/train_1_a_1.nii.gz")
+    inside = files["volume"].str.slice(len(job.root.as_posix()))
+    is_mask = inside.str.contains(r"/(?:ts_[^/]*|[^/]*segmentation[^/]*)/")
+    masks = files[inside.str.contains("/ts_total/", regex=False)].drop_duplicates("name")
+    fixed = inside.str.contains(r"/(?:train|valid)_fixed/")
+    known = fixed | inside.str.contains(r"/(?:train|valid)/") | (edition is not None)
+    scans = files.assign(fixed=fixed | (edition == "fixed"), preferred=fixed)[~is_mask]
+    scans = job.drop(scans, ~known[~is_mask], "outside the train and valid folders, so of no known --edition")
+    scans = scans.sort_values("preferred", ascending=False, kind="stable").drop(columns="preferred")
+    scans = job.drop(scans, scans["name"].duplicated() & ~scans["fixed"], "the fixed edition's copy is used instead")
+    scans = scans.merge(masks.rename(columns={"volume": "organ_mask"}), on="name", how="left")
+
+    # The masks carry the scanner's origin, which the original files lack: they would not line up.
+    if unplaced := int((scans["organ_mask"].notna() & ~scans["fixed"]).sum()):
+        job.notes.append(f"{unplaced} organ mask(s) are not used: they fit the fixed edition's volumes only.")
+    scans["organ_mask"] = scans["organ_mask"].where(scans["fixed"]).fillna("")
+    if (scans["organ_mask"] != "").any():
+        job.sidecar["organ_labels"] = "v2"
+    return scans
+
+
+def _table(path: str, *required: str, optional: Sequence[str] = ()) -> pd.DataFrame:
+    table = read_columns(path, "VolumeName", *required, optional=optional)
+    return table.assign(name=base_names(table["VolumeName"]))
+
+
+def _reports(job: Job, part: str, columns: list[str]) -> pd.DataFrame:
+    expected = f"radiology_text_reports/{'train' if part == 'train' else 'validation'}_reports.csv"
+    table = _table(job.require(rf"{_PARTS[part]}_reports\.csv", expected), *columns)
+    first, *others = (table[name].mask(table[name].str.fullmatch(r"(?i)not given\.?"), "") for name in columns)
+    for text in others:
+        first = (first + "\n" + text).str.strip()
+    return pd.DataFrame({"name": table["name"], "report": first})
+
+
+def _not_chests(job: Job, parts: list[str]) -> list[str]:
+    lines = []
+    for part in parts:
+        if path := job.find(rf"no_chest_{_PARTS[part]}\.txt"):
+            lines += read_utf8(Path(path)).decode("utf-8-sig").split()
+        else:
+            message = f"{job.root}: metadata/no_chest_{part}.txt is missing, so scans that are not chests stay in."
+            warnings.warn(message, InputWarning, stacklevel=2)
+    return base_names(pd.Series(lines, dtype=str)).tolist()
+
+
+def _with_labels(job: Job, rows: pd.DataFrame, parts: list[str]) -> pd.DataFrame:
+    tables = []
+    for part in parts:
+        if path := job.find(rf"{_PARTS[part]}_predicted_labels\.csv"):
+            tables.append(_table(path, optional=CT_RATE_FINDINGS))
+        else:
+            job.notes.append(f"multi_abnormality_labels/{part}_predicted_labels.csv is missing: no labels for {part}.")
+    findings = [name for name in CT_RATE_FINDINGS if any(name in table for table in tables)]
+    job.sidecar["findings"] = findings
+    if not findings:
+        return rows
+    return rows.merge(pd.concat(tables)[["name", *findings]].drop_duplicates("name"), on="name", how="left")
+
+
+def _with_geometry(job: Job, rows: pd.DataFrame) -> pd.DataFrame:
+    """Declare the rescaling and geometry of the original edition's volumes, and of those alone."""
+    original = rows.loc[~rows["fixed"], ["name"]]
+    if original.empty:
+        return rows
+    tables = []
+    for part, pattern in _PARTS.items():
+        if original["name"].str.startswith(part).any():
+            expected = f"metadata/{'train' if part == 'train' else 'validation'}_metadata.csv, which {part}/ needs"
+            path = job.require(rf"{pattern}_metadata\.csv", expected)
+            tables.append(_table(path, *_METADATA, "ImageOrientationPatient"))
+    metadata = original.merge(pd.concat(tables).drop_duplicates("name"), on="name")
+    xy, z, slope, intercept = (metadata[name].tolist() for name in _METADATA)
+    declared = pd.DataFrame(
+        {
+            "name": metadata["name"].tolist(),
+            "slope": [_text(_numbers(value), 1) for value in slope],
+            "intercept": [_text(_numbers(value), 1) for value in intercept],
+            "spacing": [_spacing(*pair) for pair in zip(xy, z, strict=True)],
+            "orientation": list(map(cache(_orientation), metadata["ImageOrientationPatient"].tolist())),
+        },
+        dtype=str,
+    )
+    rows = rows.merge(declared, on="name", how="left")
+    rows = job.drop(rows, ~rows["fixed"] & rows["slope"].isna(), "not in the metadata, which its header needs")
+    for name in ("spacing", "slope", "intercept", "orientation"):
+        rows = job.drop(rows, rows[name] == "", f"its metadata gives no {name}")
+    _warn_if_mended(rows[~rows["fixed"]])
+    return rows
+
+
+def _warn_if_mended(original: pd.DataFrame) -> None:
+    """An original file's header is wrong. One that agrees with the metadata would be rescaled a second time."""
+    for row in original.iloc[:: max(1, len(original) // 8)].itertuples():
+        stated, found = _numbers(row.spacing), header_spacing(row.volume)
+        if found and np.allclose(found, stated, rtol=1e-3) and not np.allclose(found, 1):
+            message = f"{row.volume} has a true header, so it may be in HU already. If so, pass --edition fixed."
+            warnings.warn(message, InputWarning, stacklevel=2)
+            return
+
+
+def _numbers(text: str) -> list[float]:
+    return [float(number) for number in re.findall(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", text)]
+
+
+def _text(numbers: list[float], count: int) -> str:
+    return " ".join(f"{number:.10g}" for number in numbers) if len(numbers) == count else ""
+
+
+def _spacing(xy: str, z: str) -> str:
+    in_plane, between = _numbers(xy), _numbers(z)
+    return _text(in_plane + between, 3) if len(between) == 1 and min(in_plane + between) > 0 else ""
+
+
+def _orientation(cosines: str) -> str:
+    """Letters for DICOM's row and column directions and for their normal, along which the slices run."""
+    if len(numbers := _numbers(cosines)) != 6:
+        return ""
+    axes = np.array([numbers[:3], numbers[3:], np.cross(numbers[:3], numbers[3:])])
+    nearest = np.abs(axes).argmax(axis=1)
+    letters = [("LPS" if axis[index] > 0 else "RAI")[index] for axis, index in zip(axes, nearest, strict=True)]
+    return "".join(letters) if len(set(nearest)) == 3 else ""

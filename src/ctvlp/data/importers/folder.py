@@ -1,0 +1,132 @@
+"""A folder of scans in any format, paired with a table or with text files of reports."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+import pandas as pd
+
+from ctvlp.data.importers import dicom_export
+from ctvlp.data.importers.folder_reports import SCAN_SUFFIX, normal, pair, read_report_table, read_texts
+from ctvlp.data.importers.job import Job
+from ctvlp.errors import ManifestError
+from ctvlp.files import StrPath
+from ctvlp.volumes.arrays import PICTURE_SUFFIXES
+
+_SCAN = re.compile(rf".+{SCAN_SUFFIX}", re.IGNORECASE)
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
+_COLUMNS = ("volume", "series", "patient", "study")
+
+
+def read(
+    job: Job,
+    *,
+    reports: StrPath | None = None,
+    match: str | None = None,
+    id_column: str | None = None,
+    report_column: Sequence[str] = (),
+    patient_column: str | None = None,
+    body_part: Sequence[str] = (),
+    all_series: bool = False,
+) -> pd.DataFrame:
+    """`reports` is a table or a folder of .txt files. `match` is "name" or "accession"; by default, what pairs more."""
+    if match not in (None, "name", "accession"):
+        raise ManifestError(f"scans cannot be matched by {match!r}", "Choose name or accession.")
+    report_column, body_part = ([value] if isinstance(value, str) else value for value in (report_column, body_part))
+    source = Path(reports).expanduser() if reports else _own_reports(job)
+    if (id_column or report_column or patient_column) and (source is None or source.is_dir()):
+        raise ManifestError("columns are named, but no table is", "Pass the table as --reports.")
+    scans = _scans(job, body_part, all_series)
+    if source is None:
+        job.notes.append("There are no reports; pass --reports to pair the scans with some.")
+    if source is None or scans.empty:
+        return scans
+    if source.is_dir():
+        table = read_texts(source)
+    else:
+        by_accession = match != "name" and "accession" in scans and (scans["accession"] != "").any()
+        table = read_report_table(source, id_column, report_column, patient_column, by_accession)
+        if "report" not in table:
+            job.notes.append(f"{source.name} has no column of reports; pass --report-column if one is.")
+    found, way = _pairs(job, scans, table, match, loose=source.is_dir())
+    job.notes.append(f"Scans are paired with {source} by {'file name' if way == 'name' else 'accession number'}.")
+    job.sidecar["matched_by"] = way
+    return _joined(job, scans, table, found, own_patients=patient_column is None)
+
+
+def _own_reports(job: Job) -> Path | None:
+    """The root's one table, or else its text files. A manifest from an earlier import has a sidecar, and is not it."""
+    tables = [job.root / name for name in job.folders()[0][1] if name.lower().endswith(_TABLE_SUFFIXES)]
+    tables = [path for path in tables if not path.with_suffix(".json").exists()]
+    if len(tables) > 1:
+        names = ", ".join(path.name for path in tables[:5])
+        raise ManifestError(f"holds several tables ({names})", "Pass one as --reports.", source=job.root)
+    return tables[0] if tables else job.root if job.files(r"(?!readme|licen[cs]e).*\.txt") else None
+
+
+def _scans(job: Job, body_parts: Sequence[str], all_series: bool) -> pd.DataFrame:
+    files, others, stacks = [], [], []
+    for folder, names in job.folders():
+        files += [f"{folder}/{name}" for name in names if _SCAN.fullmatch(name)]
+        if sum(name.lower().endswith(PICTURE_SUFFIXES) for name in names) > 1:
+            stacks.append(folder)
+        skipped = (*PICTURE_SUFFIXES, *_TABLE_SUFFIXES, ".txt", ".json")
+        if rest := [name for name in names if not _SCAN.fullmatch(name) and not name.lower().endswith(skipped)]:
+            others.append((folder, rest))
+    series, holding = dicom_export.find_series(job, others)
+    if series:  # pictures in an archive's export are thumbnails and viewers' icons
+        job.leave_out("pictures beside DICOM", [folder for folder in stacks if folder not in holding])
+    else:
+        files += stacks
+    if not files and not series:
+        remedy = "Give a folder with DICOM, NIfTI, NRRD, MetaImage or NumPy files in it, at any depth."
+        raise ManifestError("holds no scans", remedy, source=job.root)
+    if body_parts:
+        job.leave_out("not DICOM, so its body part is not stated", files)
+    rows = dicom_export.choose(job, series, body_parts, all_series)
+    rows += [{"volume": path} for path in ([] if body_parts else files)]
+    scans = pd.DataFrame(rows, columns=list(dict.fromkeys([*_COLUMNS, *(rows[0] if rows else ())])), dtype=str)
+    return scans.fillna("").assign(name=scans["volume"].str.slice(len(job.root.as_posix()) + 1))
+
+
+def _pairs(
+    job: Job, scans: pd.DataFrame, table: pd.DataFrame, match: str | None, loose: bool
+) -> tuple[list[int | str], str]:
+    ids = list(map(normal, table["name"].tolist()))
+    studies = scans["study"].where(scans["study"] != "", scans["volume"])
+    ways = {}
+    if match != "name" and "accession" in scans:
+        numbers = [[normal(number)] for number in scans["accession"].tolist()]
+        owners = scans["patient"].where(scans["patient"] != "", studies)
+        ways["accession"] = pair(numbers, owners.tolist(), ids, loose=loose)
+    if match != "accession":
+        names = [_names(name or job.root.name) for name in scans["name"].tolist()]
+        ways["name"] = pair(names, studies.tolist(), ids, loose=loose)
+    if not ways:
+        raise ManifestError("holds no DICOM, so no accession numbers", "Match by name.", source=job.root)
+    way = max(ways, key=lambda way: sum(isinstance(found, int) for found in ways[way]))
+    return ways[way], way
+
+
+def _names(relative: str) -> list[str]:
+    """A scan goes by its own path, and failing that by a folder's above it."""
+    path = PurePosixPath(normal(relative))
+    return [str(name) for name in (path, *path.parents) if name.name]
+
+
+def _joined(
+    job: Job, scans: pd.DataFrame, table: pd.DataFrame, found: list[int | str], own_patients: bool
+) -> pd.DataFrame:
+    for name, reason in zip(scans["name"].tolist(), found, strict=True):
+        if isinstance(reason, str):
+            job.leave_out(reason, [name or "."])
+    used = [index for index in found if isinstance(index, int)]
+    job.leave_out("a report with no scan", table["name"].drop(index=used).tolist())
+    rows = scans[[isinstance(index, int) for index in found]].reset_index(drop=True)
+    extra = table.iloc[used].drop(columns="name").reset_index(drop=True)
+    for column in extra.columns.intersection(rows.columns):
+        ours, theirs = rows[column], extra.pop(column)
+        first, second = (theirs, ours) if column == "patient" and not own_patients else (ours, theirs)
+        rows[column] = first.where(first != "", second)
+    rows = pd.concat([rows, extra], axis=1)
+    return job.drop(rows, rows["report"] == "", "its report is empty") if "report" in rows else rows

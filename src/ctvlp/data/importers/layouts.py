@@ -1,0 +1,86 @@
+"""The table of layouts, and the steps that all imports share."""
+
+import inspect as signatures
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ctvlp.data.columns import KNOWN_COLUMNS, SPLITS
+from ctvlp.data.importers import bimcv_r, cc_ccii, ct_rate, decathlon, folder, inspect, rad_chestct
+from ctvlp.data.importers.job import Imported, Job
+from ctvlp.data.manifest import write_manifest
+from ctvlp.data.tables import require_table_suffix
+from ctvlp.errors import ManifestError
+from ctvlp.files import Progress, StrPath, require_free
+from ctvlp.volumes import ScanFile
+
+LAYOUTS: dict[str, Callable[..., pd.DataFrame]] = {
+    "ct-rate": ct_rate.read,
+    "rad-chestct": rad_chestct.read,
+    "bimcv-r": bimcv_r.read,
+    "inspect": inspect.read,
+    "cc-ccii": cc_ccii.read,
+    "decathlon": decathlon.read,
+    "folder": folder.read,
+}
+_DECLARATIONS = ("spacing", "orientation", "intensity")
+
+
+def import_dataset(
+    layout: str,
+    root: StrPath,
+    out: StrPath | None = None,
+    *,
+    one_per_study: bool = False,
+    split: str | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Imported:
+    """List a dataset's scans as a manifest, and write it to `out` if that is given.
+
+    Args:
+        one_per_study: Keep only the first reconstruction of each scan.
+        split: Put every row in this split, as for an external test set.
+        options: The layout's own, and `spacing`, `orientation` and `intensity`, which are declared for every row.
+    """
+    options = {name: value for name, value in options.items() if value is not None}
+    declared = {name: options.pop(name) for name in _DECLARATIONS if name in options}
+    layout, root = layout.lower().replace("_", "-"), Path(root).expanduser().resolve()
+    _check_request(layout, root, split, options)
+    ScanFile(root, **declared)  # refuses what it cannot parse
+    if out is not None:
+        require_table_suffix(out)
+        require_free(out, overwrite=overwrite)
+
+    job = Job(root, progress)
+    rows = LAYOUTS[layout](job, **options)
+    if one_per_study and "study" in rows:
+        rows = job.drop(rows, rows["study"].duplicated() & (rows["study"] != ""), "a further reconstruction")
+    if rows.empty:
+        reasons = "; ".join(f"{reason} ({len(names)}, such as {names[0]})" for reason, names in job.left_out.items())
+        raise ManifestError("has no scan to import", f"Left out: {reasons}." if reasons else "", source=root)
+    rows = rows.assign(**declared, **({"split": split} if split else {})).drop(columns="name").fillna("")
+    known = [name for name in KNOWN_COLUMNS if name in rows and (name == "patient" or (rows[name] != "").any())]
+    known.sort(key=lambda name: name != "volume")
+    rows = rows[known + [name for name in rows if name not in KNOWN_COLUMNS]].reset_index(drop=True)
+    counts = {reason: len(names) for reason, names in job.left_out.items()}
+    sidecar = {**job.sidecar, "layout": layout, "left_out": counts}
+    if out is not None:
+        write_manifest(rows, out, sidecar=sidecar, overwrite=overwrite)
+    return Imported(rows, sidecar, job.left_out, job.notes)
+
+
+def _check_request(layout: str, root: Path, split: str | None, options: dict[str, Any]) -> None:
+    if layout not in LAYOUTS:
+        raise ManifestError(f"there is no layout {layout!r}", f"Choose one of {', '.join(LAYOUTS)}.")
+    if not root.is_dir():
+        raise ManifestError("is not a folder", "Give the folder that the dataset was downloaded to.", source=root)
+    if split not in (None, *SPLITS):
+        raise ManifestError(f"there is no split {split!r}", f"Choose one of {', '.join(SPLITS)}.")
+    accepted = list(signatures.signature(LAYOUTS[layout]).parameters)[1:]
+    if unknown := [name for name in options if name not in accepted]:
+        flags = [f"--{name.replace('_', '-')}" for name in (unknown[0], *accepted)]
+        raise ManifestError(f"{flags[0]} does not apply to {layout}", f"Its options: {', '.join(flags[1:]) or 'none'}.")

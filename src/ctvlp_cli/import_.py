@@ -1,0 +1,87 @@
+"""`ctvlp import`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ctvlp_cli.console import JsonFlag, OverwriteFlag, note, out, print_json, print_table, progress_bar
+
+_EXAMPLES = 3
+
+
+def _option(help: str, panel: str) -> Any:
+    return typer.Option(help=help, rich_help_panel=panel, show_default=False)
+
+
+def import_(
+    layout: Annotated[
+        str, typer.Argument(help="ct-rate, rad-chestct, bimcv-r, inspect, cc-ccii, decathlon or folder.")
+    ],
+    root: Annotated[Path, typer.Argument(help="The folder that holds the dataset, whole or in part.")],
+    manifest: Annotated[Path, typer.Option("--out", help="The manifest to write; a JSON sidecar goes beside it.")],
+    one_per_study: Annotated[bool, typer.Option("--one-per-study", help="Keep one reconstruction of a scan.")] = False,
+    split: Annotated[str | None, typer.Option(help="Put every row in this split: train, validation or test.")] = None,
+    validation: Annotated[float | None, typer.Option(help="The share of training patients to hold out.")] = None,
+    spacing: Annotated[str | None, _option('In mm, in stored axis order: "0.7 0.7 1.5".', "Every scan")] = None,
+    orientation: Annotated[str | None, _option('Where each stored axis runs to: "LPS".', "Every scan")] = None,
+    intensity: Annotated[str | None, _option('"hu", or the HU window: "-1000:400".', "Every scan")] = None,
+    sections: Annotated[
+        list[str] | None, _option("findings (the default), impressions, clinical, technique.", "ct-rate")
+    ] = None,
+    edition: Annotated[str | None, _option("fixed or original, for volumes outside *_fixed.", "ct-rate")] = None,
+    keep_mismatched: Annotated[bool | None, _option("Keep files named for another patient.", "bimcv-r")] = None,
+    fold: Annotated[int | None, _option("VoCo's fold: 0 (the default), 1 or 2.", "cc-ccii")] = None,
+    reports: Annotated[Path | None, _option("A table, or a folder of .txt files.", "folder")] = None,
+    match: Annotated[str | None, _option("name or accession; by default, what pairs more.", "folder")] = None,
+    id_column: Annotated[str | None, _option("The column of file names or accession numbers.", "folder")] = None,
+    report_column: Annotated[list[str] | None, _option("The column of text; repeat to join.", "folder")] = None,
+    patient_column: Annotated[str | None, _option("The column of patient ids, over PatientID.", "folder")] = None,
+    body_part: Annotated[list[str] | None, _option("Keep DICOM of this body part; may be repeated.", "folder")] = None,
+    all_series: Annotated[bool | None, _option("Keep every CT series of a study.", "folder")] = None,
+    overwrite: OverwriteFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a manifest for a public dataset or for your own folder of scans."""
+    from ctvlp.data.importers import import_dataset
+
+    with progress_bar("Importing") as progress:
+        imported = import_dataset(
+            layout,
+            root,
+            manifest,
+            one_per_study=one_per_study,
+            split=split,
+            overwrite=overwrite,
+            progress=progress,
+            validation=validation,
+            spacing=spacing,
+            orientation=orientation,
+            intensity=intensity,
+            sections=sections or None,
+            edition=edition,
+            keep_mismatched=keep_mismatched,
+            fold=fold,
+            reports=reports,
+            match=match,
+            id_column=id_column,
+            report_column=report_column or None,
+            patient_column=patient_column,
+            body_part=body_part or None,
+            all_series=all_series,
+        )
+        progress(len(imported.frame), len(imported.frame))
+    summary = imported.summary()
+    for line in imported.notes:
+        note(line)
+    for reason, names in imported.left_out.items():
+        examples = ", ".join(names[:_EXAMPLES]) + (", ... (--json lists all)" if len(names) > _EXAMPLES else "")
+        note(f"Left out {len(names):,}: {reason}: {examples}", style="yellow")
+    if as_json:
+        print_json({"manifest": manifest, **summary})
+        return
+    out.print(f"Wrote {summary['volumes']:,} volumes to {manifest}", soft_wrap=True)
+    if summary["splits"]:
+        print_table(["Split", "Volumes"], summary["splits"].items())
+    if summary["findings"]:
+        out.print(f"Findings: {', '.join(summary['findings'])}")

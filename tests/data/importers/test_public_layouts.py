@@ -1,0 +1,174 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from ctvlp.data import finding_names, load_studies, scan_of
+from ctvlp.data.importers import import_dataset
+from ctvlp.errors import ManifestError
+from ctvlp.volumes import CTVolumeProcessor, Volume, load_volume
+from tests.volumes.dicom_builders import body
+
+pytestmark = pytest.mark.filterwarnings("error::ctvlp.errors.InputWarning")
+
+PROCESSOR = CTVolumeProcessor(size={"depth": 6, "height": 12, "width": 10}, window=(-2000, 1000))
+GREY = ((body() + 1000) // 8).astype(np.uint8)
+
+
+def nifti(path, gap=2):
+    Volume(body().T, np.diag([-0.7, -0.7, gap, 1])).save(path)
+
+
+def table(path, sep=",", **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pd.DataFrame(columns).to_csv(path, index=False, sep=sep)
+
+
+def imported(layout, root, **options):
+    result = import_dataset(layout, root, root / "out" / "m.csv", overwrite=True, **options)
+    return result, load_studies(root / "out" / "m.csv")
+
+
+def test_rad_chestct(tmp_path):
+    for name in ("trn00001", "trn00002", "tst00003"):
+        np.savez_compressed(tmp_path / f"{name}.npz", ct=body()[::-1])
+    labels = {
+        "nodule*left_lung": [0.0, 0.0, 1.0],
+        "nodule*right_lung": [0.0, 1.0, 0.0],
+        "nodulegr1cm*lung": [0.0, 0.0, 0.0],
+        "scattered_nod*lung": [1.0, 1.0, 1.0],
+        "stent*heart": [1.0, 0.0, 0.0],
+        "calcification*aorta": [0.0, 1.0, 0.0],
+    }
+    for part, prefix in (("train", "trn"), ("test", "tst")):
+        ids = [f"{prefix}0000{number}" for number in (1, 2, 3)]
+        table(tmp_path / f"img{part}_Abnormality_and_Location_Labels.csv", NoteAcc_DEID=ids, **labels)
+    result, data = imported("rad-chestct", tmp_path)
+    assert finding_names(data) == ["Medical material", "Calcification", "Lung nodule"]
+    assert result.frame[finding_names(data)].to_numpy().tolist() == [["0", "0", "1"], ["1", "0", "0"], ["0", "1", "1"]]
+    assert result.frame["split"].tolist() == ["test", "train", "train"]
+    assert len(result.left_out["listed, but not downloaded"]) == 3
+    resampled = PROCESSOR.resample(scan_of(data["test"][0]))
+    np.testing.assert_array_equal(resampled.voxels, body())
+    assert resampled.source_spacing == pytest.approx((0.8, 0.8, 0.8))
+    assert list(imported("rad-chestct", tmp_path, split="test")[1]) == ["test"]
+
+
+def test_bimcv_r(tmp_path):
+    patients = [f"sub-S{number}" for number in (0, 1, 2, 3, 4, 5, 6, 8, 8, 9)]
+    names = [f"{patient}_ses-E{index}_ct.nii.gz" for index, patient in enumerate(patients)]
+    names[3] = "sub-S77_ses-E77_ct.nii.gz"
+    reports = ["Something wrong with the data" if index == 1 else f"Report {index}." for index in range(10)]
+    sessions = [f"ses-E{index}" for index in range(10)]
+    columns = {"path": names, "Report_en": reports, "PatientID": patients, "ReportID": sessions, "Labels": "['normal']"}
+    table(tmp_path / "meta/curated_ct_report_path_En.csv", **columns)
+    for index in (0, 1, 2, 3, 7, 9):
+        nifti(tmp_path / f"CT{index % 2}/ct" / names[index], gap=250 if index == 2 else 2)
+    result, data = imported("bimcv-r", tmp_path, validation=0)
+    assert list(data["train"]["report"]) == ["Report 0.", "Report 2."]
+    assert list(data["test"]["report"]) == ["Report 9."]
+    assert [load_volume(scan_of(row)).spacing[2] for row in data["train"]] == pytest.approx([2, 2.5])
+    assert result.left_out["its patient is also in the test split"] == ["sub-S8_ses-E7_ct"]
+    assert sum(map(len, result.left_out.values())) == 7
+    assert "Report 3." in import_dataset("bimcv-r", tmp_path, keep_mismatched=True).frame["report"].tolist()
+
+
+def test_inspect(tmp_path):
+    def write(kind, **columns):
+        table(tmp_path / f"full/{kind}.tsv", "\t", **{name: values[::-1] for name, values in columns.items()})
+
+    ids = [1, 2, 3, 4, 5]
+    write("study_mapping_20250611", impression_id=ids, image_id=[f"PE{n}" for n in ids], person_id=[10, 20, 30, 40, 30])
+    write("splits_20250611", impression_id=[*ids, 1], split=["train", "valid", "test", "train", "train", "train"])
+    write("impressions_20230101", impression_id=ids, impressions=["Old."] * 5)
+    write("impressions_20250611", impression_id=ids[::-1], impressions=[f"Impression {n}." for n in ids[::-1]])
+    write("labels_20250611", impression_id=ids, pe_positive=[1, 0, 1, 0, 0], Atelectasis=["TRUE"] * 5)
+    for number in (1, 2, 3, 5):
+        nifti(tmp_path / f"full/CTPA/PE{number}.nii.gz")
+    result, data = imported("inspect", tmp_path)
+    assert {split: list(rows["report"]) for split, rows in data.items()} == {
+        "train": ["Impression 1."],
+        "validation": ["Impression 2."],
+        "test": ["Impression 3."],
+    }
+    assert finding_names(data) == ["Pulmonary embolism"]
+    assert (data["test"][0]["Pulmonary embolism"], data["validation"][0]["Pulmonary embolism"]) == (1, 0)
+    assert result.left_out == {"listed, but not downloaded": ["PE4"], "its patient is in a later split": ["PE5"]}
+
+
+def cc_ccii_pictures(root):
+    for scan in ("NCP/1/11", "CP/2/22", "Normal/3/33"):
+        (root / scan).mkdir(parents=True)
+        for index, values in enumerate(GREY):
+            Image.fromarray(values).save(root / scan / f"{index:04}.png")
+
+
+def test_cc_ccii_pictures(tmp_path):
+    cc_ccii_pictures(tmp_path)
+    table(tmp_path / "unzip_filenames.csv", patient_id=[1, 2, 3, 4], scan_id=[11, 22, 33, 44], n_slice=[6, 6, 9, 6])
+    result, _ = imported("cc-ccii", tmp_path)
+    assert dict(result.frame[["patient", "class"]].to_numpy()) == {"1": "COVID-19 pneumonia", "2": "Common pneumonia"}
+    assert list(result.left_out.values()) == [["p4-s44"], ["p3-s33"]]
+
+
+def test_cc_ccii_arrays_and_pictures_give_the_same_voxels_and_folds(tmp_path):
+    cc_ccii_pictures(tmp_path / "pictures")
+    for root in (tmp_path / "arrays", tmp_path / "pictures"):
+        table(root / "csv/CC_CCII_fold1_train.csv", target=[2, 1], patient_id=[1, 2], scan_id=[11, 22])
+        table(root / "csv/CC_CCII_fold1_valid.csv", target=[0], patient_id=[3], scan_id=[33])
+        for name in ("p1-s11", "p2-s22", "p3-s33") if root.name == "arrays" else ():
+            np.save(root / f"{name}.npy", GREY)
+        _, data = imported("cc-ccii", root, fold=1, validation=0)
+        assert list(data["train"]["class"]) == ["COVID-19 pneumonia", "Common pneumonia"]
+        assert list(data["test"]["class"]) == ["Normal"]
+        resampled = PROCESSOR.resample(scan_of(data["test"][0]))
+        np.testing.assert_allclose(resampled.voxels, GREY[::-1] / 255 * 1500 - 1350, atol=0.51)
+        assert resampled.source_spacing == pytest.approx((50, 35, 35))
+
+
+def decathlon(root, training, absent=(), **others):
+    def cases(names):
+        for name in set(names) - set(absent):
+            nifti(root / f"imagesTr/{name}.nii.gz")
+            nifti(root / f"labelsTr/{name}.nii.gz")
+        return [{"image": f"./imagesTr/{name}.nii.gz", "label": f"./labelsTr/{name}.nii.gz"} for name in names]
+
+    description = {
+        "labels": {"0": "background", "1": "spleen"},
+        "test": ["./imagesTs/x.nii.gz"],
+        "modality": {"0": "CT"},
+    }
+    lists = {"training": cases(training), "validation": cases(others.pop("validation", []))}
+    (root / "dataset.json").write_text(json.dumps({**description, **lists, **others}))
+
+
+def test_amos(tmp_path):
+    decathlon(tmp_path, ["amos_0001", "amos_0002", "amos_0507", "_amos_0003"], ["amos_0002"], validation=["amos_0008"])
+    result, data = imported("decathlon", tmp_path, validation=0)
+    assert {split: list(rows["patient"]) for split, rows in data.items()} == {
+        "train": ["amos_0001"],
+        "test": ["amos_0008"],
+    }
+    assert data["test"][0]["segmentation"] == str(tmp_path / "labelsTr/amos_0008.nii.gz")
+    assert result.sidecar["segmentation_labels"] == {"1": "spleen"}
+    assert list(result.left_out.values()) == [["_amos_0003"], ["amos_0507"], ["x"], ["amos_0002"]]
+
+
+def test_a_decathlon_task_is_split_and_an_mri_task_is_refused(tmp_path):
+    decathlon(tmp_path / "lung", [f"lung_{number:03}" for number in range(40)])
+    assert set(imported("decathlon", tmp_path / "lung")[1]) == {"train", "validation", "test"}
+    decathlon(tmp_path / "heart", ["la_003"], modality={"0": "MRI"})
+    with pytest.raises(ManifestError, match="MRI"):
+        import_dataset("decathlon", tmp_path / "heart")
+    with pytest.raises(ManifestError, match="2 datasets"):
+        import_dataset("decathlon", tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["rad-chestct", "bimcv-r", "inspect", "cc-ccii", "decathlon", "folder"])
+def test_the_wrong_folder_says_what_was_expected(tmp_path, cli, layout):
+    ran = cli("import", layout, tmp_path, "--out", tmp_path / "m.csv")
+    assert ran.code == 2
+    assert f"{tmp_path}: has no " in ran.stderr or "holds no scans" in ran.stderr
+    assert not list(tmp_path.iterdir())
