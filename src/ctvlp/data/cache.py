@@ -15,11 +15,11 @@ import torch
 
 from ctvlp.data.entries import FORMAT_VERSION, Header, read_entry, read_header, write_entry
 from ctvlp.data.remarks import Remarks
-from ctvlp.data.rows import Row, image_of, labels_of, reading_options, scan_of
+from ctvlp.data.rows import Row, has_organ_mask, labels_of, organs_of, reading_options, scan_of
 from ctvlp.data.stamps import source_of
 from ctvlp.errors import InputWarning
 from ctvlp.files import StrPath
-from ctvlp.volumes import CTVolumeProcessor, Resampled, ScanFile, organ_masks
+from ctvlp.volumes import CTVolumeProcessor, Resampled, ScanFile
 
 _RELEASE = version("ctvlp")  # in every key, since a release may mend a reader
 
@@ -141,14 +141,3 @@ class VolumeCache:
                 InputWarning,
                 stacklevel=3,
             )
-
-
-def has_organ_mask(row: Row) -> bool:
-    mask = row.get("organ_mask")
-    return mask is not None and not (isinstance(mask, str) and not mask)
-
-
-def organs_of(row: Row, organs: Sequence[str], grid: Resampled) -> np.ndarray:
-    mask = image_of(row, "organ_mask")
-    assert mask is not None
-    return organ_masks(mask, organs, grid, labels_of(row, "organ_labels"))

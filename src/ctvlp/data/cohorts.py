@@ -84,8 +84,9 @@ def _require_columns(frame: pd.DataFrame, require: Sequence[str], source: str) -
     for column in require:
         if column not in frame:
             close = difflib.get_close_matches(column, list(frame.columns), n=1, cutoff=0.5)
+            header = ", ".join(repr(name[:40]) for name in frame.columns[:12])
             raise ManifestError(
-                f"has no {column!r} column; its header reads {', '.join(repr(name[:40]) for name in frame.columns[:12])}",
+                f"has no {column!r} column; its header reads {header}",
                 f"If {close[0]!r} is that column, rename it."
                 if close
                 else "Add it, or rename the column that holds it.",

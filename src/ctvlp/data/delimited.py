@@ -38,7 +38,7 @@ def read_utf8(path: Path) -> bytes:
             raise ManifestError(f"is not readable text ({error.reason})", "Save it as UTF-8.", source=path) from None
         line = data.count(b"\n", 0, error.start) + 1
         warnings.warn(
-            f"{path}: line {line} is not UTF-8, so the file was read as Windows-1252. If that is wrong, save it as UTF-8.",
+            f"{path}: line {line} is not UTF-8, so the file was read as Windows-1252. If it is not, save it as UTF-8.",
             InputWarning,
             stacklevel=2,
         )

@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 from datasets import Dataset
 
-from ctvlp.data.cache import VolumeCache, has_organ_mask, organs_of
+from ctvlp.data.cache import VolumeCache
 from ctvlp.data.entries import sweep
 from ctvlp.data.remarks import Remarks, held_back
-from ctvlp.data.rows import Row, scan_of
+from ctvlp.data.rows import Row, has_organ_mask, organs_of, scan_of
 from ctvlp.data.workers import Failure, Task, file_rows, run_each
 from ctvlp.errors import InputError, OutputError
 from ctvlp.files import Progress

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections import Counter
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -14,8 +15,11 @@ LINK_SEARCH_ROWS = 100_000
 """Above this, files are compared by path alone: asking a network disk about each would delay every start."""
 
 
-def find_leaks(rows: pd.DataFrame, embedded: pa.ChunkedArray | None, source: str) -> list[Problem]:
-    """`rows` has volume, series, patient, study and split, and for ids across manifests: id, origin and cohort."""
+def find_leaks(rows: pd.DataFrame, embedded: pa.ChunkedArray | None, source: str) -> tuple[list[Problem], np.ndarray]:
+    """`rows` has volume, series, patient, study and split, and for ids across manifests: id, origin and cohort.
+
+    Also says which rows list a file that an earlier row does.
+    """
     problems = []
     split = rows["split"]
     shown = split if rows["origin"].nunique() == 1 else split + " of " + rows["origin"]
@@ -34,9 +38,9 @@ def find_leaks(rows: pd.DataFrame, embedded: pa.ChunkedArray | None, source: str
     files = _file_identities(rows, embedded)
     cases = conflicts(files, split, names=rows["volume"], shown=shown)
     report("volume-leak", "a volume is in two splits", "Keep each scan in one split, under one patient.", cases)
-    repeated = files.duplicated() & (files != "") & ~disagreeing(files, split)
+    repeated = (files.duplicated() & (files != "")).to_numpy(dtype=bool)
     remedy = "It will count once for each row; remove the repeats unless you mean that."
-    cases = rows["volume"][repeated].unique().tolist()
+    cases = rows["volume"][repeated & ~disagreeing(files, split)].unique().tolist()
     report("repeated-volume", "a volume is listed more than once", remedy, cases, error=False)
 
     if not patients:
@@ -50,7 +54,7 @@ def find_leaks(rows: pd.DataFrame, embedded: pa.ChunkedArray | None, source: str
         )
         cases = conflicts(keys, split, names=rows["id"], shown=shown)
         report("possible-patient-leak", "patients in two splits have like ids", remedy, cases, error=False)
-    return problems
+    return problems, repeated
 
 
 def _file_identities(rows: pd.DataFrame, embedded: pa.ChunkedArray | None) -> pd.Series:

@@ -28,7 +28,7 @@ def read_manifest(path: StrPath) -> pd.DataFrame:
 def write_manifest(
     frame: pd.DataFrame, path: StrPath, *, sidecar: Mapping[str, Any] | None = None, overwrite: bool = False
 ) -> None:
-    """Write a manifest and its sidecar. Absolute paths beneath its folder become relative, so both can move together."""
+    """Write a manifest and its sidecar. Absolute paths beneath its folder become relative, so that it can move."""
     require_table_suffix(path)
     require_free(path, overwrite=overwrite)
     frame = frame.reset_index(drop=True)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,11 @@ from datasets import Nifti
 
 from ctvlp.data.columns import READING_COLUMNS, bytes_column
 from ctvlp.errors import ManifestError, VolumeError
-from ctvlp.volumes import Scan, ScanFile, load_volume
+from ctvlp.volumes import Resampled, Scan, ScanFile, Volume, load_mask, load_volume, organ_masks
 
 Row = Mapping[str, Any]
+
+_CHEST_ORGANS = ("lung", "heart", "aorta", "esophagus")
 
 
 def scan_of(row: Row) -> Scan:
@@ -54,6 +56,28 @@ def labels_of(row: Row, column: str) -> Any:
         return json.loads(value)
     except json.JSONDecodeError:
         raise ManifestError(f"{column} cannot be {value!r}", "Write it as JSON.", source=name_of(row)) from None
+
+
+def has_organ_mask(row: Row) -> bool:
+    return not _is_blank(row.get("organ_mask"))
+
+
+def organs_in(row: Row) -> Sequence[str]:
+    """The organs that a row's mask is declared to hold, or else the chest's."""
+    labels = labels_of(row, "organ_labels")
+    return list(labels) if isinstance(labels, Mapping) else _CHEST_ORGANS
+
+
+def organs_of(row: Row, organs: Sequence[str], grid: Resampled) -> np.ndarray:
+    mask = image_of(row, "organ_mask")
+    assert mask is not None
+    return organ_masks(mask, organs, grid, labels_of(row, "organ_labels"))
+
+
+def segmentation_of(row: Row, grid: Resampled) -> np.ndarray | None:
+    """The row's labels at the centres of the grid's voxels, (depth, height, width)."""
+    mask = image_of(row, "segmentation")
+    return None if mask is None else load_mask(mask, Volume(grid.voxels.numpy().T, grid.affine)).array.T
 
 
 def name_of(row: Row) -> str:

@@ -54,7 +54,7 @@ def disagreeing(keys: pd.Series, values: pd.Series) -> np.ndarray:
 def conflicts(
     keys: pd.Series, values: pd.Series, *, names: pd.Series | None = None, shown: pd.Series | None = None
 ) -> list[str]:
-    """Each key that has several values, as "name (value and value)". `names` and `shown` stand in for them in the text."""
+    """Each key that has several values, as "name (value and value)". `names` and `shown` replace them there."""
     rows = disagreeing(keys, values)
     found: dict[object, tuple[dict[str, None], dict[str, None]]] = {}
     columns = keys, keys if names is None else names, values if shown is None else shown

@@ -31,10 +31,13 @@ _FIRST = ("volume", "report", "patient", "study", "split")
 class Studies:
     """All rows of all sources, with whatever is wrong with them."""
 
+    name: str
     table: pa.Table
     features: Features
     findings: list[str]
     problems: list[Problem]
+    repeated: np.ndarray
+    """Whether each row lists a file that an earlier row does."""
 
     def dataset(self, split: str | None = None) -> Dataset:
         """One split's rows, or all of them."""
@@ -95,9 +98,9 @@ def gather_studies(
     columns = _merge_columns(cohorts, labels)
     table = pa.table({name: values for name, (values, _) in columns.items()})
     embedded = columns.get(bytes_column("volume"), [None])[0]
-    problems += find_leaks(ids, embedded, everywhere)
+    leaks, repeated = find_leaks(ids, embedded, everywhere)
     features = Features({name: feature for name, (_, feature) in columns.items()})
-    return Studies(table, features, list(labels), problems)
+    return Studies(everywhere, table, features, list(labels), problems + leaks, repeated)
 
 
 def _merge_findings(
