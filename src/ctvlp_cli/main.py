@@ -5,9 +5,15 @@ import warnings
 
 import typer
 
+from ctvlp_cli.classify import classify
+from ctvlp_cli.check import check
 from ctvlp_cli.console import note
+from ctvlp_cli.demo import demo
+from ctvlp_cli.evaluate import evaluate
 from ctvlp_cli.import_ import import_
 from ctvlp_cli.label import label
+from ctvlp_cli.publish import publish
+from ctvlp_cli.train import prepare, train
 
 app = typer.Typer(
     help="Train, evaluate and use CT vision-language models.",
@@ -22,8 +28,15 @@ def _commands() -> None:
     pass
 
 
+app.command("demo")(demo)
 app.command("import")(import_)
+app.command("check")(check)
 app.command("label")(label)
+app.command("prepare")(prepare)
+app.command("train")(train)
+app.command("evaluate")(evaluate)
+app.command("classify")(classify)
+app.command("publish")(publish)
 
 
 class _NoteHandler(logging.Handler):
