@@ -1,0 +1,55 @@
+"""CT vision-language models as native Hugging Face models. Importing this registers them, and their pipelines."""
+
+from importlib.metadata import version
+
+from ctvlp import pipelines as _pipelines  # noqa: F401
+from ctvlp.data import load_studies
+from ctvlp.data.collator import StudyCollator
+from ctvlp.data.preparation import prepare
+from ctvlp.errors import InputError, InputWarning
+from ctvlp.models import ContrastiveModel, ContrastiveProcessor, register_method
+from ctvlp.models.backbones import ResNet3DConfig, ViT3DConfig
+from ctvlp.models.baselines import CTCLIPConfig, CTCLIPModel, CTSigLIPConfig, CTSigLIPModel
+from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
+from ctvlp.models.registry import import_installed_methods as _import_installed_methods
+from ctvlp.models.scale_vlp import ScaleVLPConfig, ScaleVLPModel, ScaleVLPProcessor
+from ctvlp.models.spectrum import SpectrumConfig, SpectrumModel, SpectrumProcessor
+from ctvlp.models.t3d import T3DConfig, T3DModel, T3DProcessor
+from ctvlp.reports import parse_report
+from ctvlp.volumes import CTVolumeProcessor, Volume, load_mask, load_volume
+
+__version__ = version("ctvlp")
+
+__all__ = [
+    "CTCLIPConfig",
+    "CTCLIPModel",
+    "CTSigLIPConfig",
+    "CTSigLIPModel",
+    "CTVolumeProcessor",
+    "ContrastiveConfig",
+    "ContrastiveModel",
+    "ContrastiveProcessor",
+    "InputError",
+    "InputWarning",
+    "ResNet3DConfig",
+    "ScaleVLPConfig",
+    "ScaleVLPModel",
+    "ScaleVLPProcessor",
+    "SpectrumConfig",
+    "SpectrumModel",
+    "SpectrumProcessor",
+    "StudyCollator",
+    "T3DConfig",
+    "T3DModel",
+    "T3DProcessor",
+    "ViT3DConfig",
+    "Volume",
+    "load_mask",
+    "load_studies",
+    "load_volume",
+    "parse_report",
+    "prepare",
+    "register_method",
+]
+
+_import_installed_methods()  # last, since their modules import from this one

@@ -1,0 +1,1 @@
+"""Synthetic chest phantoms, and a first model trained on them."""

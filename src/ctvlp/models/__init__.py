@@ -1,0 +1,17 @@
+"""The methods, and the parts that they are made of."""
+
+from ctvlp.models.baselines import CTCLIPModel, CTSigLIPModel
+from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
+from ctvlp.models.contrastive.processing_contrastive import ContrastiveProcessor
+from ctvlp.models.registry import register_method
+from ctvlp.models.scale_vlp import ScaleVLPModel, ScaleVLPProcessor
+from ctvlp.models.spectrum import SpectrumModel, SpectrumProcessor
+from ctvlp.models.t3d import T3DModel, T3DProcessor
+
+register_method(T3DModel, T3DProcessor)
+register_method(SpectrumModel, SpectrumProcessor)
+register_method(ScaleVLPModel, ScaleVLPProcessor)
+register_method(CTCLIPModel)
+register_method(CTSigLIPModel)
+
+__all__ = ["ContrastiveModel", "ContrastiveProcessor", "register_method"]

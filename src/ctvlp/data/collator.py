@@ -1,0 +1,118 @@
+"""From rows of a manifest to a training batch."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from datasets import Dataset
+from torch import Tensor
+
+from ctvlp.data.augmentation import Augmentation
+from ctvlp.data.cache import VolumeCache
+from ctvlp.data.rows import Row
+from ctvlp.errors import ManifestError, VolumeError
+from ctvlp.files import StrPath
+from ctvlp.volumes import CTVolumeProcessor, Resampled
+
+
+@dataclass
+class Study:
+    """One row, loaded and augmented."""
+
+    row: Row
+    scan: Resampled  # as cached, before augmentation
+    voxels: Tensor  # HU, (depth, height, width)
+    organ_masks: Tensor | None  # bool, (organs, depth, height, width)
+    report: str
+    is_training: bool
+
+
+class StudyProcessor(Protocol):
+    """What the collator needs of a method's processor."""
+
+    feature_extractor: CTVolumeProcessor
+
+    @property
+    def augmentation(self) -> Augmentation: ...
+
+    @property
+    def organs(self) -> Sequence[str]: ...
+
+    def prepare(self, dataset: Dataset) -> Dataset: ...
+
+    def loss_inputs(self, studies: Sequence[Study], rng: np.random.Generator) -> dict[str, Tensor]: ...
+
+
+def stable_id(text: str) -> int:
+    """The same int64 for the same text in every process."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "big", signed=True)
+
+
+class StudyCollator:
+    """The `data_collator` for `Trainer`: reads scans through the cache, and adds all that the model's loss needs.
+
+    Only rows of the `train` split are augmented, from torch's random state. A batch without any is drawn from a fixed
+    seed, so that `eval_loss` is repeatable.
+
+    Args:
+        processor: The model's processor.
+        cache_dir: Where resampled scans are kept. By default $CTVLP_CACHE, or else ~/.cache/ctvlp.
+        skip_bad_scans: Leave out a scan that cannot be read, and list its error in the batch under `skipped`.
+    """
+
+    def __init__(
+        self, processor: StudyProcessor, cache_dir: StrPath | None = None, *, skip_bad_scans: bool = False
+    ) -> None:
+        self.processor = processor
+        self.cache = VolumeCache(processor.feature_extractor, cache_dir)
+        self.skip_bad_scans = skip_bad_scans
+
+    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+        if not all("volume" in row and "report" in row for row in rows):
+            raise ManifestError(
+                "the rows reached the collator without their `volume` and `report` columns",
+                "Set remove_unused_columns=False in TrainingArguments, and load the data with ctvlp.load_studies.",
+            )
+        seed = int(torch.randint(2**62, ())) if any(map(_is_training, rows)) else 0
+        rng = np.random.default_rng(seed)
+        studies, skipped = [], []
+        for row in rows:
+            try:
+                studies.append(self._load(row, rng))
+            except VolumeError as error:
+                if not self.skip_bad_scans or len(skipped) + 1 == len(rows):
+                    raise
+                skipped.append(str(error))
+        geometry = [(study.scan.source_spacing, study.scan.source_extent) for study in studies]
+        study_names = [str(study.row.get("study") or study.row["volume"]) for study in studies]
+        patients = [str(study.row.get("patient") or name) for study, name in zip(studies, study_names, strict=True)]
+        return {
+            "pixel_values": self.processor.feature_extractor.scale(torch.stack([s.voxels for s in studies])[:, None]),
+            **self.processor.loss_inputs(studies, rng),
+            "study_ids": torch.tensor([stable_id(name) for name in study_names]),
+            "patient_ids": torch.tensor([stable_id(name) for name in patients]),
+            # Whole micrometres, because mixed precision would round floats on their way to the model.
+            "geometry": (1000 * torch.tensor(geometry, dtype=torch.float64)).round().long(),
+            "is_phantom": torch.tensor([study.row.get("source") == "phantom" for study in studies]),
+            "return_loss": True,
+            **({"skipped": skipped} if skipped else {}),
+        }
+
+    def _load(self, row: Row, rng: np.random.Generator) -> Study:
+        report = row["report"] or ""
+        if not report.strip():
+            remedy = 'Drop such rows: data.filter(lambda row: row["report"].strip() != "").'
+            raise ManifestError("has no report to train on", remedy, source=str(row["volume"]))
+        scan = self.cache.load(row)
+        found = self.cache.load_organs(row, self.processor.organs) if self.processor.organs else None
+        voxels, masks = torch.as_tensor(scan.voxels), None if found is None else torch.from_numpy(found)
+        if _is_training(row):
+            voxels, masks, report = self.processor.augmentation.apply(voxels, masks, report, rng)
+        return Study(row, scan, voxels, masks, report, _is_training(row))
+
+
+def _is_training(row: Row) -> bool:
+    return row.get("split", "train") == "train"

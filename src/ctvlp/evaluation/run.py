@@ -1,0 +1,126 @@
+"""`ctvlp evaluate`: from models and manifests to metrics.json, predictions.csv and report.html."""
+
+import json
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from datasets import Dataset
+from torch import Tensor
+
+from ctvlp.data import VolumeCache, fill_cache, finding_names, load_studies
+from ctvlp.data.preparation import without_failures
+from ctvlp.data.tables import write_table
+from ctvlp.errors import InputError, InputWarning, ManifestError
+from ctvlp.evaluation import tasks
+from ctvlp.evaluation.html import render_report
+from ctvlp.files import Stages, StrPath, atomic_path, require_free, unwatched
+from ctvlp.inference import Embedder, ZeroShotScorer, load_config, load_model, load_processor
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+VOXELS_PER_BATCH = 2**23
+
+
+def evaluate(
+    models: Sequence[StrPath],
+    data: Sequence[StrPath],
+    out: StrPath,
+    *,
+    split: str = "test",
+    findings: Sequence[str] | None = None,
+    stages: Stages = unwatched,
+) -> dict[str, dict[str, Any]]:
+    """Measure each model on one split, write the three files into `out`, and return the metrics by model."""
+    require_free(out)
+    names = _short_names(models)
+    for model in models:
+        load_config(model)
+    splits = load_studies(list(data), findings=findings)
+    everywhere = ", ".join(map(str, data))
+    if split not in splits:
+        raise ManifestError(
+            f"has no rows in the split {split!r}", f"Use --split {' or '.join(splits)}.", source=everywhere
+        )
+    rows = splits[split]
+    if not finding_names(rows) and not any(map(str.strip, rows["report"][:])):
+        remedy = "Add a `report` column, or columns of 1 and 0 named after findings."
+        raise ManifestError("has neither findings nor reports to measure against", remedy, source=everywhere)
+    results, predictions = {}, []
+    for name, model in zip(names, models, strict=True):
+        results[name], scores = _measure(model, rows, stages)
+        predictions.append(scores if len(models) == 1 else scores.assign(model=name))
+    with atomic_path(out) as folder:
+        folder.mkdir()
+        metrics = {"format_version": FORMAT_VERSION} | (results[names[0]] if len(models) == 1 else {"models": results})
+        (folder / "metrics.json").write_text(json.dumps(metrics, indent=2, allow_nan=False), encoding="utf-8")
+        write_table(pd.concat(predictions, ignore_index=True), folder / "predictions.csv")
+        (folder / "report.html").write_text(render_report(results), encoding="utf-8")
+    return results
+
+
+def embed_rows(embedder: Embedder, rows: Dataset, stages: Stages = unwatched) -> Tensor:
+    """Each row's scan, encoded once."""
+    cache = VolumeCache(embedder.processor.feature_extractor)
+    with stages("Reading scans") as progress:
+        without_failures(rows, fill_cache(rows, cache, progress=progress).failures, skip_option="")
+    size = min(max(VOXELS_PER_BATCH // torch.Size(embedder.processor.feature_extractor.shape).numel(), 1), 32)
+    embeds, strange = [], []
+    with stages("Encoding scans") as progress:
+        for start in range(0, len(rows), size):
+            batch = [rows[index] for index in range(start, min(start + size, len(rows)))]
+            scans = [cache.load(row) for row in batch]
+            strange += [
+                (row, how) for row, scan in zip(batch, scans, strict=True) if (how := embedder.strangeness(scan))
+            ]
+            embeds.append(embedder.scans(scans))
+            progress(start + len(batch), len(rows))
+    if strange:
+        row, how = strange[0]
+        message = f"{len(strange)} of {len(rows)} scans are far outside what the model was trained on."
+        warnings.warn(f"{message} The first is {row['volume']}: {how}.", InputWarning, stacklevel=2)
+    return torch.cat(embeds)
+
+
+def _measure(source: StrPath, rows: Dataset, stages: Stages) -> tuple[dict[str, Any], pd.DataFrame]:
+    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    embedder = Embedder(load_model(source).to(device), load_processor(source))
+    image_embeds = embed_rows(embedder, rows, stages)
+    table = pd.DataFrame({name: rows[name][:] for name in ("volume", "patient", "study")})
+    result: dict[str, Any] = {
+        "data": {
+            "split": str(rows.split),
+            "scans": len(rows),
+            "patients": table["patient"].nunique(),
+            "phantoms": "source" in rows.column_names and "phantom" in rows["source"][:],
+        }
+    }
+    if findings := finding_names(rows):
+        scorer = ZeroShotScorer(embedder)
+        result["zero_shot"] = tasks.zero_shot(
+            scorer, image_embeds, pd.DataFrame({name: rows[name][:] for name in findings})
+        )
+        # A finding that the statement loss named was taught, from the reports, so its score is not strictly zero-shot.
+        taught = embedder.processor.settings.findings if embedder.model.config.statement_weight else []
+        result["zero_shot"]["named_in_training"] = [
+            name for name in findings if name.casefold() in map(str.casefold, taught)
+        ]
+        table = table.join(pd.DataFrame(scorer.scores(image_embeds, findings).numpy(), columns=findings))
+    reports = rows["report"][:]
+    if reported := [index for index, report in enumerate(reports) if report.strip()]:
+        texts, studies = [reports[index] for index in reported], table["study"].iloc[reported].tolist()
+        result["retrieval"] = tasks.retrieval(embedder, image_embeds[reported], texts, studies)
+    return result, table
+
+
+def _short_names(models: Sequence[StrPath]) -> list[str]:
+    """Each model's folder name, or its whole path where those clash."""
+    for names in ([Path(model).absolute().name for model in models], [str(model) for model in models]):
+        if len(set(names)) == len(names):
+            return names
+    raise InputError("a model is given twice", "Name each once.")

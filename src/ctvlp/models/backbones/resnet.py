@@ -1,0 +1,110 @@
+"""MONAI's 3D ResNet as a vision tower."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ctvlp.errors import ModelError
+from ctvlp.models.backbones.base import VisionBackbone, VisionConfig, VisionFeatures
+from ctvlp.models.backbones.checkpoints import Checkpoint, inflate
+
+_LAYOUTS = {18: ("basic", [2, 2, 2, 2]), 34: ("basic", [3, 4, 6, 3]), 50: ("bottleneck", [3, 4, 6, 3])}
+
+# timm, torchvision and MONAI share one naming. These rules bring transformers' and our own to it.
+_RENAMES = [
+    (r"^(module\.|resnet\.|vision_model\.network\.)", ""),
+    (r"^embedder\.embedder\.convolution", "conv1"),
+    (r"^embedder\.embedder\.normalization", "bn1"),
+    (r"shortcut\.convolution", "downsample.0"),
+    (r"shortcut\.normalization", "downsample.1"),
+    *((rf"^encoder\.stages\.{i}\.layers", f"layer{i + 1}") for i in range(4)),
+    *((rf"\.layer\.{i}\.convolution", f".conv{i + 1}") for i in range(3)),
+    *((rf"\.layer\.{i}\.normalization", f".bn{i + 1}") for i in range(3)),
+]
+
+
+class ResNet3DConfig(VisionConfig):
+    """A ResNet of `depth` 18, 34 or 50, with `width` times the usual channels.
+
+    The feature map is 8 times coarser than the input, times `stem_stride`, times 2 with `max_pool`.
+    """
+
+    model_type = "ct_resnet"
+
+    depth: int = 50
+    width: float = 1.0
+    stem_kernel: int = 7
+    stem_stride: int = 2
+    max_pool: bool = True
+
+
+class ResNet3D(VisionBackbone):
+    config_class = ResNet3DConfig
+
+    def __init__(self, config: ResNet3DConfig) -> None:
+        from monai.networks.nets import ResNet  # takes seconds to import
+
+        super().__init__(config)
+        if config.depth not in _LAYOUTS:
+            raise ModelError(f"there is no ResNet of depth {config.depth}", "Use 18, 34 or 50.", source="vision_config")
+        block, layers = _LAYOUTS[config.depth]
+        self.network = ResNet(
+            block,
+            layers,
+            [64, 128, 256, 512],
+            n_input_channels=1,
+            conv1_t_size=config.stem_kernel,
+            conv1_t_stride=config.stem_stride,
+            no_max_pool=not config.max_pool,
+            widen_factor=config.width,
+            feed_forward=False,
+            bias_downsample=False,
+        )
+        self.channels = self.network.in_planes
+
+    def forward_features(self, volumes: Tensor) -> VisionFeatures:
+        network = self.network
+        stride = 8 * self.config.stem_stride * (2 if self.config.max_pool else 1)
+        # One small volume shrinks to a single value per channel, which has no batch statistics.
+        network.train(self.training and (len(volumes) > 1 or max(volumes.shape[2:]) > stride))
+        features = network.conv1(_channels_last(volumes))
+        features = network.act(network.bn1(features.contiguous(memory_format=torch.channels_last_3d)))
+        if not network.no_max_pool:
+            features = network.maxpool(features)
+        for stage in (network.layer1, network.layer2, network.layer3, network.layer4):
+            features = stage(features)
+        return VisionFeatures(features, features.mean((2, 3, 4)))
+
+    @classmethod
+    def settings_from(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        if own := checkpoint.own_settings(ResNet3DConfig.model_type):
+            return own
+        weights = checkpoint.renamed(_RENAMES)
+        if "conv1.weight" not in weights:
+            raise checkpoint.misfit("it is not a ResNet")
+        stem = weights["conv1.weight"]
+        depth = 50 if "layer1.0.conv3.weight" in weights else 34 if "layer1.2.conv1.weight" in weights else 18
+        statistics = checkpoint.image_statistics() if stem.ndim == 4 else {}
+        return {"depth": depth, "width": len(stem) / 64, "stem_kernel": stem.shape[-1], **statistics}
+
+    def convert(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
+        own = self.network.state_dict()
+        weights = checkpoint.renamed(_RENAMES)
+        for name in [name for name in weights if name.endswith("downsample.0.bias")]:
+            # A bias in front of a BatchNorm is a shift of its running mean.
+            mean = name.replace("0.bias", "1.running_mean")
+            weights[mean] = weights[mean] - weights.pop(name)
+        if spare := [name for name in weights if re.match(r"layer\d", name) and name not in own]:
+            raise checkpoint.misfit(f"it is deeper, with a {spare[0]}")
+        return {
+            f"network.{name}": inflate(tensor, own[name].shape) if tensor.ndim == 4 else tensor
+            for name, tensor in weights.items()
+            if name in own
+        }
+
+
+def _channels_last(volumes: Tensor) -> Tensor:
+    """With one channel both layouts are the same memory, and only these strides tell the kernels which to use."""
+    return volumes.squeeze(1).contiguous().unsqueeze(-1).permute(0, 4, 1, 2, 3)

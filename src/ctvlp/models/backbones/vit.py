@@ -1,0 +1,144 @@
+"""A 3D vision transformer, from MONAI's blocks, as a vision tower."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ctvlp.models.backbones.base import VisionBackbone, VisionConfig, VisionFeatures
+from ctvlp.models.backbones.checkpoints import Checkpoint, inflate
+
+# From the names of transformers' ViT and DINOv2, timm's ViT and MONAI's ViT, to ours.
+_RENAMES = [
+    (r"^(module\.|vit\.|dinov2\.|vision_model\.|vision_encoder\.)?(embeddings\.)?", ""),
+    (r"^(patch_embeddings\.projection|patch_embed\.proj|patch_embedding\.patch_embeddings(\.1)?)\.", "patches."),
+    (r"^(patch_embedding\.position_embeddings|position_embeddings|pos_embed)$", "positions"),
+    (r"^layernorm\.", "norm."),
+    (r"^encoder\.layer\.", "blocks."),
+    (r"attention\.attention\.", "attn."),
+    (r"(attention\.output\.dense|attn\.proj)\.", "attn.out_proj."),
+    (r"(intermediate\.dense|mlp\.fc1)\.", "mlp.linear1."),
+    (r"(output\.dense|mlp\.fc2)\.", "mlp.linear2."),
+    (r"layernorm_before", "norm1"),
+    (r"layernorm_after", "norm2"),
+    (r"(?:layer_scale|ls)(\d)\.(?:lambda1|gamma)", r"scale\1"),
+]
+
+
+class ViT3DConfig(VisionConfig):
+    """A ViT, by default ViT-B. Sizes are (depth, height, width).
+
+    Position embeddings are learned for `volume_size` and interpolated for any other input, such as a crop.
+    """
+
+    model_type = "ct_vit"
+
+    volume_size: list[int] = field(default_factory=lambda: [32, 256, 256])
+    patch_size: list[int] = field(default_factory=lambda: [4, 16, 16])
+    hidden_size: int = 768
+    intermediate_size: int = 3072
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 12
+    layer_norm_eps: float = 1e-5
+
+
+class ViT3D(VisionBackbone):
+    config_class = ViT3DConfig
+
+    def __init__(self, config: ViT3DConfig) -> None:
+        from monai.networks.blocks import TransformerBlock  # takes seconds to import
+
+        super().__init__(config)
+        self.channels = width = config.hidden_size
+        self.grid = [math.ceil(size / patch) for size, patch in zip(config.volume_size, config.patch_size, strict=True)]
+        self.patches = nn.Conv3d(1, width, tuple(config.patch_size), stride=tuple(config.patch_size))
+        self.cls_token = nn.Parameter(torch.zeros(1, 1, width))
+        self.positions = nn.Parameter(torch.zeros(1, math.prod(self.grid), width))
+        self.blocks = nn.ModuleList()
+        for _ in range(config.num_hidden_layers):
+            block = TransformerBlock(
+                width, config.intermediate_size, config.num_attention_heads, qkv_bias=True, use_flash_attention=True
+            )
+            block.norm_cross_attn = nn.Identity()  # never called, and a parameter without a gradient breaks DDP
+            block.norm1.eps = block.norm2.eps = config.layer_norm_eps
+            self.blocks.append(block)
+        self.norm = nn.LayerNorm(width, eps=config.layer_norm_eps)
+
+    def forward_features(self, volumes: Tensor) -> VisionFeatures:
+        missing = [-size % patch for size, patch in zip(volumes.shape[2:], self.config.patch_size, strict=True)]
+        if any(missing):
+            volumes = F.pad(volumes, (0, missing[2], 0, missing[1], 0, missing[0]), mode="replicate")
+        patches = self.patches(volumes)
+        grid = patches.shape[2:]
+        tokens = patches.flatten(2).transpose(1, 2) + _regrid(self.positions, self.grid, grid)
+        tokens = torch.cat([self.cls_token.expand(len(tokens), -1, -1), tokens], dim=1)
+        for block in self.blocks:
+            tokens = block(tokens)
+        tokens = self.norm(tokens)
+        return VisionFeatures(tokens[:, 1:].transpose(1, 2).unflatten(2, grid), tokens[:, 0])
+
+    @classmethod
+    def settings_from(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        if own := checkpoint.own_settings(ViT3DConfig.model_type):
+            return own
+        weights = checkpoint.renamed(_RENAMES)
+        if not {"patches.weight", "positions", "blocks.0.mlp.linear1.weight"} <= weights.keys():
+            raise checkpoint.misfit("it is not a ViT in the layout of transformers, timm or MONAI")
+        if any("register_tokens" in name or name == "reg_token" for name in weights):
+            raise checkpoint.misfit("it has register tokens")
+        intermediate, width = weights["blocks.0.mlp.linear1.weight"].shape
+        is_2d = weights["patches.weight"].ndim == 4
+        return {
+            "hidden_size": width,
+            "intermediate_size": intermediate,
+            "num_hidden_layers": sum(bool(re.fullmatch(r"blocks\.\d+\.norm1\.weight", name)) for name in weights),
+            "num_attention_heads": checkpoint.config.get("num_attention_heads", max(width // 64, 1)),
+            "layer_norm_eps": checkpoint.config.get("layer_norm_eps", 1e-6 if is_2d else 1e-5),
+            **(checkpoint.image_statistics() if is_2d else {}),
+        }
+
+    def convert(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
+        weights = checkpoint.renamed(_RENAMES)
+        kernel, positions, shape = weights["patches.weight"], weights["positions"], self.patches.weight.shape
+        weights.setdefault("cls_token", torch.zeros(1, 1, positions.shape[-1]))
+        if kernel.ndim == 4:
+            side = math.isqrt(positions.shape[1])
+            if side**2 < positions.shape[1]:  # the first position is the class token's
+                weights["cls_token"] = weights["cls_token"] + positions[:, :1]
+            weights["patches.weight"] = inflate(kernel, shape)
+            weights["positions"] = _regrid(positions[:, -(side**2) :], [1, side, side], self.grid)
+        elif kernel.shape == (shape[0], math.prod(shape[1:])):  # MONAI's "perceptron" patches
+            weights["patches.weight"] = kernel.view(shape)
+        elif own := checkpoint.own_settings(ViT3DConfig.model_type):
+            grid = [math.ceil(size / patch) for size, patch in zip(own["volume_size"], own["patch_size"], strict=True)]
+            weights["positions"] = _regrid(positions, grid, self.grid)
+        for index in range(len(self.blocks)):
+            _convert_block(weights, f"blocks.{index}.", positions.shape[-1])
+        return weights
+
+
+def _convert_block(weights: dict[str, Tensor], block: str, width: int) -> None:
+    """Join separate query, key and value maps, and fold LayerScale into the maps in front of it."""
+    for kind in ("weight", "bias"):
+        if f"{block}attn.query.{kind}" in weights:
+            parts = [weights[f"{block}attn.{part}.{kind}"] for part in ("query", "key", "value")]
+            weights[f"{block}attn.qkv.{kind}"] = torch.cat(parts)
+    weights.setdefault(f"{block}attn.qkv.bias", torch.zeros(3 * width))
+    for name, layer in (("scale1", "attn.out_proj"), ("scale2", "mlp.linear2")):
+        if (scale := weights.get(block + name)) is not None:
+            weights[f"{block}{layer}.weight"] = weights[f"{block}{layer}.weight"] * scale[:, None]
+            weights[f"{block}{layer}.bias"] = weights[f"{block}{layer}.bias"] * scale
+
+
+def _regrid(positions: Tensor, source: Sequence[int], target: Sequence[int]) -> Tensor:
+    """Interpolate position embeddings (1, positions, channels) from one grid of patches to another."""
+    if list(source) == list(target):
+        return positions
+    volume = positions.transpose(1, 2).unflatten(2, list(source))
+    resized = F.interpolate(volume.float(), tuple(target), mode="trilinear").to(positions.dtype)
+    return resized.flatten(2).transpose(1, 2)

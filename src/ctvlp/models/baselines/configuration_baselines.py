@@ -1,0 +1,16 @@
+from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
+
+
+class CTCLIPConfig(ContrastiveConfig):
+    """CLIP's objective. It has no settings beyond those of `ContrastiveConfig`."""
+
+    model_type = "ct_clip"
+
+
+class CTSigLIPConfig(ContrastiveConfig):
+    """SigLIP's objective. `temperature` and `initial_bias` start where its authors start them."""
+
+    model_type = "ct_siglip"
+
+    temperature: float = 0.1
+    initial_bias: float = -10.0

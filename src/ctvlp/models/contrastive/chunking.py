@@ -1,0 +1,85 @@
+"""Text of any length as tokens, without losing any of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from ctvlp.errors import ModelError
+from ctvlp.reports import split_sentences
+
+
+@dataclass
+class Chunker:
+    """Fits text to an encoder that reads `limit` tokens. It cuts between sentences, so a negation keeps its finding."""
+
+    tokenizer: PreTrainedTokenizerBase
+    limit: int
+
+    def __post_init__(self) -> None:
+        self.room = self.limit - self.tokenizer.num_special_tokens_to_add()
+        if self.room < 4:
+            raise ModelError(f"{self.limit} tokens leave no room for text", "Raise it.", source="max_text_length")
+
+    def encode(self, texts: Sequence[str], truncate: bool = False, pad_to_limit: bool = False) -> tuple[Tensor, Tensor]:
+        """Token ids and their mask: (texts, tokens) if every text fits, otherwise (texts, chunks, tokens)."""
+        distinct = list(dict.fromkeys(texts))
+        chunks = {
+            text: [ids] if len(ids) <= self.limit else self._ids(self.split(text))
+            for text, ids in zip(distinct, self._ids(distinct, truncate), strict=True)
+        }
+        longest = self.limit if pad_to_limit else max(len(ids) for parts in chunks.values() for ids in parts)
+        shape = len(texts), max(map(len, chunks.values())), longest
+        input_ids, mask = np.full(shape, self._padding, np.int64), np.zeros(shape, np.int64)
+        for row, text in enumerate(texts):
+            for index, ids in enumerate(chunks[text]):
+                input_ids[row, index, : len(ids)] = ids
+                mask[row, index, : len(ids)] = 1
+        return torch.from_numpy(input_ids).squeeze(1), torch.from_numpy(mask).squeeze(1)
+
+    def split(self, text: str) -> list[str]:
+        """Runs of whole sentences that each fit. Only a sentence that alone is too long is cut."""
+        sentences = split_sentences(text) or [text]
+        runs: list[list[str]] = []
+        room = -1
+        for sentence, length in zip(sentences, self._lengths(sentences), strict=True):
+            if length > room:
+                runs.append([])
+                room = self.room
+            runs[-1].append(sentence)
+            room -= length
+        return [part for run in runs for part in self._halve(" ".join(run))]
+
+    def sample(self, text: str, dropout: float, rng: np.random.Generator) -> str:
+        """Random sentences that fit together, in their own order. All but one may drop out."""
+        if not dropout and self._lengths([text])[0] <= self.room:
+            return text
+        sentences = split_sentences(text) or [text]
+        lengths, kept, room = self._lengths(sentences), list[int](), self.room
+        for index in rng.permutation(len(sentences)):
+            if not kept or (lengths[index] <= room and rng.random() >= dropout):
+                kept.append(index)
+                room -= lengths[index]
+        return " ".join(sentences[index] for index in sorted(kept))
+
+    def _halve(self, text: str) -> list[str]:
+        if len(text) < 2 or self._lengths([text])[0] <= self.room:
+            return [text]
+        space = text.rfind(" ", len(text) // 4, len(text) // 2 + 1)
+        middle = space if space > 0 else len(text) // 2
+        return self._halve(text[:middle].strip()) + self._halve(text[middle:].strip())
+
+    def _ids(self, texts: Sequence[str], truncate: bool = False) -> list[list[int]]:
+        cut = {"truncation": True, "max_length": self.limit} if truncate else {}
+        # A tokenizer that adds no special tokens turns "" into nothing, which no encoder can read.
+        return [ids or [self._padding] for ids in self.tokenizer(list(texts), verbose=False, **cut)["input_ids"]]
+
+    def _lengths(self, texts: Sequence[str]) -> list[int]:
+        return [len(ids) for ids in self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]]
+
+    @property
+    def _padding(self) -> int:
+        return self.tokenizer.pad_token_id or 0

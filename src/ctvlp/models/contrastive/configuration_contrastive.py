@@ -1,0 +1,86 @@
+"""The settings that every method has."""
+
+from dataclasses import field, fields
+from typing import Any, ClassVar
+
+from transformers import AutoConfig, PreTrainedConfig
+
+from ctvlp.errors import ModelError
+from ctvlp.models.backbones import backbone_class
+from ctvlp.models.backbones.text import POOLINGS
+
+FORMAT_VERSION = 1
+
+
+def require_known_format(version: int, source: str) -> None:
+    if version > FORMAT_VERSION:
+        cause = f"was written in format {version}, and this ctvlp reads up to {FORMAT_VERSION}"
+        raise ModelError(cause, "Upgrade ctvlp.", source=source)
+
+
+class ContrastiveConfig(PreTrainedConfig):
+    """Two towers that map scans and text into one space.
+
+    Args:
+        vision_config: a `ResNet3DConfig` or a `ViT3DConfig`, or a dict of one with its `model_type`.
+        text_config: the config of any Hugging Face text encoder, or a dict of one. BERT by default.
+        projection_dim: the size of the shared space.
+        text_pooling: a text's vector is its first token's state ("cls"), the "mean" state or the "last".
+        temperature: logits are cosines over this. With `learn_temperature` it is only the starting value.
+        statement_weight: the weight of the statement loss. 0 switches it off.
+        freeze_vision, freeze_text: hold a tower fixed, normalisation statistics included. Its projection trains.
+        freeze_word_embeddings: hold only the text tower's vocabulary fixed.
+        allow_random_frozen_tower: accept a frozen vision tower that was never trained, as a control.
+        micro_batch_size: hold activations for only this many studies at once. The loss is the whole batch's.
+        trained_on: what training has seen so far. The model fills it in.
+    """
+
+    sub_configs: ClassVar = {"vision_config": AutoConfig, "text_config": AutoConfig}
+    keys_to_ignore_at_inference: ClassVar = ["losses", "statistics", "logits_per_image", "logits_per_text"]
+    default_backbone: ClassVar[str] = "ct_resnet"
+
+    vision_config: Any = None
+    text_config: Any = None
+    projection_dim: int = 768
+    text_pooling: str = "cls"
+    temperature: float = 0.07
+    learn_temperature: bool = True
+    statement_weight: float = 0.0
+    freeze_vision: bool = False
+    freeze_text: bool = False
+    freeze_word_embeddings: bool = False
+    allow_random_frozen_tower: bool = False
+    micro_batch_size: int | None = None
+    trained_on: dict[str, Any] = field(default_factory=dict)
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        require_known_format(self.format_version, "config.json")
+        if not isinstance(self.vision_config, PreTrainedConfig):
+            settings = {"model_type": self.default_backbone, **(self.vision_config or {})}
+            self.vision_config = backbone_class(settings.pop("model_type")).config_class(**settings)
+        if not isinstance(self.text_config, PreTrainedConfig):
+            self.text_config = AutoConfig.for_model(**{"model_type": "bert", **(self.text_config or {})})
+        self.check()
+        super().__post_init__(**kwargs)
+
+    def check(self) -> None:
+        """Refuse settings that cannot work. A method extends this."""
+        self.require("text_pooling", self.text_pooling in POOLINGS, f"one of {', '.join(POOLINGS)}")
+        self.require("projection_dim", self.projection_dim > 0, "above 0")
+        self.require("micro_batch_size", self.micro_batch_size is None or self.micro_batch_size > 0, "above 0, or null")
+        for name in (item.name for item in fields(self)):
+            if name.endswith("_weight"):
+                self.require(name, getattr(self, name) >= 0, "0 or more")
+            elif name.endswith("temperature") and name != "learn_temperature":
+                self.require(name, getattr(self, name) > 0, "above 0")
+
+    def require(self, name: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise ModelError(f"cannot be {getattr(self, name)!r}", f"It must be {expected}.", source=f"model.{name}")
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = super().to_dict()
+        for tower in self.sub_configs:
+            settings[tower].pop("_name_or_path", None)  # may be a local path, and configs get published
+        return settings

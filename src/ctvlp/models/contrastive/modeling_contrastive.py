@@ -1,0 +1,301 @@
+"""The model that every method extends."""
+
+import copy
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers import initialization as init
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.utils import ModelOutput, can_return_tuple
+
+from ctvlp.errors import InputWarning, ModelError
+from ctvlp.models.backbones import VisionFeatures, backbone_class
+from ctvlp.models.backbones.checkpoints import Checkpoint
+from ctvlp.models.backbones.text import build_text_encoder, load_text_config, load_text_encoder, pool, read_chunks
+from ctvlp.models.contrastive import experience
+from ctvlp.models.contrastive.batches import Rows, gather, in_micro_batches
+from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
+from ctvlp.models.contrastive.losses import statement_loss, unit
+from ctvlp.models.contrastive.statements import Coverage
+
+MAX_LOGIT_SCALE = 100.0
+RANDOM_TOWER = (
+    "the vision tower is frozen but was never trained, so the model would learn from random features",
+    "Start it from a checkpoint (towers.vision), or set model.freeze_vision=false. "
+    "For a control experiment, set model.allow_random_frozen_tower=true.",
+)
+_PASSED_TO_LOSSES = ("study_ids", "patient_ids", "geometry", "is_phantom", "statement_targets", "names_finding")
+
+
+@dataclass
+class ContrastiveOutput(ModelOutput):
+    """`loss` is the sum of the weighted terms in `losses`. `statistics` holds counts worth logging."""
+
+    loss: Tensor | None = None
+    logits_per_image: Tensor | None = None
+    logits_per_text: Tensor | None = None
+    text_embeds: Tensor | None = None
+    image_embeds: Tensor | None = None
+    losses: dict[str, Tensor] | None = None
+    statistics: dict[str, Tensor] | None = None
+
+
+class TextFeatures(NamedTuple):
+    tokens: Tensor  # (texts, tokens, channels), a long text's chunks end to end
+    mask: Tensor  # (texts, tokens), true on real tokens
+    projected: Tensor  # (texts, projection_dim), not normalised
+
+
+def as_scale(logit_scale: Tensor) -> Tensor:
+    """What cosines are multiplied by: one over the temperature, capped as in CLIP."""
+    return logit_scale.float().exp().clamp(max=MAX_LOGIT_SCALE)
+
+
+class ContrastiveModel(PreTrainedModel):
+    """Two towers, their projections and the one `forward` that all methods share.
+
+    A method supplies `losses`. Where those need more than the two embeddings, it also extends `encode`, and creates
+    its layers in `build_heads`. `pool_image` decides how a feature map becomes one vector.
+    """
+
+    config_class = ContrastiveConfig
+    main_input_name = "pixel_values"
+    input_modalities = ("image", "text")
+    accepts_loss_kwargs = False  # the loss is a mean already, so Trainer must not rescale it by a token count
+    _supports_sdpa = True
+
+    def __init__(self, config: ContrastiveConfig) -> None:
+        config.check()  # from_pretrained sets overrides on a config that is already built
+        super().__init__(config)
+        self.vision_model = backbone_class(config.vision_config.model_type)(config.vision_config)
+        self.text_model = build_text_encoder(config.text_config)
+        self.visual_projection = nn.Linear(self.vision_model.channels, config.projection_dim, bias=False)
+        self.text_projection = nn.Linear(config.text_config.hidden_size, config.projection_dim, bias=False)
+        self.logit_scale = nn.Parameter(torch.zeros(()))
+        self.statistics: dict[str, Tensor] = {}
+        self._coverage = Coverage()
+        self.build_heads()
+        self.post_init()
+        self._freeze()
+
+    def build_heads(self) -> None:
+        """Create the method's own layers: only those in use, as a parameter without a gradient breaks DDP."""
+
+    def pool_image(self, features: VisionFeatures) -> Tensor:
+        """The (batch, channels) vector that is projected into the shared space."""
+        return features.pooled
+
+    def encode(self, batch: Rows, vision: VisionFeatures, text: TextFeatures) -> dict[str, Tensor]:
+        """What `losses` needs beyond the embeddings and ids: one row per study, of a shape that no batch changes."""
+        return {}
+
+    def losses(self, rows: Rows) -> dict[str, Tensor]:
+        """The weighted terms, from the rows of the whole batch. Every process runs this, so nothing may be random.
+
+        `rows` holds `image_embeds`, `text_embeds`, `study_ids`, `patient_ids` and whatever `encode` returned.
+        """
+        raise NotImplementedError
+
+    def pair_logits(self, image_embeds: Tensor, text_embeds: Tensor) -> Tensor:
+        return self.scale * image_embeds @ text_embeds.T
+
+    def grade(self, image_embeds: Tensor, finding: str) -> Tensor | None:
+        """Each scan's burden of a finding in 0…1, if the method learned a scale for it. Otherwise prompts are used."""
+        return None
+
+    @property
+    def scale(self) -> Tensor:
+        return as_scale(self.logit_scale)
+
+    @property
+    def has_random_frozen_tower(self) -> bool:
+        return self.config.freeze_vision and not (self.config.allow_random_frozen_tower or self.vision_model.is_trained)
+
+    @can_return_tuple
+    def get_image_features(self, pixel_values: Tensor, **_: Any) -> BaseModelOutputWithPooling:
+        """As in CLIP: `pooler_output` is projected but not normalised."""
+        if self.config.trained_on.get("only_phantoms"):
+            warnings.warn(experience.PHANTOM_WARNING, InputWarning, stacklevel=1)
+        features = self.read_volumes(pixel_values)
+        return BaseModelOutputWithPooling(features.tokens, self.visual_projection(self.pool_image(features)))
+
+    @can_return_tuple
+    def get_text_features(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any
+    ) -> BaseModelOutputWithPooling:
+        """As in CLIP: `pooler_output` is projected but not normalised."""
+        text = self.read_texts(input_ids, attention_mask)
+        return BaseModelOutputWithPooling(text.tokens, text.projected)
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        return_loss: bool = False,
+        **inputs: Any,
+    ) -> ContrastiveOutput:
+        """Embed scans and texts. With `return_loss`, they are pairs, and `inputs` come from `StudyCollator`."""
+        if input_ids is None or pixel_values is None:
+            remedy = "For one of them alone, call get_image_features or get_text_features."
+            raise ModelError("the model needs both pixel_values and input_ids", remedy)
+        terms = None
+        if return_loss:
+            batch = Rows({name: value for name, value in inputs.items() if isinstance(value, Tensor)})
+            mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+            batch.update(pixel_values=pixel_values, input_ids=input_ids, attention_mask=mask)
+            rows = self.encode_batch(batch)
+            terms = self._all_losses(gather(rows))
+            images, texts = rows["image_embeds"], rows["text_embeds"]
+        else:
+            images = unit(self.get_image_features(pixel_values, return_dict=True).pooler_output)
+            texts = unit(self.read_texts(input_ids, attention_mask).projected)
+        with torch.autocast(images.device.type, enabled=False):
+            logits = self.pair_logits(images, texts)
+        return ContrastiveOutput(
+            loss=None if terms is None else torch.stack(list(terms.values())).sum(),
+            logits_per_image=logits,
+            logits_per_text=logits.T,
+            text_embeds=texts,
+            image_embeds=images,
+            losses=terms,
+            statistics=None if terms is None else self.statistics,
+        )
+
+    def read_volumes(self, pixel_values: Tensor) -> VisionFeatures:
+        if pixel_values.ndim != 5 or pixel_values.shape[1] != 1 or not pixel_values.is_floating_point():
+            cause = f"pixel_values is {tuple(pixel_values.shape)} of {pixel_values.dtype}"
+            raise ModelError(cause, "It must be floats of shape (batch, 1, depth, height, width): use the processor.")
+        return self.vision_model(pixel_values)
+
+    def read_texts(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> TextFeatures:
+        """Encode (texts, tokens), or (texts, chunks, tokens), whose chunks count by their number of tokens."""
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask.long()
+        tokens, mask = read_chunks(self.text_model, input_ids, mask)
+        lengths = mask.sum(-1)
+        chunks = pool(tokens.flatten(0, 1), mask.flatten(0, 1), self.config.text_pooling).unflatten(0, lengths.shape)
+        shares = (lengths / lengths.sum(1, keepdim=True).clamp(min=1)).to(chunks.dtype)
+        projected = self.text_projection((chunks * shares[..., None]).sum(1))
+        return TextFeatures(tokens.flatten(1, 2), mask.flatten(1, 2).bool(), projected)
+
+    def embed_distinct(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        """Unit vectors (batch, n, projection_dim) for n texts per study, encoding each distinct text once."""
+        texts = torch.stack([input_ids, attention_mask], dim=2).flatten(0, 1)
+        distinct, index = torch.unique(texts, dim=0, return_inverse=True)
+        embeds = unit(self.read_texts(distinct[:, 0], distinct[:, 1]).projected)
+        return embeds.index_select(0, index).unflatten(0, input_ids.shape[:2])
+
+    def encode_batch(self, batch: Rows) -> Rows:
+        """Everything the losses need from this process's studies."""
+        count = len(batch["pixel_values"])
+        if len(batch["input_ids"]) != count:
+            cause = f"a loss needs one report per scan, and got {len(batch['input_ids'])} for {count}"
+            raise ModelError(cause, "Pass pairs, or leave out return_loss.")
+        rows = in_micro_batches(self._encode_studies, batch, self.config.micro_batch_size, self)
+        rows.update({name: batch[name] for name in _PASSED_TO_LOSSES if name in batch})
+        if self.config.statement_weight:
+            statements = self.embed_distinct(batch["statement_ids"], batch["statement_mask"])
+            rows["statement_similarities"] = (statements * rows["image_embeds"][:, None]).sum(-1).unflatten(1, (-1, 2))
+        return rows
+
+    def _encode_studies(self, batch: Rows) -> Rows:
+        vision = self.read_volumes(batch["pixel_values"])
+        text = self.read_texts(batch["input_ids"], batch["attention_mask"])
+        image_embeds = unit(self.visual_projection(self.pool_image(vision)))
+        return Rows(image_embeds=image_embeds, text_embeds=unit(text.projected), **self.encode(batch, vision, text))
+
+    def _all_losses(self, rows: Rows) -> dict[str, Tensor]:
+        distinct = torch.arange(len(rows["image_embeds"]), device=rows["image_embeds"].device)
+        rows.setdefault("study_ids", distinct)
+        rows.setdefault("patient_ids", rows["study_ids"])
+        if self.training:
+            self._note_training(rows)
+        self.statistics = {}
+        with torch.autocast(distinct.device.type, enabled=False):
+            terms = self.losses(rows)
+            if weight := self.config.statement_weight:
+                similarities, targets = rows["statement_similarities"], rows["statement_targets"]
+                terms["statement"] = weight * statement_loss(similarities, targets, self.scale)
+        if not terms:
+            raise ModelError("every loss is switched off", "Give at least one of them a weight above 0.")
+        return terms
+
+    def _note_training(self, rows: Rows) -> None:
+        if not self.config.freeze_vision:
+            self.vision_model.is_trained.fill_(True)
+        elif self.has_random_frozen_tower:
+            warnings.warn(". ".join(RANDOM_TOWER), InputWarning, stacklevel=1)
+        if "geometry" in rows:
+            self.config.trained_on = experience.updated(self.config.trained_on, rows["geometry"], rows["is_phantom"])
+        if self.config.statement_weight and "names_finding" in rows:
+            self._coverage.count(rows["names_finding"].tolist())
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for tower in self._frozen_towers():
+            tower.eval()  # or its BatchNorm statistics would still drift
+        return self
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        loaded = super().from_pretrained(*args, **{**kwargs, "use_safetensors": True})
+        (loaded[0] if isinstance(loaded, tuple) else loaded)._freeze()  # loading forgets what was frozen
+        return loaded
+
+    @classmethod
+    def from_towers(cls, text: str, vision: str | None = None, **settings: Any) -> Self:
+        """A new model on a pretrained text encoder and, optionally, a 2D or 3D vision checkpoint.
+
+        Each is a repo id or a folder. `settings` are config fields; `vision_config` and `text_config` are dicts that
+        override what the checkpoints say, for instance to keep fewer layers.
+        """
+        vision_settings = {
+            "model_type": cls.config_class.default_backbone,
+            **(settings.pop("vision_config", None) or {}),
+        }
+        checkpoint = Checkpoint.read(str(vision)) if vision else None
+        if checkpoint:
+            vision_settings = backbone_class(vision_settings["model_type"]).settings_from(checkpoint) | vision_settings
+        text_config = load_text_config(str(text), **(settings.pop("text_config", None) or {}))
+        model = cls(cls.config_class(vision_config=vision_settings, text_config=text_config, **settings))
+        model.text_model.load_state_dict(load_text_encoder(str(text), copy.deepcopy(text_config)).state_dict())
+        if checkpoint:
+            model.vision_model.load_pretrained(checkpoint)
+        return model
+
+    def _frozen_towers(self) -> list[nn.Module]:
+        towers = (self.vision_model, self.config.freeze_vision), (self.text_model, self.config.freeze_text)
+        return [tower for tower, frozen in towers if frozen]
+
+    def _freeze(self) -> None:
+        for tower in self._frozen_towers():
+            tower.requires_grad_(False).eval()
+        if self.config.freeze_word_embeddings:
+            self.text_model.get_input_embeddings().requires_grad_(False)
+        self.logit_scale.requires_grad_(self.config.learn_temperature)
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        """Also runs for whatever a checkpoint lacks, which would otherwise be uninitialised memory."""
+        if isinstance(module, nn.Conv3d) and module.bias is None:
+            init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+        elif isinstance(module, nn.Linear | nn.Conv3d):
+            init.kaiming_uniform_(module.weight, a=math.sqrt(5))
+            if module.bias is not None:
+                init.zeros_(module.bias)
+        elif isinstance(module, nn.LayerNorm | nn.modules.batchnorm._BatchNorm | nn.Embedding):
+            super()._init_weights(module)
+        else:
+            for name, parameter in module.named_parameters(recurse=False):
+                if name.endswith("logit_scale"):
+                    init.constant_(parameter, -math.log(self.config.temperature))
+                else:
+                    init.normal_(parameter, std=0.02)
+            for buffer in module.buffers(recurse=False):
+                init.zeros_(buffer)

@@ -1,0 +1,130 @@
+"""Sentences that affirm or deny a finding, and what a report says of each: the statement loss's inputs."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctvlp.errors import InputError, ReportError
+from ctvlp.reports import Report
+
+# The wordings of `evaluation.HELD_OUT_PROMPTS` stay out of these lists, so that they measure new wording.
+PRESENT = (
+    "{} is present.",
+    "There is {}.",
+    "{}.",
+    "{} is seen.",
+    "{} was detected.",
+    "{} is observed.",
+    "{} is noted.",
+    "{} has been identified.",
+    "{} has been established.",
+    "{} is evident.",
+    "{} is proven.",
+    "{} can be seen.",
+    "{}: yes.",
+    "Signs of {}.",
+    "Presence of {}.",
+    "Findings of {}.",
+    "Consistent with {}.",
+    "Remarkable for {}.",
+    "Definite {}.",
+    "The study shows {}.",
+    "The examination reveals {}.",
+    "The images display {}.",
+    "The patient has {}.",
+    "CT with {}.",
+)
+ABSENT = (
+    "{} is not present.",
+    "There is no {}.",
+    "No {}.",
+    "No {} is seen.",
+    "{} was not detected.",
+    "{} is not observed.",
+    "{} is absent.",
+    "{} has been excluded.",
+    "{} has been dismissed.",
+    "{} is not evident.",
+    "{} is disproven.",
+    "{} cannot be seen.",
+    "{}: none.",
+    "No signs of {}.",
+    "Absence of {}.",
+    "Lack of {}.",
+    "Nothing to suggest {}.",
+    "Unremarkable for {}.",
+    "Without {}.",
+    "The study shows no {}.",
+    "The examination is clear of {}.",
+    "The images are devoid of {}.",
+    "The patient does not have {}.",
+    "CT without {}.",
+)
+
+REPORTS_TO_JUDGE = 200
+"""Coverage is judged once training has met this many reports."""
+
+
+def prompt_pair(prompts: Sequence[str]) -> tuple[str, str]:
+    """A user's "present" and "absent" templates, checked."""
+    templates = list(prompts) if isinstance(prompts, list | tuple) else []
+    if len(templates) != 2 or not all(isinstance(t, str) and "{}" in t for t in templates) or len(set(templates)) < 2:
+        remedy = 'Give two different sentences with {} for the finding: ("There is {}.", "There is no {}.").'
+        raise InputError(f"cannot be {prompts!r}", remedy, source="prompts")
+    return templates[0], templates[1]
+
+
+def fill(template: str, finding: str) -> str:
+    return template.replace("{}", finding)
+
+
+def draw_statements(findings: Sequence[str], studies: int, phrasings: int, rng: np.random.Generator) -> list[str]:
+    """For each study and finding in turn, an "absent" and a "present" sentence.
+
+    A batch shares `phrasings` wordings of each statement, which bounds the text that a step must encode.
+    """
+    columns = []
+    for finding in findings:
+        for templates in (ABSENT, PRESENT):
+            drawn = rng.choice(len(templates), phrasings)
+            sentences = [fill(templates[index], _in_either_case(finding, rng)) for index in drawn]
+            columns.append([sentences[index] for index in rng.integers(phrasings, size=studies)])
+    return [sentence for study in zip(*columns, strict=True) for sentence in study]
+
+
+def _in_either_case(finding: str, rng: np.random.Generator) -> str:
+    return finding.lower() if rng.random() < 0.5 else finding
+
+
+def statement_targets(report: Report, findings: Sequence[str], unmentioned_is_absent: bool) -> list[int]:
+    """1 where the report affirms a finding, 0 where it denies it, -1 where it gives no answer."""
+    targets = []
+    for finding in (report.findings[name] for name in findings):
+        answered = finding.mentioned or (unmentioned_is_absent and report.recognised)
+        targets.append(int(finding.present) if answered and not finding.uncertain else -1)
+    return targets
+
+
+def names_finding(report: Report, findings: Sequence[str]) -> bool:
+    return any(report.findings[name].mentioned for name in findings)
+
+
+@dataclass
+class Coverage:
+    """How many reports name a finding. If most name none, the statement loss would teach that everyone is healthy."""
+
+    named: int = 0
+    reports: int = 0
+
+    def count(self, named: Iterable[bool], enough: int = REPORTS_TO_JUDGE) -> None:
+        for flag in named:
+            self.named += flag
+            self.reports += 1
+        if self.reports >= enough and 2 * self.named < self.reports:
+            raise ReportError(
+                f"only {self.named} of {self.reports} reports name any of the findings, so the statement loss "
+                "would teach that everyone is healthy",
+                "Name findings that these reports discuss (data.findings), give a vocabulary in their wording "
+                "(processor.vocabulary), or switch the loss off (model.statement_weight=0).",
+            )

@@ -1,0 +1,57 @@
+"""The methods that ctvlp knows, its own and other packages'."""
+
+import warnings
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import NamedTuple
+
+from transformers import AutoConfig, AutoFeatureExtractor, AutoModel, AutoProcessor
+
+from ctvlp.errors import InputWarning, ModelError
+from ctvlp.files import StrPath
+from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
+from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
+from ctvlp.models.contrastive.processing_contrastive import ContrastiveProcessor
+from ctvlp.volumes import CTVolumeProcessor
+
+ENTRY_POINTS = "ctvlp.methods"
+
+
+class Method(NamedTuple):
+    config: type[ContrastiveConfig]
+    model: type[ContrastiveModel]
+    processor: type[ContrastiveProcessor]
+
+
+METHODS: dict[str, Method] = {}
+RECIPES: dict[str, Path] = {}
+
+
+def register_method(
+    model: type[ContrastiveModel],
+    processor: type[ContrastiveProcessor] = ContrastiveProcessor,
+    recipe: StrPath | None = None,
+) -> None:
+    """Make a method known to the Auto classes, the pipelines and the commands, under its config's `model_type`.
+
+    `recipe` is a YAML file that `ctvlp train` then finds by its name.
+    """
+    config = model.config_class
+    if not config.model_type or METHODS.get(config.model_type, (config,))[0].__name__ != config.__name__:
+        raise ModelError(f"{model.__name__} has no model_type of its own", "Give its config_class a new one.")
+    AutoConfig.register(config.model_type, config, exist_ok=config.model_type in METHODS)
+    AutoModel.register(config, model, exist_ok=True)
+    AutoProcessor.register(config, processor, exist_ok=True)
+    AutoFeatureExtractor.register(config, CTVolumeProcessor, exist_ok=True)
+    METHODS[config.model_type] = Method(config, model, processor)
+    if recipe is not None:
+        RECIPES[Path(recipe).stem] = Path(recipe)
+
+
+def import_installed_methods() -> None:
+    """Import each module that an installed package lists under the `ctvlp.methods` entry point."""
+    for entry in entry_points(group=ENTRY_POINTS):
+        try:
+            entry.load()
+        except Exception as error:  # one broken package must not take the library down
+            warnings.warn(f"The method {entry.name} could not be imported: {error!r}", InputWarning, stacklevel=2)

@@ -1,0 +1,215 @@
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.utils import can_return_tuple
+
+from ctvlp.errors import InputWarning, ModelError
+from ctvlp.models.backbones import VisionFeatures
+from ctvlp.models.contrastive.batches import Rows
+from ctvlp.models.contrastive.layers import Attention
+from ctvlp.models.contrastive.losses import contrastive_loss, unit
+from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel, ContrastiveOutput, TextFeatures, as_scale
+from ctvlp.models.spectrum import relations
+from ctvlp.models.spectrum.burden import BurdenHead
+from ctvlp.models.spectrum.configuration_spectrum import SpectrumConfig, layout_id
+from ctvlp.models.spectrum.losses import Lookup, burden_losses, organ_loss
+from ctvlp.models.spectrum.ordering import fit_burden_order
+
+PATIENCE = 50
+"""Training warns after this many batches in a row without a relation."""
+
+
+@dataclass
+class SpectrumOutput(ContrastiveOutput):
+    """With `organ_masks` and no loss: unit `organ_embeds` (batch, organs, dim), zero where not `organ_valid`."""
+
+    organ_embeds: Tensor | None = None
+    organ_valid: Tensor | None = None
+
+
+class Scope(NamedTuple):
+    images: Lookup
+    texts: Lookup
+    valid: Tensor  # (batch, findings)
+
+
+class AttentionPool(nn.Module):
+    """Learned queries that each attend over a feature map's tokens."""
+
+    def __init__(self, queries: int, width: int) -> None:
+        super().__init__()
+        self.queries = nn.Parameter(torch.zeros(queries, width))
+        self.norm = nn.LayerNorm(width)
+        self.attention = Attention(width, width)
+
+    def forward(self, tokens: Tensor, visible: Tensor | None = None) -> Tensor:
+        return self.attention(self.queries.expand(len(tokens), -1, -1), self.norm(tokens), visible)
+
+
+class SpectrumModel(ContrastiveModel):
+    """Spectrum. Its loss terms are `global`, `organ`, and `SCOPE_TERM` for each scope and burden term."""
+
+    config_class = SpectrumConfig
+
+    def build_heads(self) -> None:
+        config, channels = self.config, self.vision_model.channels
+        self.findings = sorted(config.finding_organs)
+        self.study_pool = AttentionPool(1, channels)
+        self.has_organs = bool(config.organ_weight) or "organ" in config.burden_scopes
+        if self.has_organs:
+            self.organ_pool = AttentionPool(len(config.organs), channels)
+            self.organ_projection = nn.Linear(channels, config.projection_dim, bias=False)
+        if config.organ_weight:
+            self.organ_logit_scale = nn.Parameter(torch.zeros(()))
+        self.burden = BurdenHead(config) if config.burden_scopes else None
+        self._batches_without_relations = 0
+
+    def pool_image(self, features: VisionFeatures) -> Tensor:
+        return self.study_pool(features.tokens)[:, 0]
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        return_loss: bool = False,
+        **inputs: Any,
+    ) -> ContrastiveOutput:
+        output = super().forward(input_ids, pixel_values, attention_mask, return_loss, return_dict=True, **inputs)
+        if return_loss or pixel_values is None or inputs.get("organ_masks") is None:
+            return output
+        return SpectrumOutput(**output, **self.get_organ_features(pixel_values, inputs["organ_masks"]))
+
+    def get_organ_features(self, pixel_values: Tensor, organ_masks: Tensor, **_: Any) -> SpectrumOutput:
+        """`organ_embeds` and `organ_valid`, in the order of `config.organs`."""
+        if not self.has_organs:
+            raise ModelError("this model was trained without organ features", "Train it with model.organ_weight=1.")
+        embeds, valid = self._pool_organs(self.read_volumes(pixel_values), organ_masks)
+        return SpectrumOutput(organ_embeds=embeds * valid[..., None], organ_valid=valid)
+
+    def encode(self, batch: Rows, vision: VisionFeatures, text: TextFeatures) -> dict[str, Tensor]:
+        rows = {}
+        if self.has_organs:
+            rows["organ_embeds"], rows["organ_valid"] = self._pool_organs(vision, batch["organ_masks"])
+            rows["snippet_embeds"] = self.embed_distinct(batch["snippet_ids"], batch["snippet_mask"])
+        if self.burden:
+            rows["burden_scores"] = batch["burden_scores"].float()
+        expected = layout_id(self.config.organs, self.config.finding_organs)
+        if rows and "layout_id" in batch and (batch["layout_id"] != expected).any():
+            raise ModelError(
+                "the processor's organs or finding_organs differ from the model's",
+                "Build it with organs=config.organs and finding_organs=config.finding_organs.",
+            )
+        return rows
+
+    def losses(self, rows: Rows) -> dict[str, Tensor]:
+        config, studies, terms = self.config, rows["study_ids"], {}
+        if config.global_weight:
+            loss = contrastive_loss(rows["image_embeds"], rows["text_embeds"], self.scale, studies)
+            terms["global"] = config.global_weight * loss
+        if self.has_organs:
+            self.statistics["studies_with_organs"] = rows["organ_valid"].any(1).sum()
+        if config.organ_weight:
+            vectors = rows["organ_embeds"], rows["snippet_embeds"], rows["organ_valid"]
+            terms["organ"] = config.organ_weight * organ_loss(*vectors, as_scale(self.organ_logit_scale), studies)
+        if self.burden:
+            weights = self._relation_weights(rows)
+            pairs = relations.heaviest_pairs(weights, config.max_relations)
+            triples = relations.heaviest_triples(weights, pairs, config.max_triples)
+            self.statistics |= {"relations": (pairs.weight > 0).sum(), "triples": (triples.weight > 0).sum()}
+            for name, scope_weight in config.burden_scopes.items():
+                images, texts, valid = self._scope(rows, name)
+                kept = pairs.valid_in(valid), triples.valid_in(valid)
+                each = burden_losses(self.burden, images, texts, *kept, config.burden_terms, config.direction_margin)
+                terms |= {f"{name}_{term}": scope_weight * config.burden_terms[term] * each[term] for term in each}
+            if self.training:
+                self._note_relations(self.burden, rows, pairs)
+        return terms
+
+    def grade(self, image_embeds: Tensor, finding: str) -> Tensor | None:
+        """The gap s_fwd − s_rev from training's typical scan with this finding to each scan, scaled to 0…1."""
+        names, head = [name.casefold() for name in self.findings], self.burden
+        if not head or not head.reads_text or finding.casefold() not in names:
+            return None
+        index = torch.full((len(image_embeds),), names.index(finding.casefold()), device=image_embeds.device)
+        if not (typical := head.typical_scan(index)).any():
+            return None
+        source, target = head.condition(unit(typical), index), head.condition(image_embeds, index)
+        return 0.5 + head.gap(source, target, unit(head.typical_direction(index))) / 4
+
+    @torch.no_grad()
+    def burden_order(self, batch: Mapping[str, Any], finding: str) -> Tensor:
+        """The paper's burden order for a collated batch: 0…1 per study, NaN for one that is in no relation.
+
+        It reads the reports and takes pairs that are already in order, so it does not show that a scan can be graded.
+        """
+        if not (head := self.burden) or not head.reads_text:
+            raise ModelError("this model has no burden directions", "Train it with model.delta_weight=1.")
+        if finding not in self.findings:
+            raise ModelError(f"{finding!r} has no burden order", f"Use one of: {', '.join(self.findings)}.")
+        tensors = {name: value.to(self.device) for name, value in batch.items() if isinstance(value, Tensor)}
+        rows = self.encode_batch(Rows(tensors))
+        weights = self._relation_weights(rows)
+        pairs = relations.heaviest_pairs(weights, weights.numel())
+        pairs = pairs.where(pairs.finding == self.findings.index(finding))
+        gaps = []
+        for images, texts, valid in (self._scope(rows, name) for name in self.config.burden_scopes):
+            ends = (pairs.low, pairs.finding), (pairs.high, pairs.finding)
+            said = head.text_direction(*(texts(*end) for end in ends), pairs.finding)
+            gap = head.gap(*(head.condition(images(*end), pairs.finding) for end in ends), said)
+            gaps.append(gap.where(valid[ends[0]] & valid[ends[1]], torch.nan))
+        mean = torch.stack(gaps).nanmean(0)
+        low, high, mean = (column[mean.isfinite()].cpu() for column in (pairs.low, pairs.high, mean))
+        return torch.from_numpy(fit_burden_order(low, high, mean, len(rows["image_embeds"])))
+
+    def _pool_organs(self, vision: VisionFeatures, masks: Tensor) -> tuple[Tensor, Tensor]:
+        if masks.ndim != 5 or masks.shape[1] != len(self.config.organs):
+            remedy = f"It must be (batch, {len(self.config.organs)}, depth, height, width): use the processor."
+            raise ModelError(f"organ_masks is {tuple(masks.shape)}", remedy)
+        # A cell that the organ touches at all belongs to it, so a thin organ survives.
+        grid = vision.feature_map.shape[2:]
+        inside = torch.stack([F.adaptive_max_pool3d(own.float(), grid) > 0 for own in masks]).flatten(2)
+        valid = inside.any(-1)
+        return unit(self.organ_projection(self.organ_pool(vision.tokens, inside | ~valid[..., None]))), valid
+
+    def _relation_weights(self, rows: Rows) -> Tensor:
+        config, (burden, confidence) = self.config, rows["burden_scores"].unbind(-1)
+        thresholds = config.min_gap, config.min_burden, config.min_confidence
+        return relations.relation_weights(burden, confidence, rows["patient_ids"], *thresholds)
+
+    def _scope(self, rows: Rows, name: str) -> Scope:
+        if name == "study":
+            images, texts = rows["image_embeds"][:, None], rows["text_embeds"][:, None]
+            valid, places = torch.ones_like(images[..., 0], dtype=torch.bool), [0] * len(self.findings)
+        else:
+            images, texts, valid = rows["organ_embeds"], rows["snippet_embeds"], rows["organ_valid"]
+            places = [self.config.organs.index(self.config.finding_organs[finding]) for finding in self.findings]
+        place = torch.tensor(places, device=images.device)
+
+        def lookup(vectors: Tensor) -> Lookup:
+            flat = vectors.flatten(0, 1)
+            return lambda studies, findings: flat.index_select(0, studies * vectors.shape[1] + place[findings])
+
+        return Scope(lookup(images), lookup(texts), valid[:, place])
+
+    @torch.no_grad()
+    def _note_relations(self, head: BurdenHead, rows: Rows, pairs: relations.Relations) -> None:
+        self._batches_without_relations = 0 if len(pairs.weight) else self._batches_without_relations + 1
+        if self._batches_without_relations == PATIENCE:
+            warnings.warn(
+                f"No two patients could be ordered by burden in {PATIENCE} batches, so the burden terms train nothing. "
+                "Use a larger batch or data.sampler=shared_finding, and check that reports grade their findings.",
+                InputWarning,
+                stacklevel=1,
+            )
+        if head.reads_text and "study" in self.config.burden_scopes:
+            images, texts = rows["image_embeds"], rows["text_embeds"]
+            head.typical_scan.follow(pairs.finding, (images[pairs.low] + images[pairs.high]) / 2)
+            said = head.text_direction(texts[pairs.low], texts[pairs.high], pairs.finding)
+            head.typical_direction.follow(pairs.finding, said)

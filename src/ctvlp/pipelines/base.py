@@ -1,0 +1,109 @@
+"""What the pipelines share: which inputs they take, and how they batch them."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from datasets import Column, Dataset, IterableDataset
+from torch.utils.data import Dataset as TorchDataset
+from transformers import Pipeline, PreTrainedModel
+
+from ctvlp.data import scan_of
+from ctvlp.data.columns import READING_COLUMNS
+from ctvlp.errors import InputError, ModelError
+from ctvlp.files import StrPath
+from ctvlp.inference import Embedder, load_processor
+from ctvlp.inference.loading import HOW_TO_GET_A_MODEL
+from ctvlp.models import ContrastiveModel
+from ctvlp.volumes import Resampled
+
+_COLLECTIONS = (list, tuple, Dataset, Column, TorchDataset)
+_STREAMS = (Iterator, IterableDataset)
+
+
+class ScanPipeline(Pipeline):
+    """Takes one scan, or a list, a dataset, a column or a generator of them. A manifest's row counts as its scan.
+
+    `batch_size` scans go through the model together, while `num_workers` threads read ahead. The keywords of
+    `load_volume` say how to read them.
+    """
+
+    options: tuple[str, ...] = ()
+    """The keywords of `_forward`."""
+
+    _load_processor = None  # try, and leave a failure to __init__, which can also serve a bare model object
+    _load_tokenizer = _load_feature_extractor = _load_image_processor = _load_video_processor = False
+
+    def __init__(self, model: PreTrainedModel, processor: Any = None, **kwargs: Any) -> None:
+        if not isinstance(model, ContrastiveModel):
+            raise ModelError(f"a {type(model).__name__} is not one of ctvlp's models", HOW_TO_GET_A_MODEL)
+        if processor is None and not model.name_or_path:
+            raise ModelError("a model that was never saved has no processor to load", "Pass processor=... as well.")
+        processor = processor or load_processor(model.name_or_path)
+        self.embedder = Embedder(model, processor)
+        kwargs.pop("local_files_only", None)
+        super().__init__(model, processor=processor, **kwargs)
+
+    def __call__(
+        self, inputs: Any, *, batch_size: int | None = None, num_workers: int | None = None, **kwargs: Any
+    ) -> Any:
+        defaults = self._preprocess_params, self._forward_params, self._postprocess_params
+        reading, forward, _ = (
+            old | new for old, new in zip(defaults, self._sanitize_parameters(**kwargs), strict=True)
+        )
+        is_many = isinstance(inputs, _COLLECTIONS + _STREAMS)
+        workers = self._num_workers if num_workers is None else num_workers
+        items = _read_ahead(partial(self.preprocess, **reading), inputs if is_many else [inputs], workers or 0)
+        results = self._in_batches(items, batch_size or self._batch_size or 1, forward)
+        return results if isinstance(inputs, _STREAMS) else list(results) if is_many else next(results)
+
+    def preprocess(self, item: Any, **reading: Any) -> Resampled | str:
+        if isinstance(item, Mapping):
+            if "volume" not in item:
+                raise InputError(
+                    f"an input with the keys {list(item)} is no scan", "Give a scan, or a row with `volume`."
+                )
+            item = scan_of(item)
+        scan = self.processor.feature_extractor.resample(item, **reading)
+        name = getattr(item, "path", item)
+        self.embedder.warn_if_strange(scan, str(name) if isinstance(name, str | os.PathLike) else "A scan")
+        return scan
+
+    def postprocess(self, model_outputs: Any) -> Any:
+        return model_outputs
+
+    def save_pretrained(self, save_directory: StrPath, **kwargs: Any) -> None:
+        """Save the model and its processor. The stock method would make every later load ask for remote code."""
+        self.model.save_pretrained(save_directory, **kwargs)
+        self.processor.save_pretrained(save_directory)
+
+    def _sanitize_parameters(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        reading = {name: kwargs.pop(name) for name in READING_COLUMNS if name in kwargs}
+        if unknown := [name for name in kwargs if name not in self.options]:
+            remedy = f"It takes {', '.join([*self.options, 'batch_size', 'num_workers', *READING_COLUMNS])}."
+            raise InputError(f"{self.task or 'this pipeline'} has no option {unknown[0]!r}", remedy)
+        return reading, kwargs, {}
+
+    def _in_batches(self, items: Iterator[Any], size: int, options: dict[str, Any]) -> Iterator[Any]:
+        while batch := list(islice(items, size)):
+            with self.device_placement():
+                results = self._forward(batch, **options)
+            yield from results
+
+
+def _read_ahead(read: Callable[[Any], Any], items: Iterable[Any], workers: int) -> Iterator[Any]:
+    """`map`, in order, with a bounded number of results waiting."""
+    if not workers:
+        yield from map(read, items)
+        return
+    with ThreadPoolExecutor(workers) as pool:
+        pending: deque[Future[Any]] = deque()
+        for item in items:
+            pending.append(pool.submit(read, item))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)

@@ -1,0 +1,49 @@
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from ctvlp.inference import ZeroShotScorer
+from ctvlp.pipelines.base import ScanPipeline
+from ctvlp.volumes import Resampled
+
+
+class CTZeroShotPipeline(ScanPipeline):
+    """``[{"label": ..., "score": ...}]`` for each scan, best first.
+
+    Args:
+        candidate_labels: Findings in words. By default, the model's own.
+        prompts: The "present" and the "absent" sentence, with {} for the label. By default, the model's own.
+        exclusive: The labels are classes, and their scores sum to 1. Otherwise each is independent of the others.
+        burden: Add ``"burden"``, which orders scans that have the finding by how much of it they have.
+    """
+
+    options = ("candidate_labels", "prompts", "exclusive", "burden")
+
+    def __call__(self, inputs: Any, candidate_labels: str | Sequence[str] | None = None, **kwargs: Any) -> Any:
+        if candidate_labels is not None:
+            kwargs["candidate_labels"] = self.scorer.labels(candidate_labels)
+        return super().__call__(inputs, **kwargs)
+
+    @cached_property
+    def scorer(self) -> ZeroShotScorer:
+        return ZeroShotScorer(self.embedder)
+
+    def _forward(
+        self,
+        scans: Sequence[Resampled],
+        candidate_labels: Sequence[str] | None = None,
+        prompts: Sequence[str] | None = None,
+        exclusive: bool = False,
+        burden: bool = False,
+    ) -> list[list[dict[str, Any]]]:
+        labels, embeds = self.scorer.labels(candidate_labels), self.embedder.scans(scans)
+        columns = {"score": self.scorer.scores(embeds, labels, prompts, exclusive)}
+        if burden:
+            columns["burden"] = self.scorer.burdens(embeds, labels)
+        return [
+            [
+                {"label": labels[index], **{name: values[row, index].item() for name, values in columns.items()}}
+                for index in order
+            ]
+            for row, order in enumerate(columns["score"].argsort(dim=1, descending=True, stable=True).tolist())
+        ]

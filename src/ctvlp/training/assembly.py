@@ -1,0 +1,98 @@
+"""From a recipe to a processor and a model, new or continued."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import fields
+
+import torch
+from transformers import BertTokenizer
+
+from ctvlp.errors import ModelError, RecipeError
+from ctvlp.files import StrPath
+from ctvlp.inference import load_config, load_model, load_processor
+from ctvlp.models import ContrastiveModel, ContrastiveProcessor
+from ctvlp.models.backbones.text import load_text_config, load_tokenizer, token_limit
+from ctvlp.models.contrastive.modeling_contrastive import RANDOM_TOWER
+from ctvlp.training.recipes import GRID_TYPES, Recipe
+from ctvlp.training.settings import Settings, merge
+from ctvlp.volumes import CTVolumeProcessor
+
+logger = logging.getLogger(__name__)
+
+_FROM_THE_RECIPE = ("freeze_vision", "freeze_text", "micro_batch_size")
+"""A continued run takes these from the recipe, not from the checkpoint: they describe a run, not a model."""
+
+
+def build_grid(recipe: Recipe) -> CTVolumeProcessor:
+    return CTVolumeProcessor(**_only(recipe.processor, list(GRID_TYPES)))
+
+
+def build_processor(recipe: Recipe, findings: Sequence[str], needs_text: bool = True) -> ContrastiveProcessor:
+    """Without `needs_text` it has an empty tokenizer, so that scans can be prepared where nothing can be downloaded."""
+    settings = _processor_settings(recipe, recipe.processor, recipe.model, findings)
+    if not needs_text:
+        return recipe.classes.processor(build_grid(recipe), BertTokenizer(), **settings)
+    if not (text := recipe.towers.get("text")):
+        raise RecipeError("names no text encoder", "Set it to a repo id or a folder.", source="towers.text")
+    tokenizer = load_tokenizer(text)
+    limit = token_limit(tokenizer, load_text_config(text))
+    settings["max_text_length"] = min(settings.get("max_text_length") or limit, limit)
+    return recipe.classes.processor(build_grid(recipe), tokenizer, **settings)
+
+
+def build_new(recipe: Recipe, findings: Sequence[str]) -> tuple[ContrastiveModel, ContrastiveProcessor]:
+    processor = build_processor(recipe, findings)
+    settings = recipe.model | _shared(processor)
+    vision = {"model_type": recipe.classes.config.default_backbone, **(settings.get("vision_config") or {})}
+    if vision["model_type"] == "ct_vit":
+        settings["vision_config"] = {"volume_size": list(processor.feature_extractor.shape), **vision}
+    model = recipe.classes.model.from_towers(recipe.towers["text"], recipe.towers.get("vision"), **settings)
+    return _checked(model), processor
+
+
+def build_continued(
+    recipe: Recipe, findings: Sequence[str], source: StrPath
+) -> tuple[ContrastiveModel, ContrastiveProcessor]:
+    """A checkpoint keeps its config and processor, but for the new findings and what the user set."""
+    config, saved = load_config(source), load_processor(source)
+    if config.model_type != recipe.method:
+        remedy = "Continue it with its own method's recipe, or borrow its vision tower with --set towers.vision=MODEL."
+        raise ModelError(
+            f"is a {config.model_type} model, and the recipe trains {recipe.method}", remedy, source=source
+        )
+    own_model, own_processor = recipe.own.get("model", {}), recipe.own.get("processor", {})
+    if recipe.own.get("towers"):
+        logger.warning("`towers` is not used with --from: both towers come from the checkpoint.")
+
+    kept = dict(vars(saved.settings))
+    if findings and list(findings) != kept["findings"]:
+        for name in saved.derived_from_findings:
+            del kept[name]
+    settings = merge(kept, _processor_settings(recipe, own_processor, own_model, findings))
+    grid = merge(_only(saved.feature_extractor.to_dict(), list(GRID_TYPES)), _only(own_processor, list(GRID_TYPES)))
+    processor = type(saved)(CTVolumeProcessor(**grid), saved.tokenizer, **settings)
+
+    defaults = {item.name: item.default for item in fields(config)}
+    run = _only(defaults | recipe.model, _FROM_THE_RECIPE)
+    config = type(config)(**merge(config.to_dict(), run, own_model) | _shared(processor))
+    return _checked(load_model(source, config, dtype=torch.float32)), processor
+
+
+def _processor_settings(recipe: Recipe, processor: Settings, model: Settings, findings: Sequence[str]) -> Settings:
+    settings = {name: value for name, value in processor.items() if name not in GRID_TYPES}
+    settings |= _only(model, recipe.classes.processor.shared_with_config)
+    return settings | ({"findings": list(findings)} if findings else {})
+
+
+def _shared(processor: ContrastiveProcessor) -> Settings:
+    return _only(vars(processor.settings), processor.shared_with_config)
+
+
+def _only(settings: Settings, names: Sequence[str]) -> Settings:
+    return {name: settings[name] for name in names if name in settings}
+
+
+def _checked(model: ContrastiveModel) -> ContrastiveModel:
+    if model.has_random_frozen_tower:
+        raise RecipeError(*RANDOM_TOWER)
+    return model

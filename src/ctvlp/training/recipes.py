@@ -1,0 +1,184 @@
+"""A recipe: a method, its towers, its sizes and how to train it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from transformers import PreTrainedConfig, TrainingArguments
+
+from ctvlp.data.augmentation import Augmentation
+from ctvlp.errors import RecipeError
+from ctvlp.files import StrPath
+from ctvlp.models.backbones import backbone_class
+from ctvlp.models.registry import METHODS, RECIPES, Method
+from ctvlp.training.settings import (
+    Settings,
+    field_types,
+    merge,
+    parse_assignment,
+    read_settings,
+    require_keys,
+    require_types,
+)
+
+FORMAT_VERSION = 1
+RECIPE_FILE = "recipe.yaml"
+DEFAULT_PRESET = "paper"
+SECTIONS = ("towers", "model", "processor", "data", "training")
+GRID_TYPES = {
+    "size": dict[str, int],
+    "spacing": dict[str, float] | None,
+    "window": list[float],
+    "output_range": list[float],
+}
+_TRAINING_TYPES = {"text_learning_rate": float | None, "bf16": bool | str}
+_FILE_KEYS = ("method", "extends", "preset", "presets", "format_version", *SECTIONS)
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the folder inside the package; a checkout has it at the top.
+CONFIGS = _PACKAGE / "hub_configs" if (_PACKAGE / "hub_configs").is_dir() else _PACKAGE.parents[1] / "hub_configs"
+
+
+@dataclass
+class DataSettings:
+    """The `data` section.
+
+    Args:
+        findings: The findings to train on. By default the manifest's finding columns, or else CT-RATE's 18.
+        fraction: The share of training patients to use. A smaller share is part of every larger one.
+        sampler: "random", or "shared_finding" for batches in which patients have findings in common.
+        skip_bad_scans: Go on past a scan that cannot be read, and count it.
+    """
+
+    findings: list[str] | str | None = None
+    fraction: float = 1.0
+    sampler: str = "random"
+    skip_bad_scans: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.findings, str):
+            self.findings = [name.strip() for name in self.findings.split(",")]
+        if not 0 < self.fraction <= 1:
+            raise RecipeError(f"cannot be {self.fraction}", "Give more than 0 and at most 1.", source="data.fraction")
+        if self.sampler not in ("random", "shared_finding"):
+            raise RecipeError(f"cannot be {self.sampler!r}", "Use random or shared_finding.", source="data.sampler")
+
+
+@dataclass
+class Recipe:
+    """A recipe with its preset and every override applied."""
+
+    method: str
+    preset: str
+    towers: Settings
+    model: Settings
+    processor: Settings
+    data: DataSettings
+    training: Settings
+    own: Settings = field(default_factory=dict, compare=False)
+    """What the user gave, as opposed to what ships with the library. Only this may change a checkpoint's config."""
+
+    @property
+    def classes(self) -> Method:
+        return METHODS[self.method]
+
+    def to_yaml(self) -> str:
+        settings = {name: value for name, value in asdict(self).items() if name != "own"}
+        return yaml.safe_dump({"format_version": FORMAT_VERSION, **settings}, sort_keys=False, allow_unicode=True)
+
+
+def load_recipe(
+    name: StrPath, preset: str | None = None, assignments: Sequence[str] = (), *, fallback_preset: str | None = None
+) -> Recipe:
+    """Resolve a recipe's name or YAML file at a preset, then apply ``SECTION.NAME=VALUE`` assignments."""
+    files = _lineage(_locate(str(name), Path()))
+    stated = [settings["preset"] for _, settings in files if "preset" in settings]
+    preset = preset or (stated[-1] if stated else fallback_preset or DEFAULT_PRESET)
+    shared = {path.stem: path for path in sorted((CONFIGS / "presets").glob("*.yaml"))}
+    known = list(dict.fromkeys([*shared, *(key for _, settings in files for key in settings.get("presets", {}))]))
+    if preset not in known:
+        raise RecipeError(f"there is no preset {preset!r}", f"Use one of {', '.join(known)}.")
+
+    layers: list[tuple[Settings, bool]] = []
+    for path, settings in files:
+        is_own = path not in _shipped().values()
+        layers.append((_sections(settings, ("method", *SECTIONS)), is_own))
+        if len(layers) == 1 and preset in shared:
+            # The shared preset resizes the root recipe, unless that was written for this preset already.
+            layers.insert(
+                0 if settings.get("preset") == preset else 1, (_sections(read_settings(shared[preset])), False)
+            )
+        layers.append((_sections(settings.get("presets", {}).get(preset) or {}), is_own))
+    for assignment in map(parse_assignment, assignments):
+        require_keys(assignment, SECTIONS, "")
+        layers.append((assignment, True))
+
+    settings = merge({section: {} for section in SECTIONS}, *(layer for layer, _ in layers))
+    _check(settings, str(name))
+    own = merge({}, *(layer for layer, is_own in layers if is_own))
+    return Recipe(preset=preset, own=own, **settings | {"data": DataSettings(**settings["data"])})
+
+
+def _sections(settings: Settings, keys: Sequence[str] = SECTIONS) -> Settings:
+    return {key: settings[key] for key in keys if settings.get(key) is not None}
+
+
+def _shipped() -> dict[str, Path]:
+    return {path.stem: path.resolve() for path in [*sorted((CONFIGS / "recipes").glob("*.yaml")), *RECIPES.values()]}
+
+
+def _locate(name: str, folder: Path) -> Path:
+    if name in _shipped():
+        return _shipped()[name]
+    if not (folder / name).is_file():
+        raise RecipeError(
+            "is neither a recipe's name nor a file", f"Use a YAML file, or {', '.join(_shipped())}.", source=name
+        )
+    return (folder / name).resolve()
+
+
+def _lineage(path: Path) -> list[tuple[Path, Settings]]:
+    """A recipe and those that it extends, the root first."""
+    files: list[tuple[Path, Settings]] = []
+    while path not in dict(files):
+        settings = read_settings(path)
+        require_keys(settings, _FILE_KEYS, f"{path}: ")
+        kinds = dict.fromkeys(_FILE_KEYS, dict | None) | {"format_version": int, "presets": dict}
+        require_types(settings, kinds | dict.fromkeys(("method", "extends", "preset"), str), f"{path}: ")
+        if settings.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+            raise RecipeError("was written by a newer ctvlp", "Upgrade ctvlp.", source=path)
+        for name, block in settings.get("presets", {}).items():
+            require_keys(block or {}, SECTIONS, f"{path}: presets.{name}.")
+        files.insert(0, (path, settings))
+        if "extends" not in settings:
+            return files
+        path = _locate(settings["extends"], path.parent)
+    raise RecipeError("extends itself", "End the chain at a recipe that names its `method`.", source=path)
+
+
+def _check(settings: Settings, source: str) -> None:
+    if settings.get("method") not in METHODS:
+        remedy = f"Add `extends: t3d`, or a `method` out of {', '.join(METHODS)}; another package's must be installed."
+        raise RecipeError(f"the method {settings.get('method')!r} is unknown", remedy, source=source)
+    method = METHODS[settings["method"]]
+    inherited = {*field_types(PreTrainedConfig), "trained_on", "format_version"}
+
+    def own_fields(config: type) -> dict[str, Any]:
+        return {name: kind for name, kind in field_types(config).items() if name not in inherited}
+
+    towers = {"vision_config": dict | None, "text_config": dict | None}
+    require_types(settings["towers"], {"text": str | None, "vision": str | None}, "towers.")
+    require_types(settings["model"], own_fields(method.config) | towers, "model.")
+    vision = {"model_type": method.config.default_backbone, **(settings["model"].get("vision_config") or {})}
+    backbone = backbone_class(str(vision.pop("model_type")))
+    require_types(vision, own_fields(backbone.config_class), "model.vision_config.")
+    elsewhere = ("findings", *method.processor.shared_with_config)  # given under `data` and `model`
+    processor = {
+        name: kind for name, kind in field_types(method.processor.settings_class).items() if name not in elsewhere
+    }
+    require_types(settings["processor"], processor | GRID_TYPES, "processor.")
+    require_types(settings["processor"].get("augmentation", {}), field_types(Augmentation), "processor.augmentation.")
+    require_types(settings["data"], field_types(DataSettings), "data.")
+    require_types(settings["training"], field_types(TrainingArguments) | _TRAINING_TYPES, "training.")

@@ -1,0 +1,70 @@
+"""The studies that a run trains on: choosing them, and refusing bad ones before the first step."""
+
+import logging
+import math
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from datasets import Dataset, DatasetDict
+
+from ctvlp.data import load_studies
+from ctvlp.data.collator import stable_id
+from ctvlp.errors import InputWarning, ManifestError
+from ctvlp.files import StrPath
+from ctvlp.models import ContrastiveProcessor
+from ctvlp.models.contrastive.statements import Coverage, names_finding, statement_targets
+from ctvlp.training.recipes import DataSettings
+
+logger = logging.getLogger(__name__)
+
+REPORTS_SAMPLED = 1000
+
+
+def training_studies(manifests: Sequence[StrPath], settings: DataSettings, seed: int) -> DatasetDict:
+    """The train and validation rows that have a report. The test split is never touched."""
+    splits = load_studies(list(manifests), findings=settings.findings, require=("volume", "report"))
+    chosen = DatasetDict()
+    for name in ("train", "validation"):
+        if name in splits and len(rows := _with_reports(splits[name], name)):
+            chosen[name] = rows
+    if len(chosen.get("train", ())) < 2:
+        remedy = "Give at least two rows with a report the split `train`."
+        raise ManifestError("has too little to train on", remedy, source=", ".join(map(str, manifests)))
+    if settings.fraction < 1:
+        patients = chosen["train"]["patient"][:]
+        ranked = sorted(set(patients), key=lambda patient: stable_id(f"{seed}/{patient}"))
+        kept = set(ranked[: max(math.ceil(settings.fraction * len(ranked)), 2)])
+        chosen["train"] = chosen["train"].select([index for index, patient in enumerate(patients) if patient in kept])
+    logger.info(
+        "Training on %d scans, with %d for validation.", len(chosen["train"]), len(chosen.get("validation", ()))
+    )
+    return chosen
+
+
+def check_statements(rows: Dataset, processor: ContrastiveProcessor) -> None:
+    """Say what the statement loss will teach, from a sample of the reports, and refuse it if that is nothing."""
+    findings, vocabulary = processor.settings.findings, processor.settings.vocabulary
+    sample = np.sort(np.random.default_rng(0).permutation(len(rows))[:REPORTS_SAMPLED])
+    reports = [processor.parse(text) for text in rows.select_columns("report")[sample]["report"]]
+    Coverage().count((names_finding(report, findings) for report in reports), enough=0)
+    affirmed = (np.array([statement_targets(report, findings, False) for report in reports]) == 1).sum(0)
+    counts = ", ".join(f"{name} ({count})" for name, count in zip(findings, affirmed, strict=True))
+    logger.info("The statement loss names these findings (affirmed, of %d reports): %s.", len(reports), counts)
+    if unknown := [name for name in findings if not vocabulary.knows(name)]:
+        logger.info("Not in the vocabulary, so matched only by their own words: %s.", ", ".join(unknown))
+    if never := [name for name, count in zip(findings, affirmed, strict=True) if not count]:
+        message = f"None of {len(reports)} reports affirms {', '.join(never)}, so the model cannot learn to find it."
+        warnings.warn(f"{message} Choose the findings with data.findings.", InputWarning, stacklevel=2)
+
+
+def _with_reports(rows: Dataset, split: str) -> Dataset:
+    kept = [index for index, report in enumerate(rows["report"][:]) if report.strip()]
+    if len(kept) == len(rows):
+        return rows
+    warnings.warn(
+        f"{len(rows) - len(kept)} rows of the {split} split have no report, and are left out.",
+        InputWarning,
+        stacklevel=2,
+    )
+    return rows.select(kept)

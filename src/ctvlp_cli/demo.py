@@ -1,0 +1,44 @@
+"""`ctvlp demo`."""
+
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ctvlp_cli.console import JsonFlag, note, print_json, progress_bar
+from ctvlp_cli.evaluate import show_results
+from ctvlp_cli.options import Assignments
+
+
+def demo(
+    out: Annotated[Path, typer.Option(help="Gets manifest.csv, the phantoms and model/.")] = Path("ctvlp-demo"),
+    phantoms: Annotated[int, typer.Option(min=10, help="How many to make.")] = 600,
+    assignments: Assignments = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Make chest phantoms, train a small T3D on them in a few minutes, and score it on unseen ones."""
+    from ctvlp.demo.run import first_test_scan, run_demo
+
+    metrics = run_demo(out, phantoms, assignments or (), progress_bar)
+    if as_json:
+        print_json(metrics)
+    else:
+        show_results({"T3D": metrics})
+    model, manifest = str(out / "model"), str(out / "manifest.csv")
+    note("\nTry next:", style="bold")
+    for command in (
+        ["classify", model, first_test_scan(out)],
+        ["publish", model, "ctvlp/t3d", "--local"],
+        ["train", "spectrum", "--preset", "small", "--data", manifest, "--out", str(out / "spectrum")],
+        ["evaluate", model, str(out / "spectrum"), "--data", manifest, "--out", str(out / "comparison")],
+    ):
+        note(f"  {shlex.join([_program(), *command])}")
+
+
+def _program() -> str:
+    """How to call this command again: `make demo` runs it from an environment that is not on the PATH."""
+    return "ctvlp" if shutil.which("ctvlp") or Path(sys.argv[0]).name != "ctvlp" else os.path.relpath(sys.argv[0])

@@ -1,0 +1,58 @@
+"""`ctvlp train` and `ctvlp prepare`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ctvlp_cli.console import JsonFlag, note, print_json, progress_bar
+from ctvlp_cli.options import Assignments, Manifests, Preset, Recipe
+
+
+def train(
+    recipe: Recipe,
+    data: Manifests,
+    out: Annotated[Path, typer.Option(help="The folder for the model. An unfinished run there is resumed.")],
+    preset: Preset = None,
+    start: Annotated[str | None, typer.Option("--from", metavar="MODEL", help="Go on training this model.")] = None,
+    assignments: Assignments = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train a model on scans and their reports."""
+    from ctvlp.training import run
+
+    resolved = run.recipe_for(recipe, preset, assignments or (), start)
+    result = run.train(resolved, data, out, start=start, stages=progress_bar)
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if as_json:
+        print_json(result)
+    else:
+        skipped = f" Skipped scans: {result['skipped_scans']}." if result["skipped_scans"] else ""
+        print(f"Trained {result['steps']} steps, and saved the model to {out}.{skipped}")
+
+
+def prepare(
+    recipe: Recipe,
+    data: Manifests,
+    preset: Preset = None,
+    assignments: Assignments = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Processes. Default: one a core.")] = None,
+    export: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write each scan as 8-bit NIfTI.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Fill the cache that training would fill as it goes. Lists bad scans at the end, and then exits 2."""
+    from ctvlp.training import load_recipe, prepare_cache
+
+    resolved = load_recipe(recipe, preset, assignments or ())
+    result = prepare_cache(resolved, data, workers=workers, export=export, stages=progress_bar)
+    for failure in result["failures"]:
+        note(f"Error: {failure['message']}", style="red")
+    if as_json:
+        print_json(result)
+    else:
+        counts = f"{result['written']} added, {result['reused']} there already, {len(result['failures'])} unreadable"
+        print(f"Scans in {result['cache']}: {counts}.")
+    if result["failures"]:
+        raise typer.Exit(2)
