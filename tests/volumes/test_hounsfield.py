@@ -35,7 +35,7 @@ def padded(array, value):
         ((UNIT * 255).astype(np.uint8), "8 bits"),
         ((UNIT * 255 - 128).astype(np.int8), "8 bits"),
         ((HU + 1024).clip(0).astype(np.uint16), "raw unsigned"),
-        (HU + 1024, "raw unsigned"),
+        (NOISE + 1064, "raw unsigned"),
         (HU + 8192, "raw unsigned"),
         (padded(HU + 1024, -2000), "raw unsigned"),
         (padded(HU, -2048) + 1024, "raw unsigned"),
@@ -63,8 +63,16 @@ def test_a_crop_of_one_tissue_is_accepted(crop):
     np.testing.assert_array_equal(load_volume(body(crop.round(), 0.7)).array, crop.round())
 
 
+@pytest.mark.parametrize("array", [HU + 1024, padded(HU, -1500) + 1024])
+def test_raw_values_with_negative_noise_are_refused_in_a_whole_scan_and_doubted_in_a_crop(array):
+    with pytest.raises(VolumeError, match="raw unsigned"):
+        load_volume(body(array))
+    with pytest.warns(InputWarning, match="show no air"):
+        load_volume(body(array, 0.5))
+
+
 def test_doubtful_values_draw_a_warning():
-    with pytest.warns(InputWarning, match="none is negative"):
+    with pytest.warns(InputWarning, match="show no air"):
         load_volume(body(NOISE + 300, 0.7))
     with pytest.warns(InputWarning, match="narrow window"):
         load_volume(body(HU.clip(-175, 250)))
@@ -107,6 +115,14 @@ def test_every_real_nodule_is_accepted_once_and_refused_if_rescaled_again(real_d
         volume = load_volume(path)
         with pytest.raises(VolumeError, match="applied twice"):
             load_volume(volume, intercept=-1024)
+
+
+def test_real_crops_of_brain_and_skull_are_accepted(real_data):
+    scan = load_volume(real_data / "scans/head_tilted")
+    crops = np.lib.stride_tricks.sliding_window_view(scan.array, (40, 40, 10))[80:400:32, 80:400:32, ::20]
+    with pytest.warns(InputWarning, match="show no air"):
+        accepted = [load_volume(Volume(crop, scan.affine)) for crop in crops.reshape(-1, 40, 40, 10)]
+    assert sum(crop.array.min() >= 0 for crop in accepted) > 100
 
 
 def test_real_soft_tissue_crops_are_accepted(real_data):

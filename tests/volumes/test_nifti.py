@@ -153,6 +153,7 @@ def test_scans_in_memory(tmp_path):
         (lambda data: gzip.compress(data)[:-300], "truncated"),
         (lambda data: gzip.compress(data)[:-4], "truncated"),
         (lambda data: (packed := gzip.compress(data))[:-8] + bytes(4) + packed[-4:], "corrupt"),
+        (lambda data: gzip.compress(data)[:10] + b"\xff" * 999, "corrupt"),
         (lambda data: b"<html>Sign in</html>", "not a NIfTI"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1", "LFS pointer"),
     ],

@@ -40,7 +40,7 @@ class Frame:
 
     def turn(self, array: np.ndarray) -> np.ndarray:
         """A view of the stored array on this frame."""
-        return np.flip(array.transpose(self.axes), np.flatnonzero(self.flipped).tolist())
+        return np.flip(array.transpose(self.axes), tuple(np.flatnonzero(self.flipped).tolist()))
 
     @property
     def spacing(self) -> np.ndarray:

@@ -28,42 +28,39 @@ def hu_slices(stream: SliceStream) -> Iterator[np.ndarray]:
     stride = max(1, count * rows * columns // SAMPLE_SIZE)
     while math.gcd(stride, rows * columns) > 1:  # or the sample would keep to a few columns
         stride += 1
-    samples, low, high, missing = [], math.inf, -math.inf, 0
+    samples, missing = [], 0
     for index, (stored, slope, intercept) in enumerate(stream.stored_slices()):
         in_hu = slope == 1 and intercept == 0 and stored.dtype in (np.int16, np.float32)
-        values = known = stored if in_hu else rescale(stored, slope, intercept)
-        sample = values.ravel()[-index * rows * columns % stride :: stride].astype(np.float32)
-        least, most = float(values.min()), float(values.max())
-        if not math.isfinite(least + most):
-            finite = np.isfinite(values)
-            known, sample = values[finite], sample[np.isfinite(sample)]
-            least, most = float(known.min(initial=math.inf)), float(known.max(initial=-math.inf))
-            missing += values.size - known.size
+        values = stored if in_hu else rescale(stored, slope, intercept)
+        samples.append(values.ravel()[-index * rows * columns % stride :: stride].astype(np.float32))
+        if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+            missing += int(np.count_nonzero(~finite))
             values = np.where(finite, values, np.float32(AIR))
-        samples.append(sample)
-        low, high = min(low, least), max(high, most)
         yield values
-    source = stream.file.path
-    if low > high:
+    source, sample = stream.file.path, np.concatenate(samples, dtype=np.float64)
+    if not (sample := sample[np.isfinite(sample)]).size:
         raise VolumeError("holds nothing but NaN or infinite values", "Export the scan again.", source=source)
     if missing:
         warnings.warn(f"{source}: {missing} voxels are NaN or infinite, and read as air.", InputWarning, stacklevel=2)
     if stream.declared_range:
-        _check_declared(stream, stream.declared_range, low, high)
+        _check_declared(stream, stream.declared_range, sample.min(), sample.max())
     elif not stream.file.intensity:
-        _check_hu(stream, Values(np.concatenate([*samples, [low, high]]), low, high))
+        _check_hu(stream, Values(sample, float(sample.min()), float(sample.max())))
 
 
 @dataclass
 class Values:
-    """An even sample of a scan's voxels, and the exact extremes."""
+    """An even sample of a scan's voxels, and its extremes."""
 
     sample: np.ndarray
     low: float
     high: float
 
+    def count(self, low: float, high: float) -> int:
+        return int(np.count_nonzero((self.sample >= low) & (self.sample < high)))
+
     def share(self, low: float, high: float) -> float:
-        return float(np.mean((self.sample >= low) & (self.sample < high)))
+        return self.count(low, high) / self.sample.size
 
     def within(self, low: float, high: float) -> bool:
         return low <= self.low and self.high <= high
@@ -88,9 +85,9 @@ def _check_hu(stream: SliceStream, values: Values) -> None:
     if diagnosis := _diagnose(values, wide=bool(wide), in_bytes=bool(in_bytes)):
         cause, remedy = diagnosis
         raise VolumeError(f"its values ({span}) are not HU: {cause}", remedy, source=stream.file.path)
-    if values.low >= 0 and values.share(255, math.inf) > 0.02:
-        doubt = "may not be HU, as none is negative. If they are raw, declare the intercept (often -1024)."
-    elif wide and -500 < values.low < values.high and np.mean(values.sample == values.low) > 0.1:
+    if (values.low >= 0 and values.share(255, math.inf) > 0.02) or _shifted_up(values):
+        doubt = "may not be HU, as they show no air. If they are raw, declare the intercept (often -1024)."
+    elif wide and -500 < values.low < values.high and values.share(values.low, values.low + 1) > 0.1:
         doubt = "seem to be cut to a narrow window, which hides air and lung. Prefer the original scan."
     else:
         return
@@ -112,7 +109,7 @@ def _diagnose(values: Values, *, wide: bool, in_bytes: bool) -> tuple[str, str] 
     never_negative = _never_negative(values, wide=wide)
     if in_bytes or (never_negative and values.high <= 255):
         return "they look scaled to 8 bits (0…255), or it is a mask", DECLARE_WINDOW
-    if never_negative or _raw_with_padding(values):
+    if never_negative or ((wide or values.low < -1020) and _shifted_up(values)):  # or it may be a crop of skull
         remedy = "For a CT, declare its slope and intercept (often 1 and -1024). Other modalities are not supported."
         return "they look like raw unsigned CT values that were never rescaled, or an MRI", f"{remedy} {TRUST}"
     return None
@@ -124,25 +121,32 @@ def _rescaled_twice(values: Values) -> bool:
     if deep.size < 0.01 * values.sample.size:
         return False
     levels, counts = np.unique(deep.round(), return_counts=True)
-    varied = np.count_nonzero(np.abs(deep - levels[counts.argmax()]) > 2) / values.sample.size
+    varied = int(counts[np.abs(levels - levels[counts.argmax()]) > 2].sum()) / values.sample.size
     return values.high < -500 or varied > max(0.01, 2 * values.share(-200, 300))
 
 
 def _never_negative(values: Values, *, wide: bool) -> bool:
-    """Whether negative values are lacking in a way that a small crop of soft tissue does not explain."""
+    """Whether negative values are lacking in a way that a small crop of soft tissue or bone does not explain."""
     if values.low == values.high:
         return False
     if wide and values.share(-math.inf, -30) < 0.001:
         return True
-    stops_dead_at_zero = values.low >= 0 and np.count_nonzero(values.sample < 3) >= 20
-    return bool(stops_dead_at_zero or (values.low >= 0 and np.median(values.sample) > 700))
-
-
-def _raw_with_padding(values: Values) -> bool:
-    """Air near 0 and tissue near 1000, with nothing negative but noise and padding."""
-    tissue = values.share(850, 1200)
+    if values.low < 0:
+        return False
+    # Noise thins out towards its extremes. Only a scale with hard ends piles up on them.
+    at_ends = values.count(0, 1) + (values.count(255, 256) if values.high == 255 else 0)
     return (
-        values.share(-1020, -250) < 0.001
+        at_ends >= max(10, 0.001 * values.sample.size)
+        or values.share(850, 1200) > 0.7
+        or values.share(2000, math.inf) > 0.5
+    )
+
+
+def _shifted_up(values: Values) -> bool:
+    """Air near 0 and tissue near 1000, with nothing negative but noise and padding."""
+    padding = values.share(values.low, values.low + 1) if -950 < values.low < -250 else 0
+    return (
+        values.share(-1020, -250) - padding < 0.001
         and values.share(-100, 100) > 0.05
-        and tissue > max(0.05, 2 * values.share(450, 800))
+        and values.share(850, 1200) > max(0.05, 2 * values.share(450, 800))
     )

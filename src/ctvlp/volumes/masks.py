@@ -202,7 +202,7 @@ def _mark(found: np.ndarray, mask: LabelMap, members: np.ndarray, affine: np.nda
     for target, member in zip(found, members, strict=True):
         target |= member[centres]
     to_grid = np.linalg.inv(affine) @ mask.frame.affine
-    wanted = members.any(axis=0)
+    wanted = members.sum(axis=0) > 0
     for k, plane in enumerate(mask.labels.T):
         if not plane.any():
             continue
@@ -210,7 +210,9 @@ def _mark(found: np.ndarray, mask: LabelMap, members: np.ndarray, affine: np.nda
         points = [
             np.floor(x * i + y * j + (z * k + start + 0.5 + TIE_BREAK)).astype(int) for x, y, z, start in to_grid[:3]
         ]
-        inside = np.all([(index >= 0) & (index < side) for index, side in zip(points, shape, strict=True)], axis=0)
+        inside = np.ones(len(i), bool)
+        for index, side in zip(points, shape, strict=True):
+            inside &= (index >= 0) & (index < side)
         flat = (points[2] * shape[1] + points[1]) * shape[0] + points[0]
         labels = plane[j, i]
         for target, member in zip(found, members, strict=True):

@@ -103,7 +103,7 @@ def _opened(location: Any, source: Path) -> Iterator[Any]:
                 yield handle
     except EOFError as error:
         raise VolumeError("is truncated: its compressed data ends early", FETCH_AGAIN, source=source) from error
-    except (igzip.BadGzipFile, isal_zlib.error) as error:
+    except (igzip.BadGzipFile, isal_zlib.error) as error:  # type: ignore[misc]  # its stub calls the class an instance
         raise VolumeError(f"is corrupt ({error})", FETCH_AGAIN, source=source) from error
     except OSError as error:
         remedy = "Check the file and your permissions."

@@ -27,6 +27,7 @@ OBLIQUE_OVERSAMPLING = 1.5
 # Work is cut into pieces that stay in the processor's cache, and that are too small for BLAS to start threads on.
 BAND_VOXELS = 8192
 BLOCK_OUTPUTS = 8
+STRIP_WIDTH = 16
 
 Triple = tuple[float, float, float]
 
@@ -87,13 +88,26 @@ def _filter(stream: SliceStream, frame: Frame, weights: list[sparse.csr_array], 
     rows, columns = matrices[1][:, needed[1]], _dense_blocks(matrices[2][:, needed[2]])
     plane = np.empty(target.shape[1:])
     slices = (values[needed[1], needed[2]] for values in hu_slices(stream))
-    for index, blended in _blend(slices, matrices[0].tocsc(), window):
+    # Planes that run across the output's rows would be written to it one scattered voxel at a time.
+    planes = np.empty(target.shape, np.int16) if axes[0] == 0 or axes[2] != 0 else target
+    for index, blended, factor in _blend(slices, matrices[0].tocsc(), window):
         fewer_rows = rows @ blended
         for outputs, inputs, block in columns:
             np.matmul(fewer_rows[:, inputs], block, out=plane[:, outputs])
+        plane *= factor
         plane += TIE_BREAK
-        target[index] = np.rint(plane, out=plane).astype(np.int16)
+        planes[index] = np.rint(plane, out=plane)
+    if planes is not target:
+        _copy_across(planes, target)
     return voxels
+
+
+def _copy_across(source: np.ndarray, target: np.ndarray) -> None:
+    """Copy between arrays laid out in different orders, in strips that stay in the cache."""
+    order = np.argsort(target.strides)[::-1]
+    source, target = source.transpose(order), target.transpose(order)
+    for start in range(0, target.shape[2], STRIP_WIDTH):
+        target[..., start : start + STRIP_WIDTH] = source[..., start : start + STRIP_WIDTH]
 
 
 def _span(indices: np.ndarray) -> slice:
@@ -112,27 +126,33 @@ def _dense_blocks(weights: sparse.csr_array) -> list[tuple[slice, slice, np.ndar
 
 def _blend(
     slices: Iterable[np.ndarray], weights: sparse.csc_array, window: tuple[int, int]
-) -> Iterator[tuple[int, np.ndarray]]:
-    """Clip the slices, and yield each output's index and weighted sum as soon as its last slice has come."""
+) -> Iterator[tuple[int, np.ndarray, float]]:
+    """Clip the slices and blend them. As each output is finished, yield its index, a sum, and what to multiply that by.
+
+    A sum starts as a plain copy of its first slice, and that slice's weight is the factor.
+    """
     waiting = np.bincount(weights.indices)
     sums: dict[int, np.ndarray] = {}
+    factors: dict[int, float] = {}
     for index, values in enumerate(slices):
         entries = slice(weights.indptr[index], weights.indptr[index + 1])
         shares = dict(zip(weights.indices[entries].tolist(), weights.data[entries].tolist(), strict=True))
         if not shares:
             continue
         clipped = values.clip(*np.array(window, values.dtype)).ravel()
+        terms = [(sums[output], share / factors[output]) for output, share in shares.items() if output in sums]
+        copy = None
         for output in shares.keys() - sums.keys():
-            sums[output] = np.zeros(values.size)
-        terms = [(sums[output], share) for output, share in shares.items()]
+            copy = sums[output] = clipped.astype(np.float64)
+            factors[output] = shares[output]
         for start in range(0, values.size, BAND_VOXELS):
-            band = clipped[start : start + BAND_VOXELS].astype(np.float64)
+            band = (clipped if copy is None else copy)[start : start + BAND_VOXELS].astype(np.float64, copy=False)
             for total, share in terms:
                 daxpy(band, total, band.size, share, 0, 1, start)  # total[start:] += share * band; keywords are slow
         for output in shares:
             waiting[output] -= 1
             if not waiting[output]:
-                yield output, sums.pop(output).reshape(values.shape)
+                yield output, sums.pop(output).reshape(values.shape), factors.pop(output)
 
 
 def _resample_oblique(stream: SliceStream, frame: Frame, grid: Grid, window: tuple[int, int]) -> np.ndarray:
