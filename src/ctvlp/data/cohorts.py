@@ -19,6 +19,8 @@ from ctvlp.errors import ManifestError
 
 logger = logging.getLogger(__name__)
 
+_GROUPED = r"-?[1-9]\d?[.,]\d{3}"  # a thousand and a bit, or one and a bit
+
 
 @dataclass
 class Cohort:
@@ -37,11 +39,12 @@ def read_cohort(source: SourceTable, findings: Sequence[str] | None, seed: int, 
     frame, name = source.frame.copy(deep=False), source.name
     _require_columns(frame, require, name)
     frame, declared, problems = _declared_findings(frame, findings, source)
-    values, strays = read_findings(frame, declared, name)
+    alias = _spelled(frame, "patient id")
+    values, strays = read_findings(frame.drop(columns=alias) if alias and declared is None else frame, declared, name)
     problems += strays
     frame = frame.drop(columns=list(values))
 
-    if "patient" not in frame and (alias := _spelled(frame, "patient id")):
+    if "patient" not in frame and alias in frame:
         logger.info("%s: the column %r is taken as the patient", name, alias)
         frame["patient"] = frame[alias]
     for column in ("volume", "report", "patient", "study", "split"):
@@ -49,6 +52,7 @@ def read_cohort(source: SourceTable, findings: Sequence[str] | None, seed: int, 
     for column in frame.columns.intersection(["study", "class", *READING_COLUMNS]):
         frame[column] = without_placeholders(frame[column])
     _mend_numbers(frame)
+    problems += _ambiguous_intercepts(frame, name)
     for column in LABEL_COLUMNS:
         if column in source.sidecar:
             frame[column] = json.dumps(source.sidecar[column], ensure_ascii=False)
@@ -118,12 +122,20 @@ def _mend_numbers(frame: pd.DataFrame) -> None:
         frame["series"] = frame["series"].str.replace(r"^(\d+)\.0$", r"\1", regex=True)
     for column in frame.columns.intersection(["slope", "intercept"]):
         values = frame[column].str.replace("−", "-", regex=False)
-        grouped = values.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}")  # -1,024 is left for the reader to refuse
+        grouped = values.str.fullmatch(_GROUPED)
         frame[column] = values.where(grouped, values.str.replace(r"^(-?\d+),(\d+)$", r"\1.\2", regex=True))
     if "spacing" in frame:
         three = r"^(\d+)(?:,(\d+))?[ ;x×]+(\d+)(?:,(\d+))?[ ;x×]+(\d+)(?:,(\d+))?$"
         commas = frame["spacing"].str.contains(",", regex=False) & frame["spacing"].str.fullmatch(three)
         frame["spacing"] = frame["spacing"].mask(commas, frame["spacing"].str.replace(",", ".", regex=False))
+
+
+def _ambiguous_intercepts(frame: pd.DataFrame, source: str) -> list[Problem]:
+    if "intercept" not in frame or not (grouped := frame["intercept"].str.fullmatch(_GROUPED)).any():
+        return []
+    cells = [f"{value!r} in row {row + 1}" for row, value in frame["intercept"][grouped].items()]
+    remedy = "Write it without a thousands separator, as -1024; or with a fourth decimal, if it is a fraction."
+    return [problem("error", "ambiguous-number", source, "an intercept can be read in two ways", remedy, cells)]
 
 
 def _scan_names(frame: pd.DataFrame) -> pd.Series:
@@ -156,7 +168,7 @@ def _patients(frame: pd.DataFrame, scans: pd.Series) -> pd.Series:
         return patients
     of_study = frame.loc[~blank & (studies != ""), ["study", "patient"]].drop_duplicates("study").set_index("study")
     stand_in = ("study " + studies).where(studies != "", scans)
-    return patients.mask(blank, studies.map(of_study["patient"]).fillna(stand_in).astype(str))
+    return patients.mask(blank, studies.map(of_study["patient"]).astype(str).fillna(stand_in))
 
 
 def _studies(frame: pd.DataFrame, scans: pd.Series) -> pd.Series:

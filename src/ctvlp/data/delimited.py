@@ -60,7 +60,9 @@ def find_header(rows: Sequence[Sequence[str]], expect: Collection[str]) -> tuple
 def read_delimited(path: Path, expect: Collection[str]) -> Columns:
     data = read_utf8(path)
     if b"\0" in data:
-        raise ManifestError("is not a text table", "Save it as CSV, or give it its true suffix.", source=path)
+        line = data.count(b"\n", 0, data.index(b"\0")) + 1
+        remedy = "Remove it; or, if this is no text table, give the file its true suffix."
+        raise ManifestError(f"line {line} holds a NUL character", remedy, source=path)
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     sample = data[:_SAMPLE_BYTES].decode(errors="ignore")
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
@@ -74,8 +76,9 @@ def read_delimited(path: Path, expect: Collection[str]) -> Columns:
     header, end = rows[find_header([row for row, _ in rows], expect)[0]]
     start = len(sample[:end].encode())
 
+    spaced = re.search(f'{re.escape(delimiter)} +"[^"]', sample)  # Arrow would keep such quotes as text
     # Arrow is many times faster, but would let an unclosed quote swallow rows, and cannot say which line is wrong.
-    if data.count(b'"', start) % 2 == 0 and f'{delimiter} "' not in sample:
+    if data.count(b'"', start) % 2 == 0 and not spaced:
         try:
             return header, _parse_quickly(pa.py_buffer(data)[start:], delimiter, len(header))
         except pa.ArrowInvalid:

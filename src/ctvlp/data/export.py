@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import nibabel as nib
 import numpy as np
@@ -17,10 +18,10 @@ from ctvlp.data.cache import VolumeCache
 from ctvlp.data.columns import MASK_COLUMNS, PATH_COLUMNS, READING_COLUMNS, bytes_column
 from ctvlp.data.entries import sweep, write_whole
 from ctvlp.data.findings import finding_names
-from ctvlp.data.manifest import write_manifest
+from ctvlp.data.manifest import read_manifest, write_manifest
 from ctvlp.data.remarks import Remarks
 from ctvlp.data.rows import Row, name_of, reading_options
-from ctvlp.data.sidecar import read_sidecar
+from ctvlp.data.sidecar import read_sidecar, sidecar_path
 from ctvlp.data.workers import Failure, file_rows, run_each
 from ctvlp.errors import ManifestError, OutputError
 from ctvlp.files import Progress, StrPath, require_free
@@ -31,7 +32,7 @@ _MARK = "ctvlp int8 1"
 
 @dataclass
 class ExportReport:
-    """`manifest` lists every row but the failures; it is None if there are none else."""
+    """`manifest` lists every row but the failures; it is None if every row failed."""
 
     manifest: Path | None
     written: int
@@ -61,8 +62,9 @@ def export_int8(
     folder = Path(out).expanduser().resolve()
     manifest = folder / "manifest.csv"
     sidecar = {"findings": finding_names(rows), "export": {"format": _MARK, **cache.volume_processor.grid_settings()}}
-    if manifest.exists() and read_sidecar(manifest).get("export") != sidecar["export"]:
-        require_free(manifest, overwrite=overwrite)  # it is not an earlier run of this export
+    if not overwrite and not _continues(manifest, rows, sidecar["export"]):
+        require_free(manifest)
+        require_free(sidecar_path(manifest))
 
     paths, failures, written, remarks = {}, [], 0, Remarks()
     sweep(folder)
@@ -105,6 +107,13 @@ def int8_nifti(scan: Resampled, window: tuple[int, int]) -> bytes:
         header.write_to(file)
         file.write((levels - 128).astype(np.int8).tobytes())
     return content.getvalue()
+
+
+def _continues(manifest: Path, rows: Dataset, settings: dict[str, Any]) -> bool:
+    """Whether the manifest is from an export of these rows, or of some of them, with these settings."""
+    if not manifest.exists() or read_sidecar(manifest).get("export") != settings:
+        return False
+    return {Path(path).name for path in read_manifest(manifest)["volume"]} <= set(map(_file_name, file_rows(rows)))
 
 
 def _export(cache: VolumeCache, folder: Path, overwrite: bool, row: Row) -> tuple[str, bool]:

@@ -43,17 +43,16 @@ def find_leaks(rows: pd.DataFrame, embedded: pa.ChunkedArray | None, source: str
     cases = rows["volume"][repeated & ~disagreeing(files, split)].unique().tolist()
     report("repeated-volume", "a volume is listed more than once", remedy, cases, error=False)
 
-    if not patients:
-        alike = rows["id"].str.lower()
-        # Ids are compared wherever a manifest has not said whose they are.
-        undeclared = alike.isin(alike[rows["cohort"] == ""].unique()) if (rows["cohort"] != "").any() else True
-        keys = alike.where(undeclared | (alike == ""), rows["cohort"] + "/" + alike)
-        remedy = (
-            "They are taken as different people. If they are not, put them in one split. "
-            "Manifests share their ids if their sidecars name the same 'cohort', and are not compared if they name two."
-        )
-        cases = conflicts(keys, split, names=rows["id"], shown=shown)
-        report("possible-patient-leak", "patients in two splits have like ids", remedy, cases, error=False)
+    alike = rows["id"].str.lower().mask(disagreeing(rows["patient"], split), "")
+    # Ids are compared wherever a manifest has not said whose they are.
+    undeclared = alike.isin(alike[rows["cohort"] == ""].unique()) if (rows["cohort"] != "").any() else True
+    keys = alike.where(undeclared | (alike == ""), rows["cohort"] + "/" + alike)
+    remedy = (
+        "They are taken as different people. If they are not, put them in one split. "
+        "Manifests share their ids if their sidecars name the same 'cohort', and are not compared if they name two."
+    )
+    cases = conflicts(keys, split, names=rows["id"], shown=shown)
+    report("possible-patient-leak", "patients in two splits have like ids", remedy, cases, error=False)
     return problems, repeated
 
 

@@ -1,13 +1,15 @@
 """The JSON beside a manifest, for what holds for the whole table."""
 
+import difflib
 import json
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ctvlp.data.columns import column_key
 from ctvlp.data.delimited import read_utf8
-from ctvlp.errors import ManifestError
+from ctvlp.errors import InputWarning, ManifestError
 from ctvlp.files import StrPath
 
 FORMAT_VERSION = 1
@@ -64,4 +66,7 @@ def checked_sidecar(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
             raise ManifestError(f"{key!r} cannot be {sidecar[key]!r}", f"It must be {form}.", source=path)
         if sidecar.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
             raise ManifestError("was written by a newer ctvlp", "Upgrade ctvlp.", source=path)
+    for key in sidecar.keys() - _RULES.keys():
+        if close := difflib.get_close_matches(key, _RULES, n=1, cutoff=0.85):
+            warnings.warn(f"{path}: {key!r} is not read. Did you mean {close[0]!r}?", InputWarning, stacklevel=2)
     return sidecar
