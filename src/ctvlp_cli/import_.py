@@ -10,8 +10,8 @@ from ctvlp_cli.console import JsonFlag, OverwriteFlag, note, out, print_json, pr
 _EXAMPLES = 3
 
 
-def _option(help: str, panel: str) -> Any:
-    return typer.Option(help=help, rich_help_panel=panel, show_default=False)
+def _option(help: str, panel: str, *names: str) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False)
 
 
 def import_(
@@ -30,7 +30,9 @@ def import_(
         list[str] | None, _option("findings (the default), impressions, clinical, technique.", "ct-rate")
     ] = None,
     edition: Annotated[str | None, _option("fixed or original, for volumes outside *_fixed.", "ct-rate")] = None,
-    keep_mismatched: Annotated[bool | None, _option("Keep files named for another patient.", "bimcv-r")] = None,
+    keep_mismatched: Annotated[
+        bool | None, _option("Keep files named for another patient.", "bimcv-r", "--keep-mismatched")
+    ] = None,
     fold: Annotated[int | None, _option("VoCo's fold: 0 (the default), 1 or 2.", "cc-ccii")] = None,
     reports: Annotated[Path | None, _option("A table, or a folder of .txt files.", "folder")] = None,
     match: Annotated[str | None, _option("name or accession; by default, what pairs more.", "folder")] = None,
@@ -38,7 +40,7 @@ def import_(
     report_column: Annotated[list[str] | None, _option("The column of text; repeat to join.", "folder")] = None,
     patient_column: Annotated[str | None, _option("The column of patient ids, over PatientID.", "folder")] = None,
     body_part: Annotated[list[str] | None, _option("Keep DICOM of this body part; may be repeated.", "folder")] = None,
-    all_series: Annotated[bool | None, _option("Keep every CT series of a study.", "folder")] = None,
+    all_series: Annotated[bool | None, _option("Keep every CT series of a study.", "folder", "--all-series")] = None,
     overwrite: OverwriteFlag = False,
     as_json: JsonFlag = False,
 ) -> None:

@@ -85,6 +85,8 @@ class TestPixels:
     def test_unused_high_bits_are_ignored(self, tmp_path):
         write_series(tmp_path, body() & 0x0FFF | 0x4000, BitsStored=12, HighBit=11)
         assert_is(load_volume(tmp_path), body())
+        write_series(tmp_path, (body() + 1024).astype(np.uint16) | 0x4000, BitsStored=12, RescaleIntercept=-1024)
+        assert_is(load_volume(tmp_path), body())
 
     def test_high_padding_is_air_and_a_padding_of_zero_leaves_water(self, tmp_path):
         stored = (body() + 1024).astype(np.uint16)
@@ -102,6 +104,10 @@ class TestPixels:
         stored = (body()[order] - np.array(intercepts)[:, None, None]).astype(np.int16)
         path = save(enhanced(stored, along_z([10 + 2 * k for k in order]), intercepts, syntax=syntax), tmp_path / "E")
         assert_is(load_volume(path), body())
+        assert_is(load_volume(tmp_path), body())
+
+    def test_a_long_header(self, tmp_path):
+        write_series(tmp_path, ICCProfile=bytes(100_000))
         assert_is(load_volume(tmp_path), body())
 
     def test_files_without_a_preamble(self, tmp_path):

@@ -1,10 +1,13 @@
 """DICOM headers: one `Frame` for each image, whether it has a file to itself or shares one."""
 
+import hashlib
 import math
 import os
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,6 +22,7 @@ from ctvlp.files import StrPath
 
 UNDEFINED_LENGTH = 0xFFFFFFFF
 _PIXEL_DATA = 0x7FE00010
+_USUAL_HEADER_BYTES = 1 << 15
 _CT_IMAGE = "1.2.840.10008.5.1.4.1.1.2"
 _FRAME_GROUPS = (
     "PlanePositionSequence",
@@ -112,13 +116,16 @@ def read_frames(path: Path) -> list[Frame] | None:
         if not path.is_file():
             return None
         with path.open("rb") as file, warnings.catch_warnings():
-            if not _starts_as_dicom(start := file.read(132)):
+            if not _starts_as_dicom(start := file.read(_USUAL_HEADER_BYTES)):
                 return None
-            file.seek(0)
             warnings.simplefilter("ignore")  # pydicom's remarks on conformance
+            with suppress(Exception):  # parsing from memory is quicker; a longer header is parsed again below
+                if frames := _parse(path, BytesIO(start)):
+                    return frames
+            file.seek(0)
             return _parse(path, file)
     except Exception as error:  # pydicom has no error class of its own for a damaged file
-        if start and start[128:] != b"DICM":
+        if start and start[128:132] != b"DICM":
             return None
         cause = getattr(error, "strerror", None) or error
         raise VolumeError(f"cannot be read as DICOM ({cause})", "Copy or export it again.", source=path) from error
@@ -126,7 +133,7 @@ def read_frames(path: Path) -> list[Frame] | None:
 
 def _starts_as_dicom(start: bytes) -> bool:
     """Old files lack the preamble and open with a tag of group 2 or 8."""
-    return start[128:] == b"DICM" or (len(start) == 132 and start[:2] in (b"\x02\x00", b"\x08\x00"))
+    return start[128:132] == b"DICM" or (len(start) >= 132 and start[:2] in (b"\x02\x00", b"\x08\x00"))
 
 
 class _Fields:
@@ -207,7 +214,7 @@ def _parse(path: Path, file: BinaryIO) -> list[Frame]:
         padding=fields.integer("PixelPaddingValue") if fields.raw("PixelPaddingValue") else None,
     )
     labels = Labels(
-        patient=fields.text("PatientID") or fields.text("PatientName"),
+        patient=fields.text("PatientID") or _pseudonym(fields.text("PatientName")),
         study_uid=fields.text("StudyInstanceUID"),
         accession=fields.text("AccessionNumber"),
         series_uid=fields.text("SeriesInstanceUID"),
@@ -224,6 +231,11 @@ def _parse(path: Path, file: BinaryIO) -> list[Frame]:
         raise EOFError(f"it claims {pixels.frames} frames and describes {len(groups)}")
     shared = dataset.get("SharedFunctionalGroupsSequence") or ()
     return [_frame(pixels, labels, fields.with_groups(*shared, own), index) for index, own in enumerate(groups)]
+
+
+def _pseudonym(name: str) -> str:
+    """Tells apart patients who have no id, without putting their names in a manifest."""
+    return name and f"name-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
 
 
 def _frame(pixels: Pixels, labels: Labels, fields: _Fields, index: int | None) -> Frame:

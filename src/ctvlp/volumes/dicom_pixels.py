@@ -107,7 +107,9 @@ def _jpeg_shape(data: bytes) -> tuple[int, int]:
 def _keep_stored_bits(values: np.ndarray, pixels: Pixels) -> np.ndarray:
     """The unused high bits may hold an overlay, or lack a negative value's sign."""
     unused = pixels.bits_allocated - pixels.bits_stored
-    return (values << unused) >> unused if unused else values
+    if not unused:
+        return values
+    return (values << unused) >> unused if pixels.signed else values & (1 << pixels.bits_stored) - 1
 
 
 def _pad_with_air(values: np.ndarray, frame: Frame) -> np.ndarray:

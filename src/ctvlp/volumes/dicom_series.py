@@ -61,11 +61,13 @@ class Series:
 
     @cached_property
     def key(self) -> str:
-        """Names this stack even where its UID is blank or shared with another."""
+        """Names this stack even where its UID is blank or shared. Manifests store it, so its recipe must not change."""
         first = min(self.frames, key=lambda frame: (frame.position, frame.pixels.path))
-        facts = first.labels, first.acquisition, first.position, first.directions, first.pixel_spacing
+        labels = first.labels
+        names = labels.patient, labels.study_uid, labels.accession, labels.number, labels.description, labels.kernel
+        facts = *names, *first.acquisition, *first.position, *first.directions, *first.pixel_spacing, first.pixels.rows
         folder = "" if self.labels.series_uid else first.pixels.path.resolve().parent.name
-        digest = hashlib.sha256(repr((facts, first.pixels.rows, folder)).encode()).hexdigest()
+        digest = hashlib.sha256(repr((*facts, labels.modality, labels.body_part, folder)).encode()).hexdigest()
         return f"{self.labels.series_uid or 'series'}#{digest[:8]}"
 
     def name_among(self, others: Sequence["Series"]) -> str:

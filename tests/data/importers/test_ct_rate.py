@@ -97,6 +97,12 @@ def test_the_command_writes_what_load_studies_reads(tmp_path, cli):
     assert "Wrote 6 volumes" in cli("import", "ct-rate", tmp_path, "--out", tmp_path / "m.csv", "--overwrite").stdout
 
 
+@pytest.mark.parametrize("flag", ["--all-series", "--keep-mismatched"])
+def test_another_layouts_flag_is_refused(tmp_path, cli, flag):
+    ran = cli("import", "ct-rate", tmp_path, "--out", tmp_path / "m.csv", flag)
+    assert ran.code == 2 and f"{flag} does not apply" in ran.stderr
+
+
 def test_both_editions_give_the_same_voxels(tmp_path):
     processor = CTVolumeProcessor(size={"depth": 6, "height": 12, "width": 10})
     for fixed in (True, False):
@@ -151,7 +157,7 @@ def test_validation_patients_stay_as_the_download_grows(tmp_path):
 def test_a_test_only_download_needs_no_other_tables_and_skips_pointers(tmp_path):
     download(tmp_path, NAMES[-1:])
     place(tmp_path, "{}_fixed", "valid_2_a_1").write_text("version https://git-lfs.github.com/spec/v1\n")
-    for path in [*tmp_path.rglob("train_*.csv"), *tmp_path.rglob("*metadata.csv")]:
+    for path in {*tmp_path.rglob("train_*.csv"), *tmp_path.rglob("*metadata.csv")}:
         path.unlink()
     imported = import_dataset("ct-rate", tmp_path)
     assert imported.frame["split"].tolist() == ["test"]

@@ -116,6 +116,13 @@ def test_every_series_is_recorded_so_that_it_is_read_again_even_without_uids(tmp
         np.testing.assert_array_equal(load_volume(scan_of(row)).array, body(seed=number).T)
 
 
+def test_a_patient_without_an_id_is_told_apart_but_not_named(tmp_path):
+    for number, name in enumerate(["First^Name", "Second^Name", "First^Name"]):
+        study(tmp_path / f"{number}", number, "", "", PatientName=name)
+    first, second, third = import_dataset("folder", tmp_path).frame["patient"]
+    assert first == third != second and "First" not in first
+
+
 def test_arrays_take_their_geometry_from_the_options(tmp_path):
     np.save(tmp_path / "a.npy", body())
     row = import_dataset("folder", tmp_path, spacing="2 1 1", orientation="SPL").frame.iloc[0].to_dict()

@@ -13,15 +13,19 @@ from tests.volumes.dicom_builders import body
 
 pytestmark = pytest.mark.filterwarnings("error::ctvlp.errors.InputWarning")
 
-PROCESSOR = CTVolumeProcessor(size={"depth": 6, "height": 12, "width": 10}, window=(-2000, 1000))
-GREY = ((body() + 1000) // 8).astype(np.uint8)
+GREY = ((body(12) + 1000) // 8).astype(np.uint8)
+
+
+def on_grid_of(array, row):
+    size = dict(zip(("depth", "height", "width"), array.shape, strict=True))
+    return CTVolumeProcessor(size=size, window=(-2000, 1000)).resample(scan_of(row))
 
 
 def nifti(path, gap=2):
     Volume(body().T, np.diag([-0.7, -0.7, gap, 1])).save(path)
 
 
-def table(path, sep=",", **columns):
+def table(path, /, sep=",", **columns):
     path.parent.mkdir(parents=True, exist_ok=True)
     pd.DataFrame(columns).to_csv(path, index=False, sep=sep)
 
@@ -50,7 +54,7 @@ def test_rad_chestct(tmp_path):
     assert result.frame[finding_names(data)].to_numpy().tolist() == [["0", "0", "1"], ["1", "0", "0"], ["0", "1", "1"]]
     assert result.frame["split"].tolist() == ["test", "train", "train"]
     assert len(result.left_out["listed, but not downloaded"]) == 3
-    resampled = PROCESSOR.resample(scan_of(data["test"][0]))
+    resampled = on_grid_of(body(), data["test"][0])
     np.testing.assert_array_equal(resampled.voxels, body())
     assert resampled.source_spacing == pytest.approx((0.8, 0.8, 0.8))
     assert list(imported("rad-chestct", tmp_path, split="test")[1]) == ["test"]
@@ -107,7 +111,7 @@ def cc_ccii_pictures(root):
 
 def test_cc_ccii_pictures(tmp_path):
     cc_ccii_pictures(tmp_path)
-    table(tmp_path / "unzip_filenames.csv", patient_id=[1, 2, 3, 4], scan_id=[11, 22, 33, 44], n_slice=[6, 6, 9, 6])
+    table(tmp_path / "unzip_filenames.csv", patient_id=[1, 2, 3, 4], scan_id=[11, 22, 33, 44], n_slice=[12, 12, 19, 12])
     result, _ = imported("cc-ccii", tmp_path)
     assert dict(result.frame[["patient", "class"]].to_numpy()) == {"1": "COVID-19 pneumonia", "2": "Common pneumonia"}
     assert list(result.left_out.values()) == [["p4-s44"], ["p3-s33"]]
@@ -123,9 +127,9 @@ def test_cc_ccii_arrays_and_pictures_give_the_same_voxels_and_folds(tmp_path):
         _, data = imported("cc-ccii", root, fold=1, validation=0)
         assert list(data["train"]["class"]) == ["COVID-19 pneumonia", "Common pneumonia"]
         assert list(data["test"]["class"]) == ["Normal"]
-        resampled = PROCESSOR.resample(scan_of(data["test"][0]))
+        resampled = on_grid_of(GREY, data["test"][0])
         np.testing.assert_allclose(resampled.voxels, GREY[::-1] / 255 * 1500 - 1350, atol=0.51)
-        assert resampled.source_spacing == pytest.approx((50, 35, 35))
+        assert resampled.source_spacing == pytest.approx((25, 35, 35))
 
 
 def decathlon(root, training, absent=(), **others):

@@ -1,4 +1,4 @@
-"""CC-CCII, as folders of 8-bit pictures or as VoCo's arrays. It records neither HU nor geometry, so both are assumed."""
+"""CC-CCII, as folders of 8-bit pictures or as VoCo's arrays. It records no HU or geometry, so both are assumed."""
 
 import numpy as np
 import pandas as pd

@@ -86,7 +86,8 @@ def pair(
     for names, owner in zip(scans, owners, strict=True):
         for ending in (ending for name in names for ending in endings(name)):
             claims[ending].add(owner)
-    whole, partial = defaultdict(list), defaultdict(list)
+    whole: defaultdict[str, list[int]] = defaultdict(list)
+    partial: defaultdict[str, list[int]] = defaultdict(list)
     for index, name in enumerate(reports):
         for position, ending in enumerate(endings(name)):
             (partial if position else whole)[ending].append(index)

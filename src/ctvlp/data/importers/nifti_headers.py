@@ -6,10 +6,12 @@ import nibabel
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 
+from ctvlp.volumes.geometry import voxel_spacing
+
 
 def header_spacing(path: str) -> tuple[float, ...] | None:
     """The mm between voxels along the three stored axes, or None if the header cannot be read."""
     try:
-        return tuple(nibabel.affines.voxel_sizes(nibabel.load(path).affine).tolist())
+        return tuple(voxel_spacing(nibabel.load(path).affine).tolist())
     except (OSError, EOFError, ValueError, zlib.error, ImageFileError, HeaderDataError):
         return None
