@@ -19,7 +19,7 @@ from ctvlp.errors import ManifestError
 
 logger = logging.getLogger(__name__)
 
-_GROUPED = r"-?[1-9]\d?[.,]\d{3}"  # a thousand and a bit, or one and a bit
+_GROUPED = r"-?[1-9][0-9]?[.,][0-9]{3}"  # a thousand and a bit, or one and a bit
 
 
 @dataclass
@@ -48,7 +48,10 @@ def read_cohort(source: SourceTable, findings: Sequence[str] | None, seed: int, 
         logger.info("%s: the column %r is taken as the patient", name, alias)
         frame["patient"] = frame[alias]
     for column in ("volume", "report", "patient", "study", "split"):
-        frame[column] = frame[column].str.strip() if column in frame else ""
+        if column not in frame:
+            frame[column] = ""
+        elif not (stripped := frame[column].str.strip()).equals(frame[column]):  # or reports would be held twice
+            frame[column] = stripped
     for column in frame.columns.intersection(["study", "class", *READING_COLUMNS]):
         frame[column] = without_placeholders(frame[column])
     _mend_numbers(frame)
@@ -96,7 +99,7 @@ def _require_columns(frame: pd.DataFrame, require: Sequence[str], source: str) -
                 else "Add it, or rename the column that holds it.",
                 source=source,
             )
-        if not frame[column].str.contains(r"\S").any():
+        if (frame[column].str.strip() == "").all():
             raise ManifestError(f"the column {column!r} is blank in every row", "Fill it in.", source=source)
 
 
@@ -119,13 +122,13 @@ def _declared_findings(
 def _mend_numbers(frame: pd.DataFrame) -> None:
     """Undo what spreadsheets do to numbers, where only one reading is possible."""
     if "series" in frame:
-        frame["series"] = frame["series"].str.replace(r"^(\d+)\.0$", r"\1", regex=True)
+        frame["series"] = frame["series"].str.replace(r"^([0-9]+)\.0$", r"\1", regex=True)
     for column in frame.columns.intersection(["slope", "intercept"]):
         values = frame[column].str.replace("−", "-", regex=False)
         grouped = values.str.fullmatch(_GROUPED)
-        frame[column] = values.where(grouped, values.str.replace(r"^(-?\d+),(\d+)$", r"\1.\2", regex=True))
+        frame[column] = values.where(grouped, values.str.replace(r"^(-?[0-9]+),([0-9]+)$", r"\1.\2", regex=True))
     if "spacing" in frame:
-        three = r"^(\d+)(?:,(\d+))?[ ;x×]+(\d+)(?:,(\d+))?[ ;x×]+(\d+)(?:,(\d+))?$"
+        three = r"^([0-9]+)(?:,([0-9]+))?[ ;x×]+([0-9]+)(?:,([0-9]+))?[ ;x×]+([0-9]+)(?:,([0-9]+))?$"
         commas = frame["spacing"].str.contains(",", regex=False) & frame["spacing"].str.fullmatch(three)
         frame["spacing"] = frame["spacing"].mask(commas, frame["spacing"].str.replace(",", ".", regex=False))
 
@@ -155,7 +158,7 @@ def _patient_problems(patients: pd.Series, source: str, *, warn_unnamed: bool) -
         cause = "no patients are named" if blank.all() else "some rows name no patient"
         remedy = "Each such study counts as a patient, so one person may be in two splits. Fill a 'patient' column."
         problems.append(problem("warning", "no-patient", source, cause, remedy, [] if blank.all() else _rows(blank)))
-    if rounded := patients[patients.str.fullmatch(r"\d[.,]\d+[eE]\+\d+")].unique().tolist():
+    if rounded := patients[patients.str.fullmatch(r"[0-9][.,][0-9]+[eE]\+[0-9]+")].unique().tolist():
         cause = "a spreadsheet seems to have rounded patient ids, which can merge patients"
         problems.append(problem("warning", "rounded-id", source, cause, "Export the column as text.", rounded))
     return problems

@@ -60,19 +60,19 @@ def _panel(processor: CTVolumeProcessor, row: Row) -> Image.Image:
         panel.paste(Image.fromarray(tile), (number * TILE + (TILE - width) // 2, (TILE - height) // 2))
         for letter, place in ((top, (TILE // 2, 8)), (left, (7, TILE // 2))):
             draw.text((number * TILE + place[0], place[1]), letter, "white", font, "mm", stroke_width=1, stroke_fill=0)
-    spacing, extent = (
+    spacing, covered = (
         " x ".join(f"{mm:.3g}" for mm in sizes[::-1]) for sizes in (scan.source_spacing, scan.source_extent)
     )
     name = name_of(row) if len(name_of(row)) <= 72 else f"...{name_of(row)[-69:]}"
     draw.text((4, TILE + 1), name, "white", font)
-    draw.text((4, TILE + 16), f"stored at {spacing} mm, covering {extent} mm", "silver", font)
+    draw.text((4, TILE + 16), f"stored at {spacing} mm, covering {covered} mm", "silver", font)
     return panel
 
 
 def _masks(row: Row, scan: Resampled) -> list[np.ndarray]:
     try:
         segmentation = segmentation_of(row, scan)
-        organs = organs_of(row, organs_in(row), scan) if has_organ_mask(row) else []
+        organs = list(organs_of(row, organs_in(row), scan)) if has_organ_mask(row) else []
     except InputError:  # it is among the problems; the scan is still worth seeing
         return []
     return [np.zeros(scan.voxels.shape, bool) if segmentation is None else segmentation > 0, *organs]

@@ -61,8 +61,8 @@ def export_int8(
         raise ManifestError("a manifest cannot point to masks inside a dataset", f"Remove the columns {columns}.")
     folder = Path(out).expanduser().resolve()
     manifest = folder / "manifest.csv"
-    sidecar = {"findings": finding_names(rows), "export": {"format": _MARK, **cache.volume_processor.grid_settings()}}
-    if not overwrite and not _continues(manifest, rows, sidecar["export"]):
+    settings = {"format": _MARK, **cache.volume_processor.grid_settings()}
+    if not overwrite and not _continues(manifest, rows, settings):
         require_free(manifest)
         require_free(sidecar_path(manifest))
 
@@ -84,7 +84,7 @@ def export_int8(
         obsolete = {*READING_COLUMNS, *map(bytes_column, PATH_COLUMNS)}.intersection(rows.column_names)
         frame = rows.remove_columns(list(obsolete)).with_format("pandas")[:].iloc[sorted(paths)]
         frame = frame.assign(volume=[paths[index] for index in sorted(paths)])
-        write_manifest(frame, manifest, sidecar=sidecar, overwrite=True)
+        write_manifest(frame, manifest, sidecar={"findings": finding_names(rows), "export": settings}, overwrite=True)
     return ExportReport(manifest if paths else None, written, len(paths) - written, sorted(failures))
 
 

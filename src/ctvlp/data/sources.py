@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 import pyarrow as pa
@@ -17,7 +17,7 @@ from ctvlp.data.tables import read_table, text_column, text_frame
 from ctvlp.errors import ManifestError
 from ctvlp.files import StrPath
 
-Source = StrPath | Dataset | DatasetDict | pd.DataFrame
+Source: TypeAlias = StrPath | Dataset | DatasetDict | pd.DataFrame
 
 
 @dataclass

@@ -26,7 +26,7 @@ _FORMATS = "CSV, TSV, JSON Lines (.jsonl), Parquet or xlsx"
 # A spreadsheet runs a cell that starts like this unless an apostrophe leads it. Apostrophes that are there already
 # get one more, so that reading can always take exactly one off.
 _FORMULA = r"'*[=+\-@\t]"
-_NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
+_NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 
 
 def read_table(path: StrPath, *, expect: Collection[str] = KNOWN_COLUMNS) -> pd.DataFrame:
@@ -107,7 +107,9 @@ def _cell_text(value: Any) -> str:
     if isinstance(value, bool | np.bool_):
         return str(value).lower()
     if isinstance(value, float | np.floating):
-        return "" if value != value else str(int(value)) if value.is_integer() and abs(value) < 1e16 else str(value)
+        return (
+            "" if value != value else str(int(value)) if value.is_integer() and abs(float(value)) < 1e16 else str(value)
+        )
     if isinstance(value, list | tuple | np.ndarray) and all(
         isinstance(item, int | float | np.number) for item in value
     ):
