@@ -6,7 +6,11 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+import ctvlp
+from ctvlp.demo.cohort import write_cohort
+from ctvlp.training import load_recipe, train
 from ctvlp_cli.main import main
+from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -49,3 +53,26 @@ def cli(capsys):
         return Ran(stopped.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def phantom_manifest(tmp_path_factory):
+    return write_cohort(tmp_path_factory.mktemp("phantoms"), 30)
+
+
+@pytest.fixture(scope="session")
+def phantoms(phantom_manifest):
+    return ctvlp.load_studies(phantom_manifest)
+
+
+@pytest.fixture(scope="session")
+def text_encoder(tmp_path_factory):
+    return tiny.save_text_encoder(tmp_path_factory.mktemp("text"))
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, phantom_manifest, text_encoder, private_cache):
+    """The folder of a tiny T3D after three steps on phantoms."""
+    folder = tmp_path_factory.mktemp("trained") / "model"
+    train(load_recipe("t3d", "small", tiny.assignments(text_encoder)[1::2]), [phantom_manifest], folder)
+    return folder

@@ -2,21 +2,21 @@
 towers: {text: sentence-transformers/all-MiniLM-L6-v2, vision: null}
 model:
   vision_config: {model_type: ct_resnet, depth: 18, width: 0.25, stem_kernel: 3, max_pool: false}
-  text_config: {num_hidden_layers: 2}
+  text_config: {num_hidden_layers: 2, hidden_dropout_prob: 0.0, attention_probs_dropout_prob: 0.0}
   text_pooling: mean
   projection_dim: 128
   freeze_word_embeddings: true
-  statement_weight: 4.0
+  statement_weight: 12.0
 processor:
   size: {depth: 16, height: 32, width: 32}
   spacing: {depth: 1.5, height: 1.0, width: 1.0}
-  max_text_length: 128
-  augmentation: {flip_left_right: 0.5, reorient: 1.0, shift: 0.05, sentence_dropout: 0.2}
+  max_text_length: 48
+  augmentation: {flip_left_right: 0.5, reorient: 1.0, shift: 0.05}
 training:
   per_device_train_batch_size: 32
-  max_steps: 500
+  max_steps: 400
   learning_rate: 1.0e-3
-  text_learning_rate: 1.0e-4
+  text_learning_rate: 3.0e-4
   warmup_steps: 0.05
   weight_decay: 0.05
   max_grad_norm: 1.0

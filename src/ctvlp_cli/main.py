@@ -1,7 +1,9 @@
 """The command table, and the one place where errors and warnings become messages."""
 
 import logging
+import os
 import warnings
+from functools import cache, partial
 
 import typer
 
@@ -46,12 +48,15 @@ class _NoteHandler(logging.Handler):
 
 def main(args: list[str] | None = None) -> None:
     """Run a command. Bad input exits 2 with its message and no traceback."""
+    for library in ("HUB", "DATASETS"):  # their bars would tear ours
+        os.environ.setdefault(f"HF_{library}_DISABLE_PROGRESS_BARS", "1")
     logger, handler = logging.getLogger("ctvlp"), _NoteHandler()
+    tell_once = cache(partial(note, style="yellow"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}", style="yellow")
+            warnings.showwarning = lambda message, *_, **__: tell_once(f"Warning: {message}")
             app(args, prog_name="ctvlp")
     except ValueError as error:
         from ctvlp.errors import InputError

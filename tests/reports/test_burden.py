@@ -83,3 +83,14 @@ def test_burden_follows_size_whatever_the_unit(size, more):
     burden = read(f"A {size} mm nodule.").burden
     assert 0 < burden == pytest.approx(read(f"A {size / 10} cm nodule.").burden, abs=1e-3)
     assert burden < read(f"A {size + more} mm nodule.").burden
+
+
+@pytest.mark.parametrize(
+    ("finding", "less", "more"),
+    [
+        ("Cardiomegaly", "Mild cardiomegaly, measuring 150 mm across.", "Severe cardiomegaly."),
+        ("Pleural effusion", "A small pleural effusion, 2 cm deep.", "Moderate pleural effusion."),
+    ],
+)
+def test_a_size_counts_against_what_is_typical_of_its_finding(finding, less, more):
+    assert 0 < parse_report(less).findings[finding].burden < parse_report(more).findings[finding].burden

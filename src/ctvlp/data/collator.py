@@ -69,6 +69,8 @@ class StudyCollator:
         self.processor = processor
         self.cache = VolumeCache(processor.feature_extractor, cache_dir)
         self.skip_bad_scans = skip_bad_scans
+        # While this is set, a batch depends only on it and on its rows, so a resumed run draws what a whole one would.
+        self.epoch_seed: tuple[int, int] | None = None
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
         if not all("volume" in row and "report" in row for row in rows):
@@ -76,8 +78,7 @@ class StudyCollator:
                 "the rows reached the collator without their `volume` and `report` columns",
                 "Set remove_unused_columns=False in TrainingArguments, and load the data with ctvlp.load_studies.",
             )
-        seed = int(torch.randint(2**62, ())) if any(map(_is_training, rows)) else 0
-        rng = np.random.default_rng(seed)
+        rng = np.random.default_rng(self._seed_for(rows))
         studies, skipped = [], []
         for row in rows:
             try:
@@ -100,6 +101,13 @@ class StudyCollator:
             "return_loss": True,
             **({"skipped": skipped} if skipped else {}),
         }
+
+    def _seed_for(self, rows: Sequence[Row]) -> int:
+        if not any(map(_is_training, rows)):
+            return 0
+        if self.epoch_seed is None:
+            return int(torch.randint(2**62, ()))
+        return abs(stable_id(repr([self.epoch_seed, *(row.get("study") for row in rows)])))
 
     def _load(self, row: Row, rng: np.random.Generator) -> Study:
         report = row["report"] or ""

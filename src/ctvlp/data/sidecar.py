@@ -19,11 +19,16 @@ def _is_ids(value: Any) -> bool:
     return type(value) is int or (isinstance(value, list | tuple) and all(type(item) is int for item in value))
 
 
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
+
+
 _RULES = {
     "format_version": ("a whole number", lambda value: type(value) is int),
-    "findings": (
-        "a list of column names",
-        lambda value: isinstance(value, list | tuple) and all(isinstance(name, str) for name in value),
+    "findings": ("a list of column names", _is_names),
+    "scored_as": (
+        'findings with the labels whose highest score stands for each, as in {"Hernia": ["Hiatal hernia"]}',
+        lambda value: isinstance(value, dict) and all(labels and _is_names(labels) for labels in value.values()),
     ),
     "cohort": ("a name", lambda value: isinstance(value, str) and bool(value.strip())),
     "organ_labels": (

@@ -39,6 +39,13 @@ class Studies:
     repeated: np.ndarray
     """Whether each row lists a file that an earlier row does."""
 
+    def splits(self, tolerated: Sequence[str] = ()) -> DatasetDict:
+        """Each split that has rows. Problems are raised first, but for those of the `tolerated` kinds."""
+        raise_or_warn([found for found in self.problems if found.kind not in tolerated])
+        logger.info("Finding columns: %s", ", ".join(self.findings) or "none")
+        present = pc.unique(self.table["split"]).to_pylist()
+        return DatasetDict({split: self.dataset(split) for split in SPLITS if split in present})
+
     def dataset(self, split: str | None = None) -> Dataset:
         """One split's rows, or all of them."""
         if split is None:
@@ -73,11 +80,7 @@ def load_studies(
     Every row has `volume` (an absolute path), `report`, `patient`, `study` and `split`. Findings are 1, 0 or -1 for
     unknown, and `finding_names` lists them. No scan is opened.
     """
-    studies = gather_studies(source, findings=findings, seed=seed, require=require)
-    raise_or_warn(studies.problems)
-    logger.info("Findings: %s", ", ".join(studies.findings) or "none")
-    present = pc.unique(studies.table["split"]).to_pylist()
-    return DatasetDict({split: studies.dataset(split) for split in SPLITS if split in present})
+    return gather_studies(source, findings=findings, seed=seed, require=require).splits()
 
 
 def gather_studies(

@@ -1,7 +1,6 @@
 """`ctvlp evaluate`: from models and manifests to metrics.json, predictions.csv and report.html."""
 
 import json
-import logging
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +9,12 @@ from typing import Any
 import pandas as pd
 import torch
 from datasets import Dataset
+from scipy.special import expit
 from torch import Tensor
 
 from ctvlp.data import VolumeCache, fill_cache, finding_names, load_studies
+from ctvlp.data.columns import column_key
+from ctvlp.data.sidecar import read_sidecar
 from ctvlp.data.preparation import without_failures
 from ctvlp.data.tables import write_table
 from ctvlp.errors import InputError, InputWarning, ManifestError
@@ -20,8 +22,6 @@ from ctvlp.evaluation import tasks
 from ctvlp.evaluation.html import render_report
 from ctvlp.files import Stages, StrPath, atomic_path, require_free, unwatched
 from ctvlp.inference import Embedder, ZeroShotScorer, load_config, load_model, load_processor
-
-logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 VOXELS_PER_BATCH = 2**23
@@ -51,9 +51,11 @@ def evaluate(
     if not finding_names(rows) and not any(map(str.strip, rows["report"][:])):
         remedy = "Add a `report` column, or columns of 1 and 0 named after findings."
         raise ManifestError("has neither findings nor reports to measure against", remedy, source=everywhere)
+    merged = {name: own for manifest in data for name, own in read_sidecar(manifest).get("scored_as", {}).items()}
+    labels = {name: merged.get(name, [name]) for name in finding_names(rows)}
     results, predictions = {}, []
     for name, model in zip(names, models, strict=True):
-        results[name], scores = _measure(model, rows, stages)
+        results[name], scores = _measure(model, rows, labels, stages)
         predictions.append(scores if len(models) == 1 else scores.assign(model=name))
     with atomic_path(out) as folder:
         folder.mkdir()
@@ -87,7 +89,9 @@ def embed_rows(embedder: Embedder, rows: Dataset, stages: Stages = unwatched) ->
     return torch.cat(embeds)
 
 
-def _measure(source: StrPath, rows: Dataset, stages: Stages) -> tuple[dict[str, Any], pd.DataFrame]:
+def _measure(
+    source: StrPath, rows: Dataset, labels: tasks.Labels, stages: Stages
+) -> tuple[dict[str, Any], pd.DataFrame]:
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     embedder = Embedder(load_model(source).to(device), load_processor(source))
     image_embeds = embed_rows(embedder, rows, stages)
@@ -100,17 +104,13 @@ def _measure(source: StrPath, rows: Dataset, stages: Stages) -> tuple[dict[str, 
             "phantoms": "source" in rows.column_names and "phantom" in rows["source"][:],
         }
     }
-    if findings := finding_names(rows):
-        scorer = ZeroShotScorer(embedder)
-        result["zero_shot"] = tasks.zero_shot(
-            scorer, image_embeds, pd.DataFrame({name: rows[name][:] for name in findings})
-        )
+    if labels:
+        scorer, truth = ZeroShotScorer(embedder), pd.DataFrame({name: rows[name][:] for name in labels})
         # A finding that the statement loss named was taught, from the reports, so its score is not strictly zero-shot.
         taught = embedder.processor.settings.findings if embedder.model.config.statement_weight else []
-        result["zero_shot"]["named_in_training"] = [
-            name for name in findings if name.casefold() in map(str.casefold, taught)
-        ]
-        table = table.join(pd.DataFrame(scorer.scores(image_embeds, findings).numpy(), columns=findings))
+        named = [name for name, own in labels.items() if set(map(column_key, own)) & set(map(column_key, taught))]
+        result["zero_shot"] = tasks.zero_shot(scorer, image_embeds, truth, labels) | {"named_in_training": named}
+        table = table.join(expit(tasks.finding_logits(scorer, image_embeds, labels)))
     reports = rows["report"][:]
     if reported := [index for index, report in enumerate(reports) if report.strip()]:
         texts, studies = [reports[index] for index in reported], table["study"].iloc[reported].tolist()

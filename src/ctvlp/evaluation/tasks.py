@@ -1,6 +1,6 @@
 """The tasks that a pretrained model is measured on, from its embeddings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,12 +23,24 @@ HELD_OUT_PROMPTS = (
 RECALL_KS = (1, 5, 10, 50, 100)
 
 
-def zero_shot(scorer: ZeroShotScorer, image_embeds: Tensor, truth: pd.DataFrame) -> dict[str, Any]:
+Labels = Mapping[str, Sequence[str]]
+"""For each finding, the labels whose highest score stands for it. Mostly that is its own name."""
+
+
+def finding_logits(
+    scorer: ZeroShotScorer, image_embeds: Tensor, labels: Labels, prompts: Sequence[str] | None = None
+) -> pd.DataFrame:
+    flat = list(dict.fromkeys(label for own in labels.values() for label in own))
+    logits = pd.DataFrame(scorer.logits(image_embeds, flat, prompts).numpy(), columns=flat)
+    return pd.DataFrame({name: logits[list(own)].max(axis=1) for name, own in labels.items()})
+
+
+def zero_shot(scorer: ZeroShotScorer, image_embeds: Tensor, truth: pd.DataFrame, labels: Labels) -> dict[str, Any]:
     """AUROC for each column of `truth`, with the model's own prompts and with new wording."""
 
     def aurocs(prompts: Sequence[str] | None) -> list[float | None]:
-        logits = scorer.logits(image_embeds, list(truth), prompts).numpy()
-        return [auroc(truth[name].to_numpy(), logits[:, index]) for index, name in enumerate(truth)]
+        logits = finding_logits(scorer, image_embeds, labels, prompts)
+        return [auroc(truth[name].to_numpy(), logits[name].to_numpy()) for name in truth]
 
     own = aurocs(None)
     held_out = {" / ".join(pair): macro(aurocs(pair)) for pair in HELD_OUT_PROMPTS}

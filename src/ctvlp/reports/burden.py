@@ -17,7 +17,7 @@ _PHRASE_BREAKS = frozenset({",", "and", "or", "with", "clause_break", "clause_st
 _BREAKS_AFTER_A_HEAD = frozenset({"preposition", "likely", "hedge_before", "negation_before", "which"})
 
 Grade = tuple[str, float]
-"""A scale and a value on it."""
+"""A scale and a value on it. Sizes are in mm."""
 
 
 class Score(NamedTuple):
@@ -25,13 +25,15 @@ class Score(NamedTuple):
     confidence: float
 
 
-def score(stance: Stance, grades: Iterable[Grade]) -> Score:
-    """Sum the highest value stated on each scale."""
+def score(stance: Stance, grades: Iterable[Grade], typical_mm: float | None = None) -> Score:
+    """Sum the highest value stated on each scale. A size adds nothing where it is typical of the finding."""
     if stance is Stance.DENIED:
         return Score(0.0, _CONFIDENCE[stance])
     highest: dict[str, float] = {}
     for scale, value in grades:
         highest[scale] = max(value, highest.get(scale, value))
+    if "size" in highest:
+        highest["size"] = math.log2((highest["size"] + 4) / ((typical_mm or _PLAIN_SIZE_MM) + 4))
     burden = max(_LEAST_BURDEN, PLAIN_BURDEN + sum(highest.values()))
     support = 1 + sum(_CONFIDENCE_PER_SCALE.get(scale, 0.0) for scale in highest)
     return Score(round(burden, 4), _CONFIDENCE[stance] * support)
@@ -89,7 +91,7 @@ def stated_grades(sentence: Sentence) -> Iterator[tuple[int, Grade]]:
     for position, word in enumerate(sentence.words):
         size = None if word.isalpha() else millimetres(word)
         if size and not _is_earlier(sentence, position) and sentence.roles[position + 1 : position + 2] != ["distance"]:
-            yield position, ("size", math.log2((size + 4) / (_PLAIN_SIZE_MM + 4)))
+            yield position, ("size", size)
 
 
 def _is_earlier(sentence: Sentence, position: int) -> bool:

@@ -93,7 +93,10 @@ def parse_report(
             organ: _snippet(readings, organ, vocabulary)
             for organ in (vocabulary.organs if organs is None else _as_names(organs))
         },
-        findings={name: _conclude(said[key]) if key in said else _UNMENTIONED for name, (key, _) in names.items()},
+        findings={
+            name: _conclude(said[key], vocabulary.typical_mm(key)) if key in said else _UNMENTIONED
+            for name, (key, _) in names.items()
+        },
         recognised=recognised,
     )
 
@@ -131,14 +134,14 @@ def _unanswered(text: str, vocabulary: Vocabulary, names: tuple[str, ...]) -> It
                 yield mention._replace(stance=stance), reading.text
 
 
-def _conclude(said: list[tuple[Mention, str]]) -> Finding:
+def _conclude(said: list[tuple[Mention, str]], typical_mm: float | None) -> Finding:
     """The strongest stance wins, so that a denial for one side does not undo a finding on the other."""
     outright = [(mention, text) for mention, text in said if not mention.implied]
     if outright and all(mention.stance is Stance.DENIED for mention, _ in outright):
         said = outright
     stance = max(mention.stance for mention, _ in said)
     agreeing = [(mention, text) for mention, text in said if mention.stance >= min(stance, Stance.LIKELY)]
-    burden, confidence = score(stance, (grade for mention, _ in agreeing for grade in mention.grades))
+    burden, confidence = score(stance, (grade for mention, _ in agreeing for grade in mention.grades), typical_mm)
     evidence = " ".join(dict.fromkeys(text for _, text in agreeing))
     return Finding(stance > Stance.DENIED, stance is Stance.HEDGED, True, burden, confidence, evidence)
 

@@ -89,6 +89,12 @@ def _number(value: Any, where: str) -> float:
     raise _Invalid(f"{where} holds {value!r:.60} where a number belongs", "Write one such as 0.5.")
 
 
+def _size(value: Any, where: str) -> float:
+    if (size := _number(value, where)) <= 0:
+        raise _Invalid(f"{where} is {value!r:.60}", "Give a size in mm above 0.")
+    return size
+
+
 def _organ(value: Any, where: str) -> str | None:
     return None if value in (None, "", "~", "null", "none") else _text(value, where)
 
@@ -144,6 +150,7 @@ _rule = _record(
 )
 _finding = _record(
     organ=_organ,
+    typical_mm=_size,
     aliases=_list_of(_text),
     sites=_list_of(_text),
     terms=_phrases,

@@ -108,6 +108,10 @@ class Vocabulary:
     def organ_of(self, finding: str) -> str | None:
         return self._data["findings"].get(self.canonical(finding), {}).get("organ")
 
+    def typical_mm(self, name: str) -> float | None:
+        """The size of an ordinary case, for a finding under the vocabulary's own name."""
+        return self._data["findings"].get(name, {}).get("typical_mm")
+
     def sites_of(self, organ: str) -> frozenset[str]:
         """The sites that make up an organ. A site is an organ too; any other name has none."""
         for name in (organ, organ.lower()):

@@ -224,12 +224,14 @@ findings:
     rules:
       - {terms: [implant], sites: [breast, bone, heart, valve]}
   Arterial wall calcification:
+    typical_mm: 20
     organ: aorta
     aliases: [aortic calcification]
     rules:
       - terms: [calcif*, atherom*, atherosclero*]
         sites: [aorta, artery]
   Cardiomegaly:
+    typical_mm: 160
     organ: heart
     rules:
       - terms: [enlarged|enlargement|increased|increase|larger]
@@ -239,6 +241,7 @@ findings:
         near: [heart size|contour, heart is, cardiac size]
         means: absent
   Pericardial effusion:
+    typical_mm: 12
     organ: heart
     terms: [hemopericardium]
     rules:
@@ -251,12 +254,14 @@ findings:
       - terms: [calcif*, calcium, atherom*, atherosclero*]
         sites: [coronary]
   Hiatal hernia:
+    typical_mm: 40
     organ: esophagus
     aliases: [hiatus hernia]
     rules:
       - terms: [hernia*]
         near: [hiatal|hiatus|sliding|paraesophageal|esophag*|oesophag*|gastroesophageal]
   Lymphadenopathy:
+    typical_mm: 12
     terms: [adenopathy, lymphadenomegaly]
     rules:
       - terms: [lymph node, lap]
@@ -272,6 +277,7 @@ findings:
     sites: [lung, pleura, airway, hilum, unstated]
     ignore: [subcutaneous|mediastinal|surgical|tissue|wall emphysem*, emphysematous cholecystitis|pyelonephritis]
   Atelectasis:
+    typical_mm: 30
     organ: lung
     terms: [atelecta*, microatelecta*]
     ignore: [fibro atelecta*]
@@ -287,6 +293,7 @@ findings:
         sites: [unstated]
         not_near: [hypodense|hypoechoic|hypoattenuating]
   Lung opacity:
+    typical_mm: 25
     organ: lung
     aliases: [pulmonary opacity]
     ignore: [ground glass nodule, acinar|micronodular opacity, contrast|vascular|arterial opacification]
@@ -304,6 +311,7 @@ findings:
           parenchymal band]
         sites: [lung, pleura, unstated]
   Pleural effusion:
+    typical_mm: 25
     organ: lung
     terms: [hydrothorax, hemothorax, hydropneumothorax]
     rules:
@@ -325,6 +333,7 @@ findings:
       - terms: [thickening|thickened]
         near: [bronchial|airway wall]
   Consolidation:
+    typical_mm: 40
     organ: lung
     terms: [consolidat*]
   Bronchiectasis:
@@ -343,6 +352,7 @@ findings:
 
   # Other common findings in the chest.
   Pneumothorax:
+    typical_mm: 20
     organ: lung
     terms: ["*pneumothorax", pneumothoraces]
   Pneumonia:
@@ -358,6 +368,7 @@ findings:
     rules:
       - {terms: [embolism|embolus|emboli|thromboembol*], sites: [lung, pulmonary artery, artery, unstated]}
   Lung mass:
+    typical_mm: 45
     organ: lung
     aliases: [pulmonary mass]
     ignore: [mass effect|like]

@@ -10,7 +10,7 @@ from typing import Any
 from datasets import Dataset
 from transformers import set_seed
 
-from ctvlp.data import VolumeCache, export_int8, fill_cache, finding_names, load_studies
+from ctvlp.data import VolumeCache, export_int8, fill_cache, finding_names
 from ctvlp.data.collator import StudyCollator
 from ctvlp.data.preparation import find_bad_scans, without_failures
 from ctvlp.data.sampler import SharedFindingSampler
@@ -21,7 +21,7 @@ from ctvlp.training.assembly import build_continued, build_grid, build_new, buil
 from ctvlp.training.folder import RunFolder
 from ctvlp.training.recipes import GRID_TYPES, RECIPE_FILE, Recipe, load_recipe
 from ctvlp.training.settings import read_settings
-from ctvlp.training.studies import check_statements, training_studies
+from ctvlp.training.studies import all_studies, check_statements, findings_to_train, training_studies
 from ctvlp.training.trainer import StudyTrainer, training_arguments
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def train(
     checkpoint = folder.last_checkpoint(identity)
 
     set_seed(args.seed)
-    findings = finding_names(studies)
+    findings = findings_to_train(studies, recipe.data)
     if start is None:
         model, processor = build_new(replace(recipe, towers=recipe.towers | (local_towers or {})), findings)
     else:
@@ -113,9 +113,9 @@ def prepare_cache(
     stages: Stages = unwatched,
 ) -> dict[str, Any]:
     """Fill the caches for every split, going on past bad scans. `export` is a folder for 8-bit NIfTI copies."""
-    studies = load_studies(list(data), findings=recipe.data.findings)
+    studies = all_studies(data, recipe.data, require=("volume",))
     cache = VolumeCache(build_grid(recipe))
-    processor = build_processor(recipe, finding_names(studies), needs_text=False)
+    processor = build_processor(recipe, findings_to_train(studies, recipe.data), needs_text=False)
     result: dict[str, Any] = {"cache": str(cache.directory), "written": 0, "reused": 0, "failures": []}
     for split, rows in studies.items():
         with stages(f"Reading {split} scans") as progress:

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from datasets import Dataset, DatasetDict
 
-from ctvlp.data import load_studies
-from ctvlp.data.collator import stable_id
+from ctvlp.data import finding_names
+from ctvlp.data.columns import tidy_name
+from ctvlp.data.splits import patient_draws
+from ctvlp.data.studies import gather_studies
 from ctvlp.errors import InputWarning, ManifestError
 from ctvlp.files import StrPath
 from ctvlp.models import ContrastiveProcessor
@@ -21,9 +23,19 @@ logger = logging.getLogger(__name__)
 REPORTS_SAMPLED = 1000
 
 
+def all_studies(manifests: Sequence[StrPath], settings: DataSettings, require: Sequence[str]) -> DatasetDict:
+    """A finding in `data.findings` needs no column, since training learns it from the reports."""
+    studies = gather_studies(list(manifests), findings=settings.findings, seed=0, require=require)
+    return studies.splits(tolerated=("unknown-finding",))
+
+
+def findings_to_train(studies: DatasetDict, settings: DataSettings) -> list[str]:
+    return list(dict.fromkeys(map(tidy_name, settings.findings or finding_names(studies))))
+
+
 def training_studies(manifests: Sequence[StrPath], settings: DataSettings, seed: int) -> DatasetDict:
     """The train and validation rows that have a report. The test split is never touched."""
-    splits = load_studies(list(manifests), findings=settings.findings, require=("volume", "report"))
+    splits = all_studies(manifests, settings, require=("volume", "report"))
     chosen = DatasetDict()
     for name in ("train", "validation"):
         if name in splits and len(rows := _with_reports(splits[name], name)):
@@ -33,7 +45,8 @@ def training_studies(manifests: Sequence[StrPath], settings: DataSettings, seed:
         raise ManifestError("has too little to train on", remedy, source=", ".join(map(str, manifests)))
     if settings.fraction < 1:
         patients = chosen["train"]["patient"][:]
-        ranked = sorted(set(patients), key=lambda patient: stable_id(f"{seed}/{patient}"))
+        distinct = sorted(set(patients))
+        ranked = [distinct[index] for index in patient_draws(distinct, seed).argsort(kind="stable")]
         kept = set(ranked[: max(math.ceil(settings.fraction * len(ranked)), 2)])
         chosen["train"] = chosen["train"].select([index for index, patient in enumerate(patients) if patient in kept])
     logger.info(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainerState, TrainingArguments
 
+from ctvlp.data.collator import StudyCollator
 from ctvlp.errors import RecipeError
 from ctvlp.files import Progress, StrPath
 from ctvlp.training.settings import Settings
@@ -70,6 +71,14 @@ class _Watcher(TrainerCallback):
             logger.info("Step %d: %s", state.global_step, text)
 
 
+class _EpochSeeder(TrainerCallback):
+    def __init__(self, collator: StudyCollator) -> None:
+        self.collator = collator
+
+    def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **_: Any) -> None:
+        self.collator.epoch_seed = args.seed, int(state.epoch or 0)
+
+
 class StudyTrainer(Trainer):
     """The loss is the model's own, so it is the same as under a plain `Trainer`."""
 
@@ -85,6 +94,7 @@ class StudyTrainer(Trainer):
         self.text_learning_rate, self.sampler = text_learning_rate, sampler
         self.skipped: set[str] = set()
         self._since_last_log: dict[str, list[Tensor]] = defaultdict(list)
+        self.add_callback(_EpochSeeder(self.data_collator))
         if progress:  # the stock callbacks print to stdout, which is for results
             self.remove_callback(ProgressCallback)
             self.remove_callback(PrinterCallback)

@@ -145,7 +145,7 @@ class ContrastiveModel(PreTrainedModel):
         if input_ids is None or pixel_values is None:
             remedy = "For one of them alone, call get_image_features or get_text_features."
             raise ModelError("the model needs both pixel_values and input_ids", remedy)
-        terms = None
+        loss = terms = None
         if return_loss:
             batch = Rows({name: value for name, value in inputs.items() if isinstance(value, Tensor)})
             mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
@@ -153,13 +153,15 @@ class ContrastiveModel(PreTrainedModel):
             rows = self.encode_batch(batch)
             terms = self._all_losses(gather(rows))
             images, texts = rows["image_embeds"], rows["text_embeds"]
+            # The zero reaches whatever shared parameter an ablation leaves out, as DDP requires.
+            loss = torch.stack(list(terms.values())).sum() + 0 * self.scale * (images * texts).sum()
         else:
             images = unit(self.get_image_features(pixel_values, return_dict=True).pooler_output)
             texts = unit(self.read_texts(input_ids, attention_mask).projected)
         with torch.autocast(images.device.type, enabled=False):
             logits = self.pair_logits(images, texts)
         return ContrastiveOutput(
-            loss=None if terms is None else torch.stack(list(terms.values())).sum(),
+            loss=loss,
             logits_per_image=logits,
             logits_per_text=logits.T,
             text_embeds=texts,

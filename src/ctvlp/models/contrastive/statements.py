@@ -8,58 +8,32 @@ import numpy as np
 from ctvlp.errors import InputError, ReportError
 from ctvlp.reports import Report
 
-# The wordings of `evaluation.HELD_OUT_PROMPTS` stay out of these lists, so that they measure new wording.
-PRESENT = (
-    "{} is present.",
-    "There is {}.",
-    "{}.",
-    "{} is seen.",
-    "{} was detected.",
-    "{} is observed.",
-    "{} is noted.",
-    "{} has been identified.",
-    "{} has been established.",
-    "{} is evident.",
-    "{} is proven.",
-    "{} can be seen.",
-    "{}: yes.",
-    "Signs of {}.",
-    "Presence of {}.",
-    "Findings of {}.",
-    "Consistent with {}.",
-    "Remarkable for {}.",
-    "Definite {}.",
-    "The study shows {}.",
-    "The examination reveals {}.",
-    "The images display {}.",
-    "The patient has {}.",
-    "CT with {}.",
-)
-ABSENT = (
-    "{} is not present.",
-    "There is no {}.",
-    "No {}.",
-    "No {} is seen.",
-    "{} was not detected.",
-    "{} is not observed.",
-    "{} is absent.",
-    "{} has been excluded.",
-    "{} has been dismissed.",
-    "{} is not evident.",
-    "{} is disproven.",
-    "{} cannot be seen.",
-    "{}: none.",
-    "No signs of {}.",
-    "Absence of {}.",
-    "Lack of {}.",
-    "Nothing to suggest {}.",
-    "Unremarkable for {}.",
-    "Without {}.",
-    "The study shows no {}.",
-    "The examination is clear of {}.",
-    "The images are devoid of {}.",
-    "The patient does not have {}.",
-    "CT without {}.",
+# The wordings of `evaluation.HELD_OUT_PROMPTS` stay out of this list, so that they measure new wording.
+PHRASINGS = (
+    ("{} is present.", "{} is not present."),
+    ("There is {}.", "There is no {}."),
+    ("{}.", "No {}."),
+    ("{} is seen.", "No {} is seen."),
+    ("{} was detected.", "{} was not detected."),
+    ("{} is observed.", "{} is not observed."),
+    ("{} is noted.", "{} is absent."),
+    ("{} has been identified.", "{} has been excluded."),
+    ("{} has been established.", "{} has been dismissed."),
+    ("{} is evident.", "{} is not evident."),
+    ("{} is proven.", "{} is disproven."),
+    ("{} can be seen.", "{} cannot be seen."),
+    ("{}: yes.", "{}: none."),
+    ("Signs of {}.", "No signs of {}."),
+    ("Presence of {}.", "Absence of {}."),
+    ("Findings of {}.", "Lack of {}."),
+    ("Consistent with {}.", "Nothing to suggest {}."),
+    ("Remarkable for {}.", "Unremarkable for {}."),
+    ("Definite {}.", "Without {}."),
+    ("The study shows {}.", "The study shows no {}."),
+    ("The examination reveals {}.", "The examination is clear of {}."),
+    ("The images display {}.", "The images are devoid of {}."),
+    ("The patient has {}.", "The patient does not have {}."),
+    ("CT with {}.", "CT without {}."),
 )
 
 REPORTS_TO_JUDGE = 200
@@ -86,15 +60,12 @@ def draw_statements(findings: Sequence[str], studies: int, phrasings: int, rng: 
     """
     columns = []
     for finding in findings:
-        for templates in (ABSENT, PRESENT):
-            drawn = rng.choice(len(templates), phrasings)
-            sentences = [fill(templates[index], _in_either_case(finding, rng)) for index in drawn]
-            columns.append([sentences[index] for index in rng.integers(phrasings, size=studies)])
-    return [sentence for study in zip(*columns, strict=True) for sentence in study]
-
-
-def _in_either_case(finding: str, rng: np.random.Generator) -> str:
-    return finding.lower() if rng.random() < 0.5 else finding
+        pairs = []
+        for index in rng.choice(len(PHRASINGS), phrasings):
+            name = finding.lower() if rng.random() < 0.5 else finding
+            pairs.append([fill(template, name) for template in reversed(PHRASINGS[index])])
+        columns.append([pairs[index] for index in rng.integers(phrasings, size=studies)])
+    return [sentence for study in zip(*columns, strict=True) for pair in study for sentence in pair]
 
 
 def statement_targets(report: Report, findings: Sequence[str], unmentioned_is_absent: bool) -> list[int]:

@@ -1,7 +1,9 @@
+import warnings
+
 import torch
 from torch import Tensor, nn
 
-from ctvlp.errors import ModelError
+from ctvlp.errors import InputWarning, ModelError
 from ctvlp.models.backbones import VisionFeatures
 from ctvlp.models.contrastive.batches import Rows, fixed_statistics
 from ctvlp.models.contrastive.layers import TransformerLayer
@@ -59,6 +61,9 @@ class T3DModel(ContrastiveModel):
     config_class = T3DConfig
 
     def build_heads(self) -> None:
+        if not (self.config.global_weight or self.config.statement_weight):
+            message = "Multi-view alignment alone never aligns scans with text, so zero-shot scores will be chance."
+            warnings.warn(message, InputWarning, stacklevel=1)
         if self.config.multi_view_weight:
             self.crop_encoder = CropEncoder(self.config, self.vision_model.channels)
 

@@ -1,0 +1,4 @@
+extends: clip
+method: ct_margin
+model:
+  margin: 0.1

@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import torch
+from transformers import Trainer, TrainingArguments
+
+import ctvlp
+from ctvlp.data import preparation
+from ctvlp.data.augmentation import Augmentation
+from ctvlp.data.sampler import SharedFindingSampler
+from tests import tiny
+from tests.data.builders import scan, table
+
+EVERYTHING = {"flip_left_right": 0.5, "reorient": 1.0, "shift": 0.1, "intensity_shift": 30, "sentence_dropout": 0.3}
+
+
+def test_training_and_inference_see_the_same_pixels(phantoms):
+    processor = tiny.processor(augmentation=EVERYTHING)
+    plain = processor(images=phantoms["test"]["volume"][:], return_tensors="pt").pixel_values
+    rows = phantoms["test"].to_list()
+    assert torch.equal(ctvlp.StudyCollator(processor)(rows)["pixel_values"], plain)
+    training = ctvlp.StudyCollator(processor)([row | {"split": "train"} for row in rows])["pixel_values"]
+    assert all(not torch.equal(changed, kept) for changed, kept in zip(training, plain, strict=True))
+
+
+def test_a_report_s_side_stays_true_under_any_augmentation():
+    voxels = torch.zeros(10, 20, 20)
+    voxels[5, 10, 16] = 500  # width runs to the patient's left
+    rng, reports = np.random.default_rng(0), set()
+    for _ in range(100):
+        moved, masks, report = Augmentation(**EVERYTHING).apply(voxels, voxels[None] > 0, "A left lung nodule.", rng)
+        assert torch.equal(masks[0], moved > 250)
+        assert report == ("A left lung nodule." if masks.nonzero()[0, 3] >= 10 else "A right lung nodule.")
+        reports.add(report)
+    assert len(reports) == 2
+
+
+def test_anatomy_that_has_no_mirror_image_is_not_mirrored():
+    voxels, report = torch.rand(2, 3, 4), "Atelectasis in the right middle lobe."
+    moved, _, after = Augmentation(flip_left_right=1.0).apply(voxels, None, report, np.random.default_rng(0))
+    assert torch.equal(moved, voxels)
+    assert after == report
+
+
+def test_a_trainer_that_drops_columns_says_what_to_set(phantoms, tmp_path):
+    for rows in (phantoms["train"], phantoms["train"].to_list()):
+        trainer = Trainer(
+            tiny.model(), TrainingArguments(tmp_path, use_cpu=True), ctvlp.StudyCollator(tiny.processor()), rows
+        )
+        with pytest.raises(ValueError, match="remove_unused_columns=False"):
+            trainer.train()
+
+
+def test_a_bad_scan_is_named_or_skipped_and_listed(phantoms):
+    rows = [phantoms["train"][0], phantoms["train"][1] | {"volume": "/nowhere/gone.nii.gz"}]
+    with pytest.raises(ctvlp.InputError, match=r"gone\.nii\.gz"):
+        ctvlp.StudyCollator(tiny.processor())(rows)
+    batch = ctvlp.StudyCollator(tiny.processor(), skip_bad_scans=True)(rows)
+    assert len(batch["pixel_values"]) == len(batch["study_ids"]) == len(batch["skipped"]) == 1
+
+
+@pytest.mark.parametrize("read_whole_up_to", [0, 100])
+def test_missing_and_truncated_scans_are_found_in_cohorts_of_any_size(read_whole_up_to, tmp_path, monkeypatch):
+    monkeypatch.setattr(preparation, "READ_WHOLE_UP_TO", read_whole_up_to)
+    for name in "ac":
+        scan(tmp_path / f"{name}.nii.gz")
+    (tmp_path / "c.nii.gz").write_bytes((tmp_path / "c.nii.gz").read_bytes()[:-300])
+    manifest = table(tmp_path / "m.csv", "volume,split", *([f"{name}.nii.gz", "train"] for name in "abc"))
+    rows, processor = ctvlp.load_studies(manifest)["train"], tiny.processor()
+    failures = preparation.find_bad_scans(rows, ctvlp.StudyCollator(processor).cache, (), None)
+    assert [failure.row for failure in failures] == [1, 2]
+    with pytest.raises(ctvlp.InputError, match=r"(?s)2 of 3.*b\.nii\.gz.*c\.nii\.gz"):
+        ctvlp.prepare(rows, processor)
+    with pytest.warns(ctvlp.InputWarning, match="skipped"):
+        assert len(ctvlp.prepare(rows, processor, skip_bad_scans=True)) == 1
+
+
+def test_the_sampler_visits_each_row_once_and_brings_rare_findings_together():
+    findings = [["rare", "common"]] * 8 + [["common"]] * 200 + [[]] * 192
+    sampler = SharedFindingSampler(findings)
+    epochs = [list(sampler) for _ in range(5)]
+    assert all(sorted(epoch) == list(range(400)) for epoch in epochs)
+    assert epochs[0] != epochs[1]
+    sampler.set_epoch(1)
+    assert list(sampler) == epochs[1]
+    rare_per_batch = (np.array(epochs).reshape(-1, 8) < 8).sum(1)
+    assert rare_per_batch[rare_per_batch >= 2].sum() >= 0.75 * 40  # at random, about an eighth have company

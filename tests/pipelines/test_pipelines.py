@@ -1,0 +1,120 @@
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from datasets import Dataset, Nifti
+from transformers import AutoModel, AutoProcessor, pipeline
+
+import ctvlp
+from tests import tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:This model was trained only on synthetic")
+LABELS = ["Emphysema", "Lung nodule", "a {curly} word"]
+
+
+@pytest.fixture
+def classify(trained):
+    return pipeline("ct-zero-shot", trained)
+
+
+@pytest.fixture
+def scans(phantoms):
+    return phantoms["test"]["volume"][:3]
+
+
+def by_label(result):
+    return {entry["label"]: entry["score"] for entry in result}
+
+
+@pytest.mark.parametrize("prompts", [None, ("There is {}.", "There is no {}.")])
+def test_a_score_is_the_softmax_over_its_two_prompts(prompts, classify, trained, scans):
+    model, processor = AutoModel.from_pretrained(trained), AutoProcessor.from_pretrained(trained)
+    result = classify(scans[0], candidate_labels=LABELS, prompts=prompts)
+    assert [entry["score"] for entry in result] == sorted(by_label(result).values(), reverse=True)
+    for label in LABELS:
+        text = [template.replace("{}", label) for template in prompts or ("{} is present.", "{} is not present.")]
+        logits = model(**processor(images=scans[0], text=text, return_tensors="pt")).logits_per_image
+        assert by_label(result)[label] == pytest.approx(logits.softmax(1)[0, 0].item(), abs=1e-5)
+
+
+def test_labels_default_to_the_model_s_own_and_exclusive_scores_sum_to_one(classify, scans, phantoms):
+    assert set(by_label(classify(scans[0]))) == set(ctvlp.data.finding_names(phantoms))
+    assert sum(by_label(classify(scans[0], LABELS, exclusive=True)).values()) == pytest.approx(1)
+
+
+def test_every_form_of_input_gives_the_same_scores(classify, scans, phantoms):
+    expected = [pytest.approx(by_label(classify(scan)), abs=1e-5) for scan in scans]
+    rows = phantoms["test"].select(range(3))
+    decoded = Dataset.from_dict({"volume": scans}).cast_column("volume", Nifti())
+    forms = [scans, tuple(scans), iter(scans), rows, rows["volume"], decoded, decoded["volume"]]
+    for inputs in [*forms, [ctvlp.load_volume(scan) for scan in scans], [nib.load(scan) for scan in scans]]:
+        assert [by_label(result) for result in classify(inputs, batch_size=2, num_workers=1)] == expected
+    volume = ctvlp.load_volume(scans[0])
+    bare = classify(volume.array, spacing=volume.spacing, orientation="".join(nib.aff2axcodes(volume.affine)))
+    assert by_label(bare) == expected[0]
+    assert classify([]) == []
+
+
+def test_scans_are_batched_and_prompts_encoded_once_until_the_model_changes(classify, scans):
+    texts, volumes = [], []
+    classify.model.text_model.register_forward_hook(lambda *call: texts.append(len(call[2].last_hidden_state)))
+    classify.model.vision_model.register_forward_hook(lambda *call: volumes.append(len(call[2].pooled)))
+    classify(scans, LABELS, batch_size=2)
+    before = classify(scans[0], LABELS)
+    assert (texts, volumes) == ([6], [2, 1, 1])
+    classify.model.text_projection.weight.data.neg_()
+    assert by_label(classify(scans[0], LABELS)) == pytest.approx(
+        {label: 1 - s for label, s in by_label(before).items()}
+    )
+
+
+def test_a_model_object_serves_even_in_training_mode_and_saves_without_remote_code(classify, trained, scans, tmp_path):
+    other = pipeline("ct-zero-shot", AutoModel.from_pretrained(trained).train())
+    assert other(scans[0]) == classify(scans[0])
+    assert other.model.training
+    other.save_pretrained(tmp_path)
+    assert "custom_pipelines" not in (tmp_path / "config.json").read_text()
+    assert pipeline("ct-zero-shot", tmp_path)(scans[0]) == classify(scans[0])
+    with pytest.raises(ctvlp.InputError, match="processor="):
+        pipeline("ct-zero-shot", tiny.model())
+
+
+def test_features_are_unit_vectors_in_the_order_given(trained, scans):
+    embed = pipeline("ct-feature-extraction", trained)
+    inputs = [{"text": "Emphysema. " * 200}, scans[0], {"text": "No emphysema."}, scans[1]]
+    together = torch.tensor(embed(inputs, batch_size=4))
+    torch.testing.assert_close(together, torch.tensor([embed(item) for item in inputs]))
+    torch.testing.assert_close(together.norm(dim=1), torch.ones(4))
+
+
+def test_a_phantom_model_warns_and_so_does_a_scan_unlike_its_training(classify, scans):
+    with pytest.warns(ctvlp.InputWarning, match="nothing of real patients") as caught:
+        classify(scans[0])
+    assert not any("far outside" in str(warning.message) for warning in caught)
+    volume = ctvlp.load_volume(scans[0])
+    with pytest.warns(ctvlp.InputWarning, match="far outside.*voxel spacing"):
+        classify(ctvlp.Volume(volume.array, volume.affine @ np.diag([1, 1, 0.1, 1])))
+    with pytest.warns(ctvlp.InputWarning, match="far outside.*field of view.*left to right|head to feet"):
+        classify(ctvlp.Volume(volume.array[:, :, 10:15], volume.affine))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"candidate_labels": []}, "one or more"),
+        ({"prompts": ("present", "absent")}, "{} for the finding"),
+        ({"hypothesis_template": "{}"}, "no option"),
+    ],
+)
+def test_bad_options(options, message, classify, scans):
+    with pytest.raises(ctvlp.InputError, match=message):
+        classify(scans[0], **options)
+
+
+def test_the_command_gives_the_pipeline_s_scores(cli, classify, trained, scans):
+    ran = cli("classify", trained, *scans[:2], "--label", "Emphysema", "--json")
+    assert ran.json == [{"volume": scan, "scores": classify(scan, "Emphysema")} for scan in scans[:2]]
+    assert "Emphysema" in cli("classify", trained, scans[0], "--burden").stdout
+    missing = cli("classify", trained, "gone.nii.gz")
+    assert (missing.code, missing.stdout) == (2, "")
+    assert "gone.nii.gz" in missing.stderr

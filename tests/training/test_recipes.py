@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+import ctvlp
+from ctvlp.training import load_recipe
+from ctvlp.training.assembly import build_processor
+from ctvlp.training.trainer import training_arguments
+from tests import tiny
+
+
+@pytest.mark.parametrize("preset", ["paper", "full", "small", "nodules"])
+@pytest.mark.parametrize("name", ["t3d", "spectrum", "scale-vlp", "clip", "siglip"])
+def test_every_recipe_builds_in_every_preset_and_reads_back(name, preset, tmp_path):
+    recipe = load_recipe(name, preset)
+    training_arguments(recipe.training, tmp_path)
+    processor = build_processor(recipe, [], needs_text=False)
+    with torch.device("meta"):
+        model = recipe.classes.model(recipe.classes.config(**recipe.model | {"text_config": tiny.TEXT}))
+    assert bool(model.config.statement_weight) == any(processor.settings.augmentation.values()) == (preset != "paper")
+    (tmp_path / "recipe.yaml").write_text(recipe.to_yaml())
+    assert load_recipe(tmp_path / "recipe.yaml") == recipe
+
+
+def test_a_file_beats_the_preset_and_an_assignment_beats_the_file(tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: t3d\npreset: small\ntraining: {learning_rate: 5e-4, max_steps: 7}")
+    sets = [
+        "training.max_steps=9",
+        "training.eval_strategy=no",
+        "data.findings=Emphysema, Lung nodule",
+        "model.temperature=1",
+    ]
+    recipe = load_recipe(tmp_path / "mine.yaml", None, sets)
+    assert [recipe.training[key] for key in ("learning_rate", "max_steps", "eval_strategy")] == [5e-4, 9, "no"]
+    assert recipe.model["vision_config"]["depth"] == 18
+    assert recipe.data.findings == ["Emphysema", "Lung nodule"]
+    other = load_recipe("t3d", "small", ["model.vision_config.model_type=ct_vit"])
+    assert other.model["vision_config"] == {"model_type": "ct_vit"}
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("training.learning_rat=1", "Did you mean training.learning_rate"),
+        ("trainer.seed=1", "Did you mean training"),
+        ("model.alpha=0.5", "model.alpha: is an unknown setting"),
+        ("model.vision_config.deep=18", "vision_config.depth"),
+        ("model.num_crops=three", "type int"),
+        ("model.num_crops=true", "type int"),
+        ("model.freeze_text=maybe", "type bool"),
+        ("processor.augmentation.flip=1", "unknown setting"),
+        ("data.fraction=2", "at most 1"),
+        ("seed", "SECTION.NAME=VALUE"),
+    ],
+)
+def test_a_wrong_setting_is_named(assignment, message):
+    with pytest.raises(ctvlp.InputError, match=message):
+        load_recipe("t3d", None, [assignment])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("extends: t3d\nmodel: {}\nmodel: {}", "line 3.*twice"),
+        ("extends: mine.yaml", "extends itself"),
+        ("extends: t3d\nmodels: {}", "unknown setting"),
+        ("method: t4d", "unknown"),
+        ("method: t3d\nformat_version: 2", "Upgrade"),
+        ("extends: t3d\npreset: tiny", "no preset"),
+        ("", "not a recipe"),
+    ],
+)
+def test_a_wrong_file_is_explained(text, message, tmp_path):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(ctvlp.InputError, match=message):
+        load_recipe(tmp_path / "mine.yaml")

@@ -1,0 +1,216 @@
+import json
+import os
+import subprocess
+import sys
+import tomllib
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModel, AutoProcessor, Trainer, TrainingArguments
+
+import ctvlp
+from ctvlp.data import finding_names
+from ctvlp.training.recipes import DataSettings
+from ctvlp.training.studies import training_studies
+from ctvlp.training.trainer import StudyTrainer
+from tests import tiny
+
+
+@pytest.fixture
+def table(phantom_manifest):
+    frame = pd.read_csv(phantom_manifest, dtype=str).drop(columns="segmentation")
+    return frame.assign(**{name: f"{phantom_manifest.parent}/" + frame[name] for name in ("volume", "organ_mask")})
+
+
+@pytest.fixture
+def train(cli, text_encoder, tmp_path, table):
+    def run(*args, recipe="t3d", frame=table, out="out", **settings):
+        frame.to_csv(tmp_path / "manifest.csv", index=False)
+        sets = [] if "--from" in args else ["--preset", "small", *tiny.assignments(text_encoder, **settings)]
+        return cli("train", recipe, "--data", tmp_path / "manifest.csv", "--out", tmp_path / out, *sets, *args)
+
+    return run
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def test_a_run_leaves_a_model_its_recipe_its_log_and_what_it_saw(trained, phantoms):
+    assert {path.suffix for path in trained.iterdir()} == {".json", ".safetensors", ".yaml"}
+    log = json.loads((trained / "trainer_state.json").read_text())["log_history"]
+    assert log[0]["loss"] == pytest.approx(
+        sum(log[0][f"loss/{term}"] for term in ("global", "multi_view", "statement")), rel=1e-3
+    )
+    assert "eval_loss" in log[-1]
+    seen = AutoModel.from_pretrained(trained).config.trained_on
+    scans = [tiny.processor().feature_extractor.resample(path) for path in phantoms["train"]["volume"]]
+    for name, values in (
+        ("spacing", [s.source_spacing for s in scans]),
+        ("field_of_view", [s.source_extent for s in scans]),
+    ):
+        assert (np.min(values, 0) - 1e-3 <= seen[name]["min"]).all()
+        assert (np.less(seen[name]["min"], seen[name]["max"]) & (seen[name]["max"] <= np.max(values, 0) + 1e-3)).all()
+
+
+def test_training_reads_no_label_values_and_no_test_scan(train, table, trained, phantoms, tmp_path):
+    blanked = table.assign(**dict.fromkeys(finding_names(phantoms), ""))
+    blanked.loc[blanked["split"] == "test", "volume"] += ".gone"
+    assert train("--json", frame=blanked).json["steps"] == 3
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(trained), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("recipe", ["spectrum", "scale-vlp", "clip", "siglip"])
+def test_each_recipe_trains_and_continues(recipe, train, text_encoder, trained, tmp_path):
+    own = {"processor__knowledge_model": text_encoder, "towers__vision": trained} if recipe == "scale-vlp" else {}
+    ran = train(recipe=recipe, data__sampler="shared_finding", **own)
+    assert ran.code == 0, ran.stderr
+    assert ("relations" in ran.stderr) == (recipe == "spectrum")
+    sets = ["--set", "training.max_steps=2", "--set", "data.findings=[Emphysema, Spiculation]"]
+    sets += ["--set", f"processor.knowledge_model={text_encoder}"] if own else []
+    ran = train("--from", tmp_path / "out", *sets, recipe=recipe, out="more")
+    assert ran.code == 0, ran.stderr
+    assert "reports affirms Spiculation" in ran.stderr
+    assert AutoProcessor.from_pretrained(tmp_path / "more").settings.findings == ["Emphysema", "Spiculation"]
+
+
+@pytest.mark.parametrize(("frozen", "other"), [("vision", "text"), ("text", "vision")])
+def test_continuing_with_a_frozen_tower(frozen, other, train, table, trained, tmp_path):
+    sets = ["--set", "training.max_steps=3", "--set", f"model.freeze_{frozen}=true"]
+    assert train("--from", trained, *sets, frame=table.drop(columns="source")).code == 0
+    before, after = weights(trained), weights(tmp_path / "out")
+    changed = {key.split(".")[0] for key in before if not torch.equal(before[key], after[key])}
+    assert f"{other}_model" in changed
+    assert f"{frozen}_model" not in changed
+    assert not AutoModel.from_pretrained(tmp_path / "out").config.trained_on["only_phantoms"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "setting", "message"),
+    [
+        ("spectrum", "training.seed=1", "is a t3d model"),
+        ("t3d", "model.vision_config.depth=34", "Keep the architecture"),
+        ("t3d", "model.projection_dim=8", "no size was changed"),
+    ],
+)
+def test_continuing_as_another_model_is_refused(recipe, setting, message, train, trained):
+    ran = train("--from", trained, "--set", setting, recipe=recipe)
+    assert (ran.code, message in ran.stderr) == (2, True)
+
+
+def test_a_plain_trainer_gets_the_same_loss_from_a_checkpoint(trained, phantoms, tmp_path):
+    model, processor = AutoModel.from_pretrained(trained), AutoProcessor.from_pretrained(trained)
+    args = TrainingArguments(
+        tmp_path, remove_unused_columns=False, use_cpu=True, per_device_eval_batch_size=4, max_steps=1
+    )
+    trainer = Trainer(model, args, ctvlp.StudyCollator(processor), phantoms["train"], phantoms["validation"])
+    logged = json.loads((trained / "trainer_state.json").read_text())["log_history"][-1]["eval_loss"]
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(logged)
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] != pytest.approx(logged)
+
+
+def test_the_text_tower_has_its_own_rate_and_the_temperature_does_not_decay(tmp_path):
+    model = tiny.model("ct_clip")
+    args = TrainingArguments(tmp_path, learning_rate=0.1, weight_decay=0.5, use_cpu=True)
+    groups = StudyTrainer(model, args, text_learning_rate=0.01).create_optimizer().param_groups
+    settings = {
+        id(parameter): (group["lr"], group["weight_decay"]) for group in groups for parameter in group["params"]
+    }
+    assert len(settings) == len(tiny.gradients(model))
+    assert settings[id(model.text_model.get_input_embeddings().weight)] == (0.01, 0.5)
+    assert settings[id(model.text_projection.weight)] == (0.1, 0.5)
+    assert settings[id(model.logit_scale)] == (0.1, 0)
+
+
+@pytest.mark.parametrize(
+    "fault", ["missing", "truncated", "2D", "leak", "key", "text key", "finished", "healthy", "tower"]
+)
+def test_bad_input_stops_the_command_before_any_training(fault, train, table, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(StudyTrainer, "train", None)
+    bad, options, expected = tmp_path / "bad.nii.gz", {}, "bad.nii.gz"
+    if fault == "truncated":
+        bad.write_bytes(open(table["volume"][0], "rb").read()[:20_000])  # noqa: PTH123, SIM115
+    elif fault == "2D":
+        nib.save(nib.Nifti1Image(np.full((8, 8), -1000, np.int16), np.eye(4)), bad)
+    elif fault == "leak":
+        table.loc[1, "patient"] = expected = table["patient"][0]
+    elif fault == "healthy":
+        table["report"], expected = "The liver is normal.", "everyone is healthy"
+    elif fault != "missing":
+        options, expected = {
+            "key": ({"model__crops": 2}, "model.crops"),
+            "text key": ({"model__text_config__layers": 2}, "layers"),
+            "finished": ({"out": trained}, "finished model"),
+            "tower": ({"model__freeze_vision": True}, "never trained"),
+        }[fault]
+    if expected == bad.name:
+        table.loc[0, "volume"] = str(bad)
+    ran = train(frame=table, **options)
+    assert (ran.code, ran.stdout) == (2, "")
+    assert expected in ran.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_skipped_scans_are_counted(train, table):
+    table.loc[0, "volume"] += ".gone"
+    assert train("--json", frame=table, data__skip_bad_scans=True).json["skipped_scans"] == 1
+
+
+def test_an_interrupted_run_resumes_to_the_same_weights(train, tmp_path, monkeypatch):
+    settings = {"training__max_steps": 8, "training__save_strategy": "steps", "training__save_steps": 3}
+    train(out="whole", **settings)
+    step = StudyTrainer.training_step
+
+    def interrupted(self, *args):
+        if self.state.global_step == 4:
+            raise KeyboardInterrupt
+        return step(self, *args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(StudyTrainer, "training_step", interrupted)
+        assert train(**settings).code != 0
+    assert "other settings" in train(training__seed=1, **settings).stderr
+    assert "Resuming from checkpoint-3" in train(**settings).stderr
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), rtol=0, atol=0)
+
+
+def test_a_fraction_is_whole_patients_and_part_of_every_larger_one(phantom_manifest):
+    third, most = (
+        set(training_studies([phantom_manifest], DataSettings(fraction=f), 0)["train"]["patient"]) for f in (0.3, 0.8)
+    )
+    assert (len(third), len(most)) == (7, 17)
+    assert third < most
+
+
+def test_prepare_fills_the_cache_past_a_bad_scan_and_exports(cli, table, tmp_path, monkeypatch):
+    monkeypatch.setenv("CTVLP_CACHE", str(tmp_path / "cache"))
+    table.loc[0, "volume"] += ".gone"
+    table.to_csv(tmp_path / "m.csv", index=False)
+    command = ["prepare", "spectrum", "--preset", "small", "--data", tmp_path / "m.csv", "--json"]
+    first, second = cli(*command), cli(*command, "--export", tmp_path / "int8")
+    assert (first.code, first.json["written"], second.json["written"], second.json["reused"]) == (2, 29, 0, 29)
+    assert [failure["volume"] for failure in first.json["failures"]] == [table["volume"][0]]
+    assert len(list((tmp_path / "int8").rglob("*.nii.gz"))) == 29
+
+
+def test_a_method_from_another_package_trains_by_name(request, phantom_manifest, text_encoder, tmp_path):
+    example = request.config.rootpath / "examples" / "margin_method"
+    project = tomllib.loads((example / "pyproject.toml").read_text())["project"]
+    installed = tmp_path / "site" / "margin_method-0.1.0.dist-info"  # what pip would write
+    installed.mkdir(parents=True)
+    (installed / "METADATA").write_text(f"Name: {project['name']}\nVersion: {project['version']}\n")
+    for group, entries in project["entry-points"].items():
+        (installed / "entry_points.txt").write_text(
+            f"[{group}]\n" + "".join(f"{k} = {v}\n" for k, v in entries.items())
+        )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(example), str(installed.parent)])}
+    command = ["train", "margin", "--preset", "small", "--data", phantom_manifest, "--out", tmp_path / "out"]
+    command += tiny.assignments(text_encoder, model__margin=0.3)
+    subprocess.run([sys.executable, "-m", "ctvlp_cli", *command], env=environment, check=True)
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["margin"] == 0.3
+    assert json.loads((tmp_path / "out" / "trainer_state.json").read_text())["log_history"][0]["loss/margin"] > 0

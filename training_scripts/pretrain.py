@@ -1,0 +1,11 @@
+"""`ctvlp train` as a script for a launcher. It takes the same arguments:
+
+accelerate launch --multi_gpu training_scripts/pretrain.py t3d --data manifest.csv --out runs/t3d
+"""
+
+import sys
+
+from ctvlp_cli.main import main
+
+if __name__ == "__main__":
+    main(["train", *sys.argv[1:]])
