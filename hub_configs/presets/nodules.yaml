@@ -5,6 +5,7 @@ model:
   text_config: {num_hidden_layers: 2, hidden_dropout_prob: 0.0, attention_probs_dropout_prob: 0.0}
   text_pooling: mean
   projection_dim: 128
+  standardize_features: true
   freeze_word_embeddings: true
   statement_weight: 12.0
 processor:

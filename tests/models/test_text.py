@@ -73,7 +73,7 @@ def test_statement_targets_come_from_the_report_and_never_from_labels(report, de
 
 
 def test_each_target_points_at_a_sentence_that_says_so():
-    sentences = statements.draw_statements(tiny.FINDINGS, 5, 2, np.random.default_rng(0))
+    sentences = statements.draw_statements(tiny.FINDINGS, statements.PHRASINGS[0], 5, 2, np.random.default_rng(0))
     assert len(set(sentences)) <= 3 * 2 * 2
     for study in np.array(sentences).reshape(5, 3, 2):
         for finding, pair in zip(tiny.FINDINGS, study, strict=True):

@@ -25,6 +25,8 @@ class ContrastiveConfig(PreTrainedConfig):
         vision_config: a `ResNet3DConfig` or a `ViT3DConfig`, or a dict of one with its `model_type`.
         text_config: the config of any Hugging Face text encoder, or a dict of one. BERT by default.
         projection_dim: the size of the shared space.
+        standardize_features: put a BatchNorm before the vision projection. Pooled features share a large mean, which
+            makes all scans look alike at first and slows a short run.
         text_pooling: a text's vector is its first token's state ("cls"), the "mean" state or the "last".
         temperature: logits are cosines over this. With `learn_temperature` it is only the starting value.
         statement_weight: the weight of the statement loss. 0 switches it off.
@@ -42,6 +44,7 @@ class ContrastiveConfig(PreTrainedConfig):
     vision_config: Any = None
     text_config: Any = None
     projection_dim: int = 768
+    standardize_features: bool = False
     text_pooling: str = "cls"
     temperature: float = 0.07
     learn_temperature: bool = True

@@ -74,6 +74,7 @@ class ContrastiveModel(PreTrainedModel):
         super().__init__(config)
         self.vision_model = backbone_class(config.vision_config.model_type)(config.vision_config)
         self.text_model = build_text_encoder(config.text_config)
+        self.feature_norm = nn.BatchNorm1d(self.vision_model.channels) if config.standardize_features else None
         self.visual_projection = nn.Linear(self.vision_model.channels, config.projection_dim, bias=False)
         self.text_projection = nn.Linear(config.text_config.hidden_size, config.projection_dim, bias=False)
         self.logit_scale = nn.Parameter(torch.zeros(()))
@@ -122,7 +123,7 @@ class ContrastiveModel(PreTrainedModel):
         if self.config.trained_on.get("only_phantoms"):
             warnings.warn(experience.PHANTOM_WARNING, InputWarning, stacklevel=1)
         features = self.read_volumes(pixel_values)
-        return BaseModelOutputWithPooling(features.tokens, self.visual_projection(self.pool_image(features)))
+        return BaseModelOutputWithPooling(features.tokens, self.project_image(features))
 
     @can_return_tuple
     def get_text_features(
@@ -176,6 +177,12 @@ class ContrastiveModel(PreTrainedModel):
             raise ModelError(cause, "It must be floats of shape (batch, 1, depth, height, width): use the processor.")
         return self.vision_model(pixel_values)
 
+    def project_image(self, features: VisionFeatures) -> Tensor:
+        pooled = self.pool_image(features)
+        if self.feature_norm:
+            pooled = self.feature_norm.train(self.training and len(pooled) > 1)(pooled)  # one scan has no variance
+        return self.visual_projection(pooled)
+
     def read_texts(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> TextFeatures:
         """Encode (texts, tokens), or (texts, chunks, tokens), whose chunks count by their number of tokens."""
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask.long()
@@ -209,7 +216,7 @@ class ContrastiveModel(PreTrainedModel):
     def _encode_studies(self, batch: Rows) -> Rows:
         vision = self.read_volumes(batch["pixel_values"])
         text = self.read_texts(batch["input_ids"], batch["attention_mask"])
-        image_embeds = unit(self.visual_projection(self.pool_image(vision)))
+        image_embeds = unit(self.project_image(vision))
         return Rows(image_embeds=image_embeds, text_embeds=unit(text.projected), **self.encode(batch, vision, text))
 
     def _all_losses(self, rows: Rows) -> dict[str, Tensor]:

@@ -53,17 +53,21 @@ def fill(template: str, finding: str) -> str:
     return template.replace("{}", finding)
 
 
-def draw_statements(findings: Sequence[str], studies: int, phrasings: int, rng: np.random.Generator) -> list[str]:
+def draw_statements(
+    findings: Sequence[str], prompts: Sequence[str], studies: int, phrasings: int, rng: np.random.Generator
+) -> list[str]:
     """For each study and finding in turn, an "absent" and a "present" sentence.
 
-    A batch shares `phrasings` wordings of each statement, which bounds the text that a step must encode.
+    A batch shares `phrasings` wordings of each statement, which bounds the text that a step must encode. Half
+    are the model's own `prompts`: one steady wording gives the vision tower a fixed target early on.
     """
     columns = []
     for finding in findings:
         pairs = []
         for index in rng.choice(len(PHRASINGS), phrasings):
             name = finding.lower() if rng.random() < 0.5 else finding
-            pairs.append([fill(template, name) for template in reversed(PHRASINGS[index])])
+            templates = prompts if rng.random() < 0.5 else PHRASINGS[index]
+            pairs.append([fill(template, name) for template in reversed(templates)])
         columns.append([pairs[index] for index in rng.integers(phrasings, size=studies)])
     return [sentence for study in zip(*columns, strict=True) for pair in study for sentence in pair]
 
