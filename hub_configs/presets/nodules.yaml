@@ -8,14 +8,15 @@ model:
   standardize_features: true
   freeze_word_embeddings: true
   statement_weight: 12.0
+  overlap_weight: 1.0
 processor:
   size: {depth: 16, height: 32, width: 32}
-  spacing: {depth: 1.5, height: 1.0, width: 1.0}
-  max_text_length: 48
+  spacing: {depth: 1.2, height: 0.75, width: 0.75}
+  max_text_length: 40
   augmentation: {flip_left_right: 0.5, reorient: 1.0, shift: 0.05}
 training:
   per_device_train_batch_size: 32
-  max_steps: 400
+  max_steps: 350
   learning_rate: 1.0e-3
   text_learning_rate: 3.0e-4
   warmup_steps: 0.05

@@ -8,16 +8,17 @@ model:
   standardize_features: true
   freeze_word_embeddings: true
   statement_weight: 16.0
+  overlap_weight: 1.0
 processor:
   size: {depth: 32, height: 48, width: 48}
-  max_text_length: 48
+  max_text_length: 32
   phrasings: 1
-  augmentation: {shift: 0.04}
+  augmentation: {shift: 0.02}
 training:
   per_device_train_batch_size: 16
   max_steps: 300
   learning_rate: 1.0e-3
-  text_learning_rate: 3.0e-4
+  text_learning_rate: 5.0e-4
   warmup_steps: 0.05
   weight_decay: 0.05
   max_grad_norm: 1.0

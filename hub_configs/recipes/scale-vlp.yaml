@@ -36,3 +36,4 @@ presets:
       size: {depth: 4, height: 56, width: 56}
       spacing: {depth: 2.0, height: 0.2857, width: 0.2857}
       knowledge_model: sentence-transformers/all-MiniLM-L6-v2
+    training: {max_steps: 300}

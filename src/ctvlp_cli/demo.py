@@ -16,7 +16,7 @@ from ctvlp_cli.options import Assignments
 
 def demo(
     out: Annotated[Path, typer.Option(help="Gets manifest.csv, the phantoms and model/.")] = Path("ctvlp-demo"),
-    phantoms: Annotated[int, typer.Option(min=10, help="How many to make.")] = 600,
+    phantoms: Annotated[int, typer.Option(min=10, help="How many to make.")] = 800,
     assignments: Assignments = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from ctvlp.models.contrastive.batches import Rows
-from ctvlp.models.contrastive.losses import statement_loss
+from ctvlp.models.contrastive.losses import direction_overlap, statement_loss
 from ctvlp.models.scale_vlp.losses import log_gaussian, soft_weights, spatial_moments
 from ctvlp.models.spectrum.ordering import fit_burden_order
 from tests import tiny
@@ -93,6 +93,15 @@ def test_statements(rows):
         {"s": statement_loss(similarities, targets, torch.tensor(5.0))}, {"s": expected}, rows, torch.nn.Identity()
     )
     assert statement_loss(similarities, torch.full((B, 4), -1), torch.tensor(5.0)) == 0
+
+
+def test_overlap(rows):
+    rows["sentences"] = vectors(4, 2)
+    directions = [[naive.unit(present - absent) for absent, present in study] for study in rows["sentences"]]
+    expected = naive.mean(
+        sum(naive.dot(own[f], own[g]) ** 2 for f in range(4) for g in range(4) if f != g) / 4 for own in directions
+    )
+    assert_same({"o": direction_overlap(rows["sentences"]).mean()}, {"o": expected}, rows, torch.nn.Identity())
 
 
 @pytest.mark.parametrize(

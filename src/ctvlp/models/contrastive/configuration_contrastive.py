@@ -30,6 +30,7 @@ class ContrastiveConfig(PreTrainedConfig):
         text_pooling: a text's vector is its first token's state ("cls"), the "mean" state or the "last".
         temperature: logits are cosines over this. With `learn_temperature` it is only the starting value.
         statement_weight: the weight of the statement loss. 0 switches it off.
+        overlap_weight: the weight, relative to the statement loss, of keeping findings' statements distinct.
         freeze_vision, freeze_text: hold a tower fixed, normalisation statistics included. Its projection trains.
         freeze_word_embeddings: hold only the text tower's vocabulary fixed.
         allow_random_frozen_tower: accept a frozen vision tower that was never trained, as a control.
@@ -49,6 +50,7 @@ class ContrastiveConfig(PreTrainedConfig):
     temperature: float = 0.07
     learn_temperature: bool = True
     statement_weight: float = 0.0
+    overlap_weight: float = 0.0
     freeze_vision: bool = False
     freeze_text: bool = False
     freeze_word_embeddings: bool = False

@@ -24,6 +24,17 @@ def contrastive_loss(images: Tensor, texts: Tensor, scale: Tensor, study_ids: Te
     return (volume_to_text + F.cross_entropy(logits.T, own)) / 2 if symmetric else volume_to_text
 
 
+def direction_overlap(statements: Tensor) -> Tensor:
+    """For each study, how alike its findings' directions from "absent" to "present" are: 0 if all are orthogonal.
+
+    `statements` is (batch, findings, 2, dim). A text encoder starts with nearly one direction for every negation, and
+    the scans cannot pull those apart until they tell the findings apart themselves.
+    """
+    directions = unit(statements[:, :, 1] - statements[:, :, 0])
+    cosines = (directions[:, :, None] * directions[:, None]).sum(-1)
+    return 2 * cosines.triu(1).square().sum((1, 2)) / statements.shape[1]
+
+
 def statement_loss(similarities: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
     """Cross-entropy of each volume picking the true one of two statements about a finding.
 

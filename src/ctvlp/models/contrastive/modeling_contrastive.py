@@ -20,7 +20,7 @@ from ctvlp.models.backbones.text import build_text_encoder, load_text_config, lo
 from ctvlp.models.contrastive import experience
 from ctvlp.models.contrastive.batches import Rows, gather, in_micro_batches
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
-from ctvlp.models.contrastive.losses import statement_loss, unit
+from ctvlp.models.contrastive.losses import direction_overlap, statement_loss, unit
 from ctvlp.models.contrastive.statements import Coverage
 
 MAX_LOGIT_SCALE = 100.0
@@ -209,8 +209,9 @@ class ContrastiveModel(PreTrainedModel):
         rows = in_micro_batches(self._encode_studies, batch, self.config.micro_batch_size, self)
         rows.update({name: batch[name] for name in _PASSED_TO_LOSSES if name in batch})
         if self.config.statement_weight:
-            statements = self.embed_distinct(batch["statement_ids"], batch["statement_mask"])
-            rows["statement_similarities"] = (statements * rows["image_embeds"][:, None]).sum(-1).unflatten(1, (-1, 2))
+            statements = self.embed_distinct(batch["statement_ids"], batch["statement_mask"]).unflatten(1, (-1, 2))
+            rows["statement_similarities"] = (statements * rows["image_embeds"][:, None, None]).sum(-1)
+            rows["statement_overlap"] = direction_overlap(statements)
         return rows
 
     def _encode_studies(self, batch: Rows) -> Rows:
@@ -231,6 +232,8 @@ class ContrastiveModel(PreTrainedModel):
             if weight := self.config.statement_weight:
                 similarities, targets = rows["statement_similarities"], rows["statement_targets"]
                 terms["statement"] = weight * statement_loss(similarities, targets, self.scale)
+                if self.config.overlap_weight:
+                    terms["overlap"] = weight * self.config.overlap_weight * rows["statement_overlap"].mean()
         if not terms:
             raise ModelError("every loss is switched off", "Give at least one of them a weight above 0.")
         return terms

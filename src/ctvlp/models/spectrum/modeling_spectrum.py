@@ -11,7 +11,6 @@ from transformers.utils import can_return_tuple
 from ctvlp.errors import InputWarning, ModelError
 from ctvlp.models.backbones import VisionFeatures
 from ctvlp.models.contrastive.batches import Rows
-from ctvlp.models.contrastive.layers import Attention
 from ctvlp.models.contrastive.losses import contrastive_loss, unit
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel, ContrastiveOutput, TextFeatures, as_scale
 from ctvlp.models.spectrum import relations
@@ -39,16 +38,16 @@ class Scope(NamedTuple):
 
 
 class AttentionPool(nn.Module):
-    """Learned queries that each attend over a feature map's tokens."""
+    """Learned queries that each take a weighted mean of a feature map's tokens. At first that is the plain mean."""
 
     def __init__(self, queries: int, width: int) -> None:
         super().__init__()
         self.queries = nn.Parameter(torch.zeros(queries, width))
-        self.norm = nn.LayerNorm(width)
-        self.attention = Attention(width, width)
+        self.key = nn.Sequential(nn.LayerNorm(width, bias=False), nn.Linear(width, width, bias=False))
 
     def forward(self, tokens: Tensor, visible: Tensor | None = None) -> Tensor:
-        return self.attention(self.queries.expand(len(tokens), -1, -1), self.norm(tokens), visible)
+        """(batch, queries, width). `visible` is (batch, queries, tokens), and must leave each query a token."""
+        return F.scaled_dot_product_attention(self.queries.expand(len(tokens), -1, -1), self.key(tokens), tokens, visible)
 
 
 class SpectrumModel(ContrastiveModel):
