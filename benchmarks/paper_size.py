@@ -1,6 +1,6 @@
 """Time and peak memory of the `paper` presets, with random weights and BERT-base in place of the text encoder.
 
-    python benchmarks/paper_size.py step t3d clip --batch 2      training steps on phantoms, as a ratio to the last recipe
+    python benchmarks/paper_size.py step t3d clip --batch 2      steps on phantoms, as a ratio to the last recipe
     python benchmarks/paper_size.py score t3d --scan SCAN        the zero-shot pipeline on one scan
 
 It uses a GPU, in bf16, if there is one. Memory is then the GPU's; otherwise it is the peak of the whole process.

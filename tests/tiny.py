@@ -68,7 +68,8 @@ def model(name="t3d", backbone="resnet", **settings):
     defaults = {
         "projection_dim": 16,
         "text_pooling": "mean",
-        "statement_weight": 1.0, "overlap_weight": 1.0,
+        "statement_weight": 1.0,
+        "overlap_weight": 1.0,
         "allow_random_frozen_tower": True,
     }
     config = METHODS[name].config(vision_config=BACKBONES[backbone], text_config=TEXT, **defaults | settings)

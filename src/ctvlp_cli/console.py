@@ -40,5 +40,5 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
     """Yield a ``(done, total)`` callback that draws a bar."""
     columns = TextColumn(description, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(*columns, console=err, redirect_stdout=False) as progress:
-        task = progress.add_task(description, total=None)
-        yield lambda done, total: progress.update(task, completed=done, total=total)
+        task = progress.add_task(description, total=None, visible=False)
+        yield lambda done, total: progress.update(task, completed=done, total=total, visible=True)

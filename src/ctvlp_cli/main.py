@@ -7,8 +7,8 @@ from functools import cache, partial
 
 import typer
 
-from ctvlp_cli.classify import classify
 from ctvlp_cli.check import check
+from ctvlp_cli.classify import classify
 from ctvlp_cli.console import note
 from ctvlp_cli.demo import demo
 from ctvlp_cli.evaluate import evaluate

@@ -124,7 +124,7 @@ def test_spectrum_takes_labels_where_present_and_the_parser_s_otherwise():
     processor, report = tiny.processor("spectrum"), "Large pleural effusion. Mild emphysema. No cardiomegaly."
 
     def burdens(**labels):
-        return processor.burdens({"report": report} | {key.replace("_", " "): value for key, value in labels.items()})
+        return processor.burdens({"report": report} | labels)
 
     assert burdens()["Pleural effusion"][0] > burdens()["Emphysema"][0] > burdens()["Cardiomegaly"][0] == 0
     assert burdens(Pleural_effusion=-1) == burdens(Pleural_effusion=1) == burdens()
@@ -180,7 +180,7 @@ def test_burden_terms_teach_the_order_and_grade_a_scan_alone(phantoms, text_enco
     assert (order[0], order[3], bool(order[4].isnan())) == (0, 1, True)
     embeds = model(**batch).image_embeds
     grades = model.grade(embeds, "pleural effusion")
-    assert grades[0] < 0.5 < grades[3]
+    assert grades[:2].max() < grades[2:4].min()
     assert model.grade(embeds, "Emphysema") is None
 
 

@@ -37,6 +37,14 @@ def test_a_file_beats_the_preset_and_an_assignment_beats_the_file(tmp_path):
     assert other.model["vision_config"] == {"model_type": "ct_vit"}
 
 
+def test_a_preset_of_one_s_own_survives_in_the_resolved_recipe(tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: t3d\npresets: {tiny: {training: {max_steps: 1}}}")
+    recipe = load_recipe(tmp_path / "mine.yaml", "tiny")
+    (tmp_path / "recipe.yaml").write_text(recipe.to_yaml())
+    assert load_recipe(tmp_path / "recipe.yaml").training["max_steps"] == 1
+    assert load_recipe("t3d", fallback_preset="tiny").preset == "paper"
+
+
 @pytest.mark.parametrize(
     ("assignment", "message"),
     [

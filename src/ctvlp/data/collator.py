@@ -79,7 +79,8 @@ class StudyCollator:
                 "Set remove_unused_columns=False in TrainingArguments, and load the data with ctvlp.load_studies.",
             )
         rng = np.random.default_rng(self._seed_for(rows))
-        studies, skipped = [], []
+        studies: list[Study] = []
+        skipped: list[str] = []
         for row in rows:
             try:
                 studies.append(self._load(row, rng))

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ctvlp.data import VolumeCache, fill_cache, finding_names, load_studies
 from ctvlp.data.columns import column_key
-from ctvlp.data.sidecar import read_sidecar
 from ctvlp.data.preparation import without_failures
+from ctvlp.data.sidecar import read_sidecar
 from ctvlp.data.tables import write_table
 from ctvlp.errors import InputError, InputWarning, ManifestError
 from ctvlp.evaluation import tasks

@@ -59,7 +59,7 @@ def retrieval(
 ) -> dict[str, Any]:
     """Recall in both directions. A study's report counts once, however many reconstructions it has."""
     groups = _interchangeable(reports, studies)
-    distinct = np.flatnonzero(~pd.DataFrame({"report": reports, "study": studies}).duplicated())
+    distinct = np.flatnonzero(~pd.DataFrame({"report": reports, "study": studies}).duplicated()).tolist()
     volumes, texts = image_embeds.numpy(), embedder.texts([reports[index] for index in distinct]).numpy()
     recalls = {
         "text_to_volume": recall_at(texts, volumes, groups[distinct], groups, RECALL_KS),

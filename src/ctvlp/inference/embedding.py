@@ -1,8 +1,7 @@
 """Unit vectors for scans and text."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,15 +25,15 @@ class Embedder:
 
     def scans(self, scans: Sequence[Resampled]) -> Tensor:
         voxels = torch.stack([torch.as_tensor(scan.voxels) for scan in scans]).to(self.model.device)
-        with self.evaluating():
+        with self.model.evaluating():
             pixel_values = self.processor.feature_extractor.scale(voxels[:, None])
             return unit(self.model.get_image_features(pixel_values, return_dict=True).pooler_output).cpu()
 
     def texts(self, texts: Sequence[str]) -> Tensor:
         """Each distinct text is encoded once, among others of its length."""
         distinct = sorted(set(texts), key=lambda text: (len(text), text))
-        vectors = {}
-        with self.evaluating():
+        vectors: dict[str, Tensor] = {}
+        with self.model.evaluating():
             for start in range(0, len(distinct), TEXT_BATCH_SIZE):
                 batch = distinct[start : start + TEXT_BATCH_SIZE]
                 inputs = self.processor(text=batch, return_tensors="pt").to(self.model.device)
@@ -50,14 +49,3 @@ class Embedder:
         if how := self.strangeness(scan):
             message = f"{name} is far outside what this model was trained on: {how}. Do not rely on the result."
             warnings.warn(message, InputWarning, stacklevel=2)
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """A model fresh from `Trainer` is still in training mode, where dropout and BatchNorm would change results."""
-        was_training = self.model.training
-        self.model.eval()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            self.model.train(was_training)

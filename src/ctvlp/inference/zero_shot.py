@@ -31,7 +31,7 @@ class ZeroShotScorer:
         return labels
 
     def logits(self, image_embeds: Tensor, labels: Sequence[str], prompts: Sequence[str] | None = None) -> Tensor:
-        """(scans, labels): the log-odds of "present" against "absent", in float64 so that confident scores do not tie."""
+        """(scans, labels): the log-odds of "present" against "absent", in float64 so that sure scores do not tie."""
         pair = prompt_pair(self.embedder.processor.settings.prompts if prompts is None else prompts)
         return self.embedder.model.scale.item() * image_embeds.double() @ self._direction(labels, pair).T
 
@@ -44,7 +44,7 @@ class ZeroShotScorer:
     def burdens(self, image_embeds: Tensor, labels: Sequence[str]) -> Tensor:
         """(scans, labels) in 0…1: how much of each finding a scan has, if it has any. Only the order has meaning."""
         model, burdens = self.embedder.model, self.prompted_burdens(image_embeds, labels)
-        with self.embedder.evaluating():
+        with model.evaluating():
             for column, label in enumerate(labels):
                 if (graded := model.grade(image_embeds.to(model.device), label)) is not None:
                     burdens[:, column] = graded.cpu()

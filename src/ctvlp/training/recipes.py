@@ -95,9 +95,13 @@ def load_recipe(
     """Resolve a recipe's name or YAML file at a preset, then apply ``SECTION.NAME=VALUE`` assignments."""
     files = _lineage(_locate(str(name), Path()))
     stated = [settings["preset"] for _, settings in files if "preset" in settings]
-    preset = preset or (stated[-1] if stated else fallback_preset or DEFAULT_PRESET)
     shared = {path.stem: path for path in sorted((CONFIGS / "presets").glob("*.yaml"))}
     known = list(dict.fromkeys([*shared, *(key for _, settings in files for key in settings.get("presets", {}))]))
+    if "format_version" in files[0][1]:  # a resolved recipe holds all that its preset set, whatever that was called
+        known += stated[:1]
+    preset = (
+        preset or (stated[-1] if stated else fallback_preset if fallback_preset in known else None) or DEFAULT_PRESET
+    )
     if preset not in known:
         raise RecipeError(f"there is no preset {preset!r}", f"Use one of {', '.join(known)}.")
 
@@ -118,7 +122,8 @@ def load_recipe(
     settings = merge({section: {} for section in SECTIONS}, *(layer for layer, _ in layers))
     _check(settings, str(name))
     own = merge({}, *(layer for layer, is_own in layers if is_own))
-    return Recipe(preset=preset, own=own, **settings | {"data": DataSettings(**settings["data"])})
+    data = DataSettings(**settings.pop("data"))
+    return Recipe(preset=preset, own=own, data=data, **settings)
 
 
 def _sections(settings: Settings, keys: Sequence[str] = SECTIONS) -> Settings:

@@ -1,4 +1,4 @@
-"""`ctvlp train` and `ctvlp prepare`."""
+"""`ctvlp train`."""
 
 import hashlib
 import logging
@@ -10,18 +10,18 @@ from typing import Any
 from datasets import Dataset
 from transformers import set_seed
 
-from ctvlp.data import VolumeCache, export_int8, fill_cache, finding_names
+from ctvlp.data import finding_names
 from ctvlp.data.collator import StudyCollator
 from ctvlp.data.preparation import find_bad_scans, without_failures
 from ctvlp.data.sampler import SharedFindingSampler
 from ctvlp.files import Stages, StrPath, unwatched
 from ctvlp.inference import load_config
 from ctvlp.models import ContrastiveProcessor
-from ctvlp.training.assembly import build_continued, build_grid, build_new, build_processor
+from ctvlp.training.assembly import build_continued, build_new
 from ctvlp.training.folder import RunFolder
 from ctvlp.training.recipes import GRID_TYPES, RECIPE_FILE, Recipe, load_recipe
 from ctvlp.training.settings import read_settings
-from ctvlp.training.studies import all_studies, check_statements, findings_to_train, training_studies
+from ctvlp.training.studies import check_statements, findings_to_train, training_studies
 from ctvlp.training.trainer import StudyTrainer, training_arguments
 
 logger = logging.getLogger(__name__)
@@ -102,36 +102,6 @@ def train(
         "eval_loss": metrics.get("eval_loss"),
         "skipped_scans": skipped + len(trainer.skipped),
     }
-
-
-def prepare_cache(
-    recipe: Recipe,
-    data: Sequence[StrPath],
-    *,
-    workers: int | None = None,
-    export: StrPath | None = None,
-    stages: Stages = unwatched,
-) -> dict[str, Any]:
-    """Fill the caches for every split, going on past bad scans. `export` is a folder for 8-bit NIfTI copies."""
-    studies = all_studies(data, recipe.data, require=("volume",))
-    cache = VolumeCache(build_grid(recipe))
-    processor = build_processor(recipe, findings_to_train(studies, recipe.data), needs_text=False)
-    result: dict[str, Any] = {"cache": str(cache.directory), "written": 0, "reused": 0, "failures": []}
-    for split, rows in studies.items():
-        with stages(f"Reading {split} scans") as progress:
-            report = fill_cache(
-                rows, cache, organs=processor.organs, workers=workers, progress=progress, must_store=True
-            )
-        result["written"] += report.written
-        result["reused"] += report.reused
-        result["failures"] += [{"volume": failure.path, "message": failure.message} for failure in report.failures]
-    if export is not None:
-        with stages("Exporting") as progress:
-            export_int8(studies, cache, export, workers=workers, progress=progress)
-    for split in [split for split in studies if split != "test"]:
-        with stages(f"Preparing {split} reports") as progress:
-            processor.prepare(studies[split], recipe.classes.config(**recipe.model), progress)
-    return result
 
 
 def _sampler(recipe: Recipe, rows: Dataset, processor: ContrastiveProcessor, seed: int) -> SharedFindingSampler | None:

@@ -16,6 +16,7 @@ from ctvlp.errors import InputWarning, ManifestError
 from ctvlp.files import StrPath
 from ctvlp.models import ContrastiveProcessor
 from ctvlp.models.contrastive.statements import Coverage, names_finding, statement_targets
+from ctvlp.reports import MAX_REPORT_LENGTH
 from ctvlp.training.recipes import DataSettings
 
 logger = logging.getLogger(__name__)
@@ -72,7 +73,12 @@ def check_statements(rows: Dataset, processor: ContrastiveProcessor) -> None:
 
 
 def _with_reports(rows: Dataset, split: str) -> Dataset:
-    kept = [index for index, report in enumerate(rows["report"][:]) if report.strip()]
+    reports = rows["report"][:]
+    longest = max(range(len(reports)), key=lambda index: len(reports[index]))
+    if len(reports[longest]) > MAX_REPORT_LENGTH:
+        cause = f"its report has {len(reports[longest]):,} characters, above the limit of {MAX_REPORT_LENGTH:,}"
+        raise ManifestError(cause, "Check that the cell holds one report.", source=rows[longest]["volume"])
+    kept = [index for index, report in enumerate(reports) if report.strip()]
     if len(kept) == len(rows):
         return rows
     warnings.warn(

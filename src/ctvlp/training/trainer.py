@@ -51,6 +51,9 @@ def training_arguments(settings: Settings, checkpoints: StrPath) -> TrainingArgu
         raise RecipeError(
             "would train on nothing", "Give a batch size, and steps or epochs, above 0.", source="training"
         )
+    if args.n_gpu > 1:
+        logger.warning("Using one of %d GPUs. For all of them, start with torchrun or accelerate launch.", args.n_gpu)
+        args._n_gpu = 1  # as Trainer does itself where DataParallel cannot work
     if args.gradient_accumulation_steps > 1:
         logger.warning("Gradient accumulation adds no negatives. Raise the batch size and set model.micro_batch_size.")
     return args

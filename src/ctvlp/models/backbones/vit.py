@@ -56,7 +56,8 @@ class ViT3D(VisionBackbone):
         super().__init__(config)
         self.channels = width = config.hidden_size
         self.grid = [math.ceil(size / patch) for size, patch in zip(config.volume_size, config.patch_size, strict=True)]
-        self.patches = nn.Conv3d(1, width, tuple(config.patch_size), stride=tuple(config.patch_size))
+        slices, rows, columns = config.patch_size
+        self.patches = nn.Conv3d(1, width, (slices, rows, columns), stride=(slices, rows, columns))
         self.cls_token = nn.Parameter(torch.zeros(1, 1, width))
         self.positions = nn.Parameter(torch.zeros(1, math.prod(self.grid), width))
         self.blocks = nn.ModuleList()

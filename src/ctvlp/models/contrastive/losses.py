@@ -31,7 +31,7 @@ def direction_overlap(statements: Tensor) -> Tensor:
     the scans cannot pull those apart until they tell the findings apart themselves.
     """
     directions = unit(statements[:, :, 1] - statements[:, :, 0])
-    cosines = (directions[:, :, None] * directions[:, None]).sum(-1)
+    cosines = (directions @ directions.mT).to(directions.dtype)
     return 2 * cosines.triu(1).square().sum((1, 2)) / statements.shape[1]
 
 

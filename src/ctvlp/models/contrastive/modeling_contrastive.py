@@ -3,6 +3,8 @@
 import copy
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -146,6 +148,11 @@ class ContrastiveModel(PreTrainedModel):
         if input_ids is None or pixel_values is None:
             remedy = "For one of them alone, call get_image_features or get_text_features."
             raise ModelError("the model needs both pixel_values and input_ids", remedy)
+        if getattr(self, "_is_replica", False):
+            remedy = (
+                "Start one process for each GPU, with torchrun or accelerate launch, or set CUDA_VISIBLE_DEVICES=0."
+            )
+            raise ModelError("under DataParallel each GPU would see only its own negatives", remedy)
         loss = terms = None
         if return_loss:
             batch = Rows({name: value for name, value in inputs.items() if isinstance(value, Tensor)})
@@ -247,6 +254,17 @@ class ContrastiveModel(PreTrainedModel):
             self.config.trained_on = experience.updated(self.config.trained_on, rows["geometry"], rows["is_phantom"])
         if self.config.statement_weight and "names_finding" in rows:
             self._coverage.count(rows["names_finding"].tolist())
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """A model fresh from `Trainer` is still in training mode, where dropout and BatchNorm would change results."""
+        was_training = self.training
+        self.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.train(was_training)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -145,7 +145,9 @@ class ContrastiveProcessor(ProcessorMixin):
         inputs = dict(zip(("input_ids", "attention_mask"), chunker.encode(texts), strict=True))
         if findings := self.settings.findings:
             reports = [self.parse(study.report) for study in studies]
-            sentences = statements.draw_statements(findings, self.settings.prompts, len(studies), self.settings.phrasings, rng)
+            sentences = statements.draw_statements(
+                findings, self.settings.prompts, len(studies), self.settings.phrasings, rng
+            )
             inputs["statement_ids"], inputs["statement_mask"] = self.encode_per_study(sentences, len(studies))
             inputs["statement_targets"] = torch.tensor(
                 [

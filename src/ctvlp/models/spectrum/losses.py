@@ -14,7 +14,7 @@ Lookup = Callable[[Tensor, Tensor], Tensor]
 
 
 def organ_loss(images: Tensor, texts: Tensor, valid: Tensor, scale: Tensor, study_ids: Tensor) -> Tensor:
-    """The mean contrastive loss of the organs that are valid in two studies or more. Vectors are (batch, organs, dim)."""
+    """The mean contrastive loss of the organs valid in two studies or more. Vectors are (batch, organs, dim)."""
     losses = [
         contrastive_loss(images[rows, organ], texts[rows, organ], scale, study_ids[rows])
         for organ, rows in enumerate(valid.T)

@@ -47,7 +47,9 @@ class AttentionPool(nn.Module):
 
     def forward(self, tokens: Tensor, visible: Tensor | None = None) -> Tensor:
         """(batch, queries, width). `visible` is (batch, queries, tokens), and must leave each query a token."""
-        return F.scaled_dot_product_attention(self.queries.expand(len(tokens), -1, -1), self.key(tokens), tokens, visible)
+        return F.scaled_dot_product_attention(
+            self.queries.expand(len(tokens), -1, -1), self.key(tokens), tokens, visible
+        )
 
 
 class SpectrumModel(ContrastiveModel):
@@ -153,16 +155,16 @@ class SpectrumModel(ContrastiveModel):
         if finding not in self.findings:
             raise ModelError(f"{finding!r} has no burden order", f"Use one of: {', '.join(self.findings)}.")
         tensors = {name: value.to(self.device) for name, value in batch.items() if isinstance(value, Tensor)}
-        rows = self.encode_batch(Rows(tensors))
+        with self.evaluating():
+            rows = self.encode_batch(Rows(tensors))
         weights = self._relation_weights(rows)
         pairs = relations.heaviest_pairs(weights, weights.numel())
         pairs = pairs.where(pairs.finding == self.findings.index(finding))
-        gaps = []
+        less, more, gaps = (pairs.low, pairs.finding), (pairs.high, pairs.finding), []
         for images, texts, valid in (self._scope(rows, name) for name in self.config.burden_scopes):
-            ends = (pairs.low, pairs.finding), (pairs.high, pairs.finding)
-            said = head.text_direction(*(texts(*end) for end in ends), pairs.finding)
-            gap = head.gap(*(head.condition(images(*end), pairs.finding) for end in ends), said)
-            gaps.append(gap.where(valid[ends[0]] & valid[ends[1]], torch.nan))
+            source, target = (head.condition(images(*end), pairs.finding) for end in (less, more))
+            gap = head.gap(source, target, head.text_direction(texts(*less), texts(*more), pairs.finding))
+            gaps.append(gap.where(valid[less] & valid[more], torch.nan))
         mean = torch.stack(gaps).nanmean(0)
         low, high, mean = (column[mean.isfinite()].cpu() for column in (pairs.low, pairs.high, mean))
         return torch.from_numpy(fit_burden_order(low, high, mean, len(rows["image_embeds"])))

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase
 
 from ctvlp.data.collator import Study
+from ctvlp.data.columns import column_key
 from ctvlp.data.rows import Row
 from ctvlp.errors import InputError
 from ctvlp.files import Progress
@@ -57,7 +58,7 @@ class SpectrumProcessor(ContrastiveProcessor):
         if self.settings.finding_organs is None:
             self.settings.finding_organs = map_to_organs(self.settings.findings, self.organs, self.settings.vocabulary)
 
-    def __call__(self, images: Any = None, *args: Any, masks: Any = None, **kwargs: Any) -> BatchFeature:  # type: ignore[override]
+    def __call__(self, images: Any = None, *args: Any, masks: Any = None, **kwargs: Any) -> BatchFeature:
         """As any processor. `masks`, one label map or TotalSegmentator folder per scan, adds `organ_masks`."""
         if masks is None:
             return super().__call__(images, *args, **kwargs)
@@ -80,7 +81,9 @@ class SpectrumProcessor(ContrastiveProcessor):
     def burdens(self, row: Row, report: str | None = None) -> dict[str, tuple[float, float]]:
         """For each organ-mapped finding, in sorted order: its burden, and the confidence in that."""
         said = self.parse(row["report"] if report is None else report).findings
-        return {name: score_burden(row.get(name), said[name]) for name in sorted(self.settings.finding_organs)}
+        labels = {column_key(column): value for column, value in row.items()}
+        names = sorted(self.settings.finding_organs)
+        return {name: score_burden(labels.get(column_key(name)), said[name]) for name in names}
 
     def positive_findings(self, row: Row) -> list[str]:
         return [name for name, (burden, _) in self.burdens(row).items() if burden > 0]

@@ -18,7 +18,7 @@ class Relations(NamedTuple):
     weight: Tensor
 
     def where(self, keep: Tensor) -> Self:
-        return self._make(column[keep] for column in self)
+        return type(self)(*(column[keep] for column in self))
 
     def valid_in(self, valid: Tensor) -> Self:
         """Those whose studies are all true in `valid`, which is (batch, findings)."""

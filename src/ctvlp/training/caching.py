@@ -1,0 +1,53 @@
+"""`ctvlp prepare`."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from ctvlp.data import VolumeCache, export_int8, fill_cache
+from ctvlp.data.workers import Failure
+from ctvlp.files import Stages, StrPath, unwatched
+from ctvlp.training.assembly import build_processor
+from ctvlp.training.recipes import Recipe
+from ctvlp.training.studies import all_studies, findings_to_train
+
+logger = logging.getLogger(__name__)
+
+
+def prepare_cache(
+    recipe: Recipe,
+    data: Sequence[StrPath],
+    *,
+    workers: int | None = None,
+    export: StrPath | None = None,
+    overwrite: bool = False,
+    stages: Stages = unwatched,
+) -> dict[str, Any]:
+    """Fill the caches for every split, going on past bad scans. `export` is a folder for 8-bit NIfTI copies."""
+    studies = all_studies(data, recipe.data, require=("volume",))
+    processor = build_processor(recipe, findings_to_train(studies, recipe.data), needs_text=False)
+    cache, written, reused = VolumeCache(processor.feature_extractor), 0, 0
+    failed: dict[str, str] = {}
+
+    def note(failures: Sequence[Failure]) -> None:
+        for failure in failures:
+            if failure.path not in failed:
+                failed[failure.path] = failure.message
+                logger.error("Error: %s", failure.message)
+
+    for split, rows in studies.items():
+        with stages(f"Reading {split} scans") as progress:
+            report = fill_cache(
+                rows, cache, organs=processor.organs, workers=workers, progress=progress, must_store=True
+            )
+        written, reused = written + report.written, reused + report.reused
+        note(report.failures)
+    if export is not None:
+        with stages("Exporting") as progress:
+            note(export_int8(studies, cache, export, overwrite=overwrite, workers=workers, progress=progress).failures)
+    for split, rows in studies.items():
+        if split != "test" and any(rows["report"][:]):
+            with stages(f"Preparing {split} reports") as progress:
+                processor.prepare(rows, recipe.classes.config(**recipe.model), progress)
+    failures = [{"volume": path, "message": message} for path, message in failed.items()]
+    return {"cache": str(cache.directory), "written": written, "reused": reused, "failures": failures}
