@@ -6,18 +6,15 @@ from typing import Annotated, Any
 import typer
 
 from ctvlp_cli.console import JsonFlag, OverwriteFlag, note, out, print_json, print_table, progress_bar
-
-_AXES = ("depth", "height", "width")
+from ctvlp_cli.options import Assignments, Preset
 
 
 def check(
     manifests: Annotated[list[Path], typer.Argument(metavar="MANIFEST...", help="Tables that will be used together.")],
     sheet: Annotated[Path | None, typer.Option(help="Write a PNG of what the model will see.")] = None,
-    size: Annotated[tuple[int, int, int], typer.Option(metavar="D H W", help="The grid, in voxels.")] = (128, 256, 256),
-    spacing: Annotated[
-        tuple[float, float, float] | None,
-        typer.Option(metavar="D H W", help="The mm between voxels. Without it, each scan is fitted to the grid."),
-    ] = None,
+    recipe: Annotated[str, typer.Option(help="The recipe whose grid the scans are put on.")] = "t3d",
+    preset: Preset = None,
+    assignments: Assignments = None,
     finding: Annotated[list[str] | None, typer.Option(help="A finding column; repeat it. Default: detected.")] = None,
     seed: Annotated[int, typer.Option(help="Of the split, for a table without one.")] = 0,
     workers: Annotated[int | None, typer.Option(min=1, help="Processes. Default: one a core.")] = None,
@@ -26,11 +23,10 @@ def check(
 ) -> None:
     """List every problem in a manifest and its scans. Exits 2 if any is an error."""
     from ctvlp.data import check_studies
-    from ctvlp.volumes import CTVolumeProcessor
+    from ctvlp.training import load_recipe
+    from ctvlp.training.assembly import build_grid
 
-    processor = CTVolumeProcessor(
-        size=dict(zip(_AXES, size, strict=True)), spacing=dict(zip(_AXES, spacing, strict=True)) if spacing else None
-    )
+    processor = build_grid(load_recipe(recipe, preset, assignments or ()))
     with progress_bar("Reading scans") as progress:
         report = check_studies(
             manifests,

@@ -7,7 +7,7 @@ from ctvlp.data import check_studies
 from ctvlp.data.contact_sheet import GAP, TILE
 from tests.data.builders import affine, hounsfield, processor, save, scan, table
 
-SIZE = "--size", 8, 8, 8, "--workers", 1
+SIZE = "--set", "processor.size={depth: 8, height: 8, width: 8}", "--workers", 1
 
 
 @pytest.fixture

@@ -112,7 +112,7 @@ def test_spectrum_without_masks_or_relations_trains_says_so_and_warns(phantoms, 
     model = tiny.model("spectrum", "vit").train()
     out = model(**batch)
     out.loss.backward()
-    assert {name for name, term in out.losses.items() if term != 0} == {"global", "statement"}
+    assert {name for name, term in out.losses.items() if term != 0} == {"global", "statement", "overlap"}
     assert out.statistics["relations"] == out.statistics["studies_with_organs"] == 0
     assert all(gradient is not None and gradient.isfinite().all() for gradient in tiny.gradients(model).values())
     with pytest.warns(ctvlp.InputWarning, match="shared_finding"):

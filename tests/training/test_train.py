@@ -156,6 +156,15 @@ def test_bad_input_stops_the_command_before_any_training(fault, train, table, tr
     assert not (tmp_path / "out").exists()
 
 
+def test_rows_without_a_report_are_left_out_and_an_endless_one_is_named(train, table):
+    table.loc[[0, 3], "report"] = ["", " \n"]
+    ran = train(frame=table)
+    assert "2 rows of the train split have no report" in ran.stderr
+    assert "Training on 19 scans" in ran.stderr
+    table.loc[4, "report"] = "Emphysema. " * 10_000
+    assert f"{table['volume'][4]}: its report has" in train(frame=table, out="other").stderr
+
+
 def test_skipped_scans_are_counted(train, table):
     table.loc[0, "volume"] += ".gone"
     assert train("--json", frame=table, data__skip_bad_scans=True).json["skipped_scans"] == 1

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 READ_WHOLE_UP_TO = 2000
 """More scans than this are not decoded before training starts: the cache fills as it goes."""
-PROBE_SECONDS = 10.0
+PROBE_SECONDS = 5.0
 _LISTED = 5
 
 Studies = TypeVar("Studies", Dataset, DatasetDict)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow.compute as pc
 from datasets import Dataset, DatasetDict
 
 from ctvlp.data import finding_names
@@ -73,12 +74,12 @@ def check_statements(rows: Dataset, processor: ContrastiveProcessor) -> None:
 
 
 def _with_reports(rows: Dataset, split: str) -> Dataset:
-    reports = rows["report"][:]
-    longest = max(range(len(reports)), key=lambda index: len(reports[index]))
-    if len(reports[longest]) > MAX_REPORT_LENGTH:
-        cause = f"its report has {len(reports[longest]):,} characters, above the limit of {MAX_REPORT_LENGTH:,}"
-        raise ManifestError(cause, "Check that the cell holds one report.", source=rows[longest]["volume"])
-    kept = [index for index, report in enumerate(reports) if report.strip()]
+    reports = rows.with_format("arrow")["report"]
+    lengths = pc.utf8_length(reports).to_numpy()
+    if lengths.max() > MAX_REPORT_LENGTH:
+        cause = f"its report has {lengths.max():,} characters, above the limit of {MAX_REPORT_LENGTH:,}"
+        raise ManifestError(cause, "Check that the cell holds one report.", source=rows[lengths.argmax()]["volume"])
+    kept = np.flatnonzero((lengths > 0) & ~pc.utf8_is_space(reports).to_numpy())
     if len(kept) == len(rows):
         return rows
     warnings.warn(

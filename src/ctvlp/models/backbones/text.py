@@ -102,8 +102,8 @@ def _loading(source: str) -> Iterator[None]:
     except (OSError, ValueError, RuntimeError) as error:
         raise ModelError(
             f"this text model could not be loaded ({str(error).splitlines()[0]})",
-            "Check the name and the connection, or give a folder that holds it with safetensors weights "
-            "(--set towers.text=DIR; for SCALE-VLP's knowledge model, --set processor.knowledge_model=DIR).",
+            "Check the name and the connection, or use --set to name a folder that holds it with safetensors weights "
+            "(the text tower is towers.text). `--preset small` needs only a small one.",
             source=source,
         ) from error
     finally:
