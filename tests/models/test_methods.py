@@ -184,6 +184,18 @@ def test_burden_terms_teach_the_order_and_grade_a_scan_alone(phantoms, text_enco
     assert model.grade(embeds, "Emphysema") is None
 
 
+def test_a_collapsed_burden_head_shows_in_the_log_and_grades_nothing(phantoms, text_encoder):
+    model = tiny.model("spectrum", "vit").train()
+    model.burden.vision_projector[-1].weight.data.zero_()
+    model.burden.vision_projector[-1].bias.data.fill_(1)
+    batch = tiny.batch("spectrum", phantoms["train"], text_encoder)
+    for _ in range(3):
+        out = model(**batch)
+    assert out.statistics["relations"] > 0
+    assert out.statistics["burden_gap"] == 0
+    assert all(model.grade(out.image_embeds, finding) is None for finding in model.findings)
+
+
 def test_a_random_frozen_tower_does_not_pass_in_silence(phantoms, text_encoder):
     model = tiny.model("scale_vlp", "vit", allow_random_frozen_tower=False).train()
     with pytest.warns(ctvlp.InputWarning, match="never trained"):

@@ -69,6 +69,7 @@ class BurdenHead(nn.Module):
             # Running means over training's relations, which let one scan be graded with no report and no partner.
             self.typical_scan = PerFinding(findings, width, learned=False)
             self.typical_direction = PerFinding(findings, config.burden_dim, learned=False)
+            self.typical_gap = PerFinding(findings, 1, learned=False)
         if "endpoint" in terms:
             self.endpoint = two_layers(2 * width, width, width)
 

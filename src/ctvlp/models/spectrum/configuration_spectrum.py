@@ -47,13 +47,13 @@ class SpectrumConfig(ContrastiveConfig):
     organ_weight: float = 1.0
     study_burden_weight: float = 1.0
     organ_burden_weight: float = 1.0
-    delta_weight: float = 1.0
-    direction_weight: float = 1.0
+    delta_weight: float = 0.1
+    direction_weight: float = 2.0
     endpoint_weight: float = 1.0
     composition_weight: float = 1.0
     aligner: str = "target"
     burden_dim: int = 256
-    direction_margin: float = 0.2
+    direction_margin: float = 1.0
     min_gap: float = 0.5
     min_burden: float = 0.1
     min_confidence: float = 0.7

@@ -21,6 +21,8 @@ from ctvlp.models.spectrum.ordering import fit_burden_order
 
 PATIENCE = 50
 """Training warns after this many batches in a row without a relation."""
+LEARNED_GAP = 0.1
+"""Below this mean of s_fwd − s_rev, a finding's order was not learned: one constant direction also satisfies `delta`."""
 
 
 @dataclass
@@ -139,9 +141,9 @@ class SpectrumModel(ContrastiveModel):
         if not head or not head.reads_text or finding.casefold() not in names:
             return None
         index = torch.full((len(image_embeds),), names.index(finding.casefold()), device=image_embeds.device)
-        if not (typical := head.typical_scan(index)).any():
+        if head.typical_gap(index).max() < LEARNED_GAP:
             return None
-        source, target = head.condition(unit(typical), index), head.condition(image_embeds, index)
+        source, target = head.condition(unit(head.typical_scan(index)), index), head.condition(image_embeds, index)
         return 0.5 + head.gap(source, target, unit(head.typical_direction(index))) / 4
 
     @torch.no_grad()
@@ -214,3 +216,7 @@ class SpectrumModel(ContrastiveModel):
             head.typical_scan.follow(pairs.finding, (images[pairs.low] + images[pairs.high]) / 2)
             said = head.text_direction(texts[pairs.low], texts[pairs.high], pairs.finding)
             head.typical_direction.follow(pairs.finding, said)
+            less, more = (head.condition(images[studies], pairs.finding) for studies in (pairs.low, pairs.high))
+            gaps = head.gap(less, more, said)
+            head.typical_gap.follow(pairs.finding, gaps[:, None])
+            self.statistics["burden_gap"] = gaps.sum() / max(len(gaps), 1)
