@@ -22,7 +22,7 @@ from ctvlp.models.spectrum.ordering import fit_burden_order
 PATIENCE = 50
 """Training warns after this many batches in a row without a relation."""
 LEARNED_GAP = 0.1
-"""Below this mean of s_fwd − s_rev, a finding's order was not learned: one constant direction also satisfies `delta`."""
+"""Below this mean of s_fwd − s_rev, a finding's order was not learned: a constant direction also satisfies `delta`."""
 
 
 @dataclass
