@@ -43,7 +43,7 @@ def build_processor(recipe: Recipe, findings: Sequence[str], needs_text: bool = 
 def build_new(recipe: Recipe, findings: Sequence[str]) -> tuple[ContrastiveModel, ContrastiveProcessor]:
     processor = build_processor(recipe, findings)
     settings = recipe.model | _shared(processor)
-    vision = {"model_type": recipe.classes.config.default_backbone, **(settings.get("vision_config") or {})}
+    vision = recipe.classes.config.vision_settings(settings.get("vision_config"))
     if vision["model_type"] == "ct_vit":
         settings["vision_config"] = {"volume_size": list(processor.feature_extractor.shape), **vision}
     model = recipe.classes.model.from_towers(recipe.towers["text"], recipe.towers.get("vision"), **settings)

@@ -176,7 +176,7 @@ def _check(settings: Settings, source: str) -> None:
     towers = {"vision_config": dict | None, "text_config": dict | None}
     require_types(settings["towers"], {"text": str | None, "vision": str | None}, "towers.")
     require_types(settings["model"], own_fields(method.config) | towers, "model.")
-    vision = {"model_type": method.config.default_backbone, **(settings["model"].get("vision_config") or {})}
+    vision = method.config.vision_settings(settings["model"].get("vision_config"))
     backbone = backbone_class(str(vision.pop("model_type")))
     require_types(vision, own_fields(backbone.config_class), "model.vision_config.")
     elsewhere = ("findings", *method.processor.shared_with_config)  # given under `data` and `model`

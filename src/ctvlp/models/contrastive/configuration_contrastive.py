@@ -62,12 +62,17 @@ class ContrastiveConfig(PreTrainedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         require_known_format(self.format_version, "config.json")
         if not isinstance(self.vision_config, PreTrainedConfig):
-            settings = {"model_type": self.default_backbone, **(self.vision_config or {})}
+            settings = self.vision_settings(self.vision_config)
             self.vision_config = backbone_class(settings.pop("model_type")).config_class(**settings)
         if not isinstance(self.text_config, PreTrainedConfig):
             self.text_config = AutoConfig.for_model(**{"model_type": "bert", **(self.text_config or {})})
         self.check()
         super().__post_init__(**kwargs)
+
+    @classmethod
+    def vision_settings(cls, given: dict[str, Any] | None) -> dict[str, Any]:
+        """A copy of a vision tower's settings that names its `model_type`: the method's own, unless given."""
+        return {"model_type": cls.default_backbone, **(given or {})}
 
     def check(self) -> None:
         """Refuse settings that cannot work. A method extends this."""

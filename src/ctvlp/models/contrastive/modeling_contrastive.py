@@ -285,10 +285,7 @@ class ContrastiveModel(PreTrainedModel):
         Each is a repo id or a folder. `settings` are config fields; `vision_config` and `text_config` are dicts that
         override what the checkpoints say, for instance to keep fewer layers.
         """
-        vision_settings = {
-            "model_type": cls.config_class.default_backbone,
-            **(settings.pop("vision_config", None) or {}),
-        }
+        vision_settings = cls.config_class.vision_settings(settings.pop("vision_config", None))
         checkpoint = Checkpoint.read(str(vision)) if vision else None
         if checkpoint:
             vision_settings = backbone_class(vision_settings["model_type"]).settings_from(checkpoint) | vision_settings
