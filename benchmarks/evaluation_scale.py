@@ -23,7 +23,7 @@ from ctvlp.evaluation.generation import ReportJudge
 from ctvlp.evaluation.options import Options
 from ctvlp.evaluation.run import measure_and_write
 from ctvlp.evaluation.systems import System
-from ctvlp.files import unwatched
+from ctvlp.progress import unwatched
 from ctvlp.reports import CT_RATE_FINDINGS
 
 PEER_RESAMPLES = 5

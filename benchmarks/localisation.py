@@ -19,10 +19,10 @@ from torch.nn import functional as F
 
 import ctvlp
 from ctvlp.evaluation.localisation import localisation_table
-from ctvlp.files import Progress
 from ctvlp.inference.attribution import LogOdds
 from ctvlp.inference.heat_maps import Explainer
 from ctvlp.inference.zero_shot import Prompts
+from ctvlp.progress import Progress
 
 
 class WrongLabel(Explainer):

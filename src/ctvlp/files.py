@@ -3,24 +3,15 @@
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ctvlp.errors import OutputError
 
 StrPath = str | os.PathLike[str]
-Progress = Callable[[int, int], None]
-"""Told ``(done, total)`` as a long job advances."""
-Stages = Callable[[str], AbstractContextManager[Progress]]
-"""Opens a `Progress` for each named stage of a job."""
 
 PARTIAL_PREFIX = ".partial-"
-
-
-def unwatched(_stage: str) -> AbstractContextManager[Progress]:
-    """The `Stages` that shows nothing."""
-    return nullcontext(lambda _done, _total: None)
 
 
 def require_free(path: StrPath, *, overwrite: bool = False) -> None:

@@ -12,10 +12,10 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 from ctvlp.data import read_manifest
 from ctvlp.evaluation import evaluate
+from ctvlp.evaluation.cases import TILE, _errors, three_planes
 from ctvlp.evaluation.charts import curves
 from ctvlp.evaluation.classification import Scored
 from ctvlp.evaluation.export import as_latex, as_markdown
-from ctvlp.evaluation.pictures import TILE, _errors, three_planes
 from ctvlp.evaluation.systems import System
 from ctvlp.evaluation.tables import Table
 from ctvlp.volumes import Resampled

@@ -17,7 +17,7 @@ from ctvlp.hub import publish_locally
 from ctvlp.inference.generation import DRAFT_MARK
 from ctvlp.models.heads.reporter import CTReporterModel, CTReporterProcessor
 from ctvlp.training import load_recipe, train
-from ctvlp.training.jobs.reporter import TwoStageTrainer
+from ctvlp.training.two_stages import TwoStageTrainer
 from tests import tiny
 from tests.heads import tiny_reporter
 

@@ -20,7 +20,8 @@ from ctvlp.data.splits import conflicts, disagreeing
 from ctvlp.data.studies import gather_studies
 from ctvlp.data.workers import file_rows, run_each
 from ctvlp.errors import InputError, ManifestError
-from ctvlp.files import Progress, StrPath
+from ctvlp.files import StrPath
+from ctvlp.progress import Progress
 from ctvlp.volumes import CTVolumeProcessor, Resampled
 
 _NO_REPORT = [*MISSING, "none", "not given", "not available", "no report", "something wrong with the data"]

@@ -25,7 +25,8 @@ from ctvlp.data.rows import Row, name_of, reading_options
 from ctvlp.data.sidecar import read_sidecar, sidecar_path
 from ctvlp.data.workers import Failure, file_rows, run_each
 from ctvlp.errors import ManifestError, OutputError
-from ctvlp.files import Progress, StrPath, require_free
+from ctvlp.files import StrPath, require_free
+from ctvlp.progress import Progress
 from ctvlp.volumes import Resampled
 
 _MARK = "ctvlp int8 1"

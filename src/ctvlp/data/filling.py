@@ -13,7 +13,7 @@ from ctvlp.data.remarks import Remarks, held_back
 from ctvlp.data.rows import Row, has_organ_mask, organs_of, scan_of
 from ctvlp.data.workers import Failure, Task, file_rows, run_each
 from ctvlp.errors import InputError, OutputError
-from ctvlp.files import Progress
+from ctvlp.progress import Progress
 
 
 @dataclass

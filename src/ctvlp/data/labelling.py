@@ -16,7 +16,8 @@ from ctvlp.data.manifest import read_manifest, write_manifest
 from ctvlp.data.sidecar import read_sidecar, sidecar_path
 from ctvlp.data.tables import require_table_suffix
 from ctvlp.errors import InputWarning, ManifestError, OutputError, ReportError
-from ctvlp.files import Progress, StrPath, require_free
+from ctvlp.files import StrPath, require_free
+from ctvlp.progress import Progress
 from ctvlp.reports import CT_RATE_FINDINGS, Finding, Vocabulary, parse_report
 
 STATUS_COLUMN = "report_status"

@@ -16,7 +16,8 @@ from ctvlp.data.filling import fill_cache
 from ctvlp.data.rows import scan_of
 from ctvlp.data.workers import Failure, file_rows
 from ctvlp.errors import InputWarning, VolumeError
-from ctvlp.files import Progress, StrPath
+from ctvlp.files import StrPath
+from ctvlp.progress import Progress
 from ctvlp.volumes.probing import probe_scan
 
 logger = logging.getLogger(__name__)

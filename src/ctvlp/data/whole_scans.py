@@ -1,13 +1,10 @@
 """Whole scans at a fixed spacing with their label maps, cached so that a patch is read without the rest."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
-import torch
 from datasets import Dataset
 
 from ctvlp.data.cache import Slot, VolumeCache, packed_scan, unpacked_scan
@@ -18,24 +15,14 @@ from ctvlp.data.rows import Row, name_of, scan_of, segmentation_of
 from ctvlp.data.segmentation_labels import has_segmentation
 from ctvlp.data.stamps import source_of
 from ctvlp.data.workers import file_rows, run_each
-from ctvlp.errors import ManifestError, OutputError, VolumeError
-from ctvlp.files import Progress, StrPath
-from ctvlp.volumes import CTVolumeProcessor, Resampled, Scan
-from ctvlp.volumes.grid import Frame, Grid
+from ctvlp.errors import ManifestError, OutputError
+from ctvlp.files import StrPath
+from ctvlp.progress import Progress
+from ctvlp.volumes import CTVolumeProcessor, Resampled
 from ctvlp.volumes.processor import AXES
-from ctvlp.volumes.reading import open_scan
-from ctvlp.volumes.resampling import EDGE_TOLERANCE, resample_stream
+from ctvlp.volumes.whole import resample_whole
 
-MOST_VOXELS = 2**31
 POINTS_PER_LABEL = 1000
-
-
-@dataclass(frozen=True, eq=False)
-class WholeScan(Resampled):
-    """A scan on a grid that covers all of it. `source_shape` and `source_affine` are the grid that it came on."""
-
-    source_shape: tuple[int, ...]
-    source_affine: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -45,28 +32,6 @@ class LabelledScan:
     scan: Resampled
     labels: np.ndarray
     points: dict[int, np.ndarray]
-
-
-def resample_whole(scan: Scan, grid: CTVolumeProcessor, **reading: Any) -> WholeScan:
-    """The scan at the spacing and in the window of `grid`, in as many voxels as that takes."""
-    assert grid.spacing is not None
-    stream = open_scan(scan, **reading)
-    frame = Frame.of(stream.shape, stream.affine)
-    spacing = np.array([grid.spacing[axis] for axis in reversed(AXES)])
-    shape = np.ceil(frame.box / spacing - EDGE_TOLERANCE).clip(min=1).astype(int)
-    if math.prod(shape.tolist()) > MOST_VOXELS:
-        box, steps = (" × ".join(f"{mm:.4g}" for mm in values) for values in (frame.box, spacing))
-        cause = f"spans {box} mm, which is too many voxels at {steps} mm"
-        raise VolumeError(cause, "If its spacing is wrong, declare it; or else crop it.", source=stream.file.path)
-    covering = Grid.around(frame, shape, spacing)
-    return WholeScan(
-        voxels=torch.from_numpy(resample_stream(stream, frame, covering, grid.window)),
-        affine=covering.affine(frame),
-        source_spacing=tuple(frame.spacing[::-1].tolist()),
-        source_extent=tuple((frame.spacing * frame.shape)[::-1].tolist()),
-        source_shape=tuple(stream.shape),
-        source_affine=stream.affine,
-    )
 
 
 class WholeScanCache:

@@ -11,7 +11,8 @@ from ctvlp.data.sidecar import sidecar_path
 from ctvlp.demo.findings import FINDINGS, GRADES, LESION_IDS
 from ctvlp.demo.phantom import Phantom, make_phantom
 from ctvlp.errors import InputError
-from ctvlp.files import Progress, StrPath, atomic_path, require_free
+from ctvlp.files import StrPath, atomic_path, require_free
+from ctvlp.progress import Progress
 
 _IMAGES = "phantoms"
 _SIDECAR = {

@@ -13,8 +13,9 @@ from ctvlp.data.tables import read_table
 from ctvlp.demo.cohort import write_cohort
 from ctvlp.errors import ModelError, OutputError
 from ctvlp.evaluation import evaluate
-from ctvlp.files import Stages, StrPath, unwatched
+from ctvlp.files import StrPath
 from ctvlp.inference.explaining import write_explanations
+from ctvlp.progress import Stages, unwatched
 from ctvlp.training import load_recipe, train
 
 logger = logging.getLogger(__name__)

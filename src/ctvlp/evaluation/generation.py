@@ -14,7 +14,7 @@ from ctvlp.evaluation.systems import System
 from ctvlp.evaluation.text import DEFAULT_METRICS, TextScores, score_reports
 from ctvlp.evaluation.text.external import PACKAGES, require_package
 from ctvlp.evaluation.text.labellers import ParserLabeller, as_labeller
-from ctvlp.files import Stages
+from ctvlp.progress import Stages
 
 
 @dataclass

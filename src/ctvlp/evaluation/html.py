@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ctvlp.evaluation import charts, pictures
+from ctvlp.evaluation import cases, charts, pictures
 from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.headline import TEXT_METRICS
 from ctvlp.evaluation.options import Options
@@ -19,9 +19,9 @@ def render_report(results: Results, all_measured: Sequence[Measured], cohort: Co
     individuals: dict[str, dict[str, object]] = {
         "spaces": {one.system.name: pictures.space_of(one.system, cohort, options.seed) for one in shown},
         "burdens": {one.system.name: charts.burden_charts(one.system) for one in shown},
-        "errors": {one.system.name: pictures.worst_errors(one.system, cohort) for one in shown},
+        "errors": {one.system.name: cases.worst_errors(one.system, cohort) for one in shown},
         "drafts": {
-            one.system.name: one.generation and pictures.drafts(one.system, one.generation, cohort) for one in shown
+            one.system.name: one.generation and cases.drafts(one.system, one.generation, cohort) for one in shown
         },
     }
     environment = Environment(

@@ -10,8 +10,8 @@ from ctvlp.data import finding_names, image_of, labels_of, scan_of
 from ctvlp.data.columns import column_key
 from ctvlp.data.rows import Row
 from ctvlp.errors import ManifestError
-from ctvlp.files import Stages, unwatched
 from ctvlp.inference.heat_maps import Explainer, Explanation, on_own_grid
+from ctvlp.progress import Stages, unwatched
 from ctvlp.volumes import load_mask, load_volume
 
 COLUMNS = ["row", "finding", "hit", "chance", "centre", "distance_mm"]

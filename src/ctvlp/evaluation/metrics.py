@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 from ctvlp.errors import InputError
 from ctvlp.evaluation.bootstrap import Sample, nested
 from ctvlp.evaluation.classification import DEFAULT_THRESHOLD, Scored
+from ctvlp.evaluation.neighbours import overlaps
 from ctvlp.evaluation.ranking import Ranking
-from ctvlp.evaluation.retrieval import Pairs, overlaps
+from ctvlp.evaluation.retrieval import Pairs
 
 PROTOCOLS = ("strict", "papers")
 

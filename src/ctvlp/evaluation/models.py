@@ -18,7 +18,7 @@ from ctvlp.evaluation.options import Options
 from ctvlp.evaluation.seen_patients import read_record
 from ctvlp.evaluation.segmentation import segmentation_table
 from ctvlp.evaluation.systems import System, highest, sources_of
-from ctvlp.files import Stages, StrPath
+from ctvlp.files import StrPath
 from ctvlp.inference import Embedder, ZeroShotScorer, load_model, load_processor
 from ctvlp.inference.classification import Classifier
 from ctvlp.inference.generation import ReportWriter
@@ -26,6 +26,7 @@ from ctvlp.inference.scans import map_scans
 from ctvlp.inference.segmentation import Segmenter
 from ctvlp.inference.sharding import map_sharded
 from ctvlp.inference.zero_shot import Prompts, prompt_pairs
+from ctvlp.progress import Stages
 
 PUBLISHED_PROMPTS = ("{} is present.", "{} is not present.")
 HELD_OUT_PROMPTS = (

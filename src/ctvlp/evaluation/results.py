@@ -12,8 +12,9 @@ from ctvlp.evaluation.classification import BASELINES, METRICS, Scored, averaged
 from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.generation import Generation
 from ctvlp.evaluation.grouping import finding_sets
+from ctvlp.evaluation.neighbours import overlaps
 from ctvlp.evaluation.options import Options
-from ctvlp.evaluation.retrieval import Columns, Pairs, interchangeable, overlaps
+from ctvlp.evaluation.retrieval import Columns, Pairs, interchangeable
 from ctvlp.evaluation.systems import System
 from ctvlp.evaluation.tables import Results
 

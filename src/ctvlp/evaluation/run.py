@@ -19,9 +19,10 @@ from ctvlp.evaluation.results import Measured, prepare, results_of
 from ctvlp.evaluation.systems import System
 from ctvlp.evaluation.tables import PROTOCOLS, Results, result_notes, result_tables
 from ctvlp.evaluation.text import export_pairs
-from ctvlp.files import Stages, StrPath, atomic_path, require_free, unwatched
+from ctvlp.files import StrPath, atomic_path, require_free
 from ctvlp.inference import load_config
 from ctvlp.inference.sharding import is_main_process, join_processes, together
+from ctvlp.progress import Stages, unwatched
 
 FORMAT_VERSION = 1
 

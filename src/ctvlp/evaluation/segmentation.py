@@ -13,9 +13,9 @@ from ctvlp.data.rows import Row, image_of, name_of, scan_of
 from ctvlp.data.segmentation_labels import HOW_TO_NAME, has_segmentation, labels_in, placeholder, words_of
 from ctvlp.data.workers import file_rows
 from ctvlp.errors import InputWarning, ManifestError
-from ctvlp.files import Stages, unwatched
 from ctvlp.inference.segmentation import Segmenter, millilitres
 from ctvlp.inference.sharding import map_sharded
+from ctvlp.progress import Stages, unwatched
 from ctvlp.volumes import Volume, load_mask
 
 COLUMNS = ["row", "label", "dice", "true_ml", "predicted_ml"]

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from ctvlp.evaluation.bootstrap import INTERVAL_SUFFIX, Key
 from ctvlp.evaluation.headline import TEXT_METRICS, headline_of, lookup, scored_tasks
-from ctvlp.evaluation.retrieval import DIRECTIONS, OVERLAP_KS, RECALL_KS
+from ctvlp.evaluation.neighbours import OVERLAP_KS
+from ctvlp.evaluation.retrieval import DIRECTIONS, RECALL_KS
 
 Results = dict[str, dict[str, Any]]
 

@@ -16,8 +16,9 @@ from huggingface_hub import HfApi, hf_hub_download
 
 from ctvlp.errors import InputWarning, ModelError, OutputError
 from ctvlp.evaluation.text import HOW_TO_GET_WORDNET, copy_wordnet
-from ctvlp.files import Stages, StrPath, atomic_path, require_free, unwatched
+from ctvlp.files import StrPath, atomic_path, require_free
 from ctvlp.hub.repos import CARD_FILE, SETTINGS, WEIGHTS, cached_repo, hub_errors, matches
+from ctvlp.progress import Stages, unwatched
 
 logger = logging.getLogger(__name__)
 

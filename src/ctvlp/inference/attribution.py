@@ -10,8 +10,8 @@ from scipy import ndimage
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ctvlp.files import Progress
 from ctvlp.models.backbones.base import VisionBackbone
+from ctvlp.progress import Progress
 
 LogOdds = Callable[[Tensor], Tensor]
 """From (batch, 1, depth, height, width) to one number a scan."""

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.utils.data import StackDataset
 
 from ctvlp.data.collator import StudyCollator
-from ctvlp.files import Progress, Stages, unwatched
 from ctvlp.inference.loading import require_kind
 from ctvlp.inference.scans import batch_size_for, map_scans, pixel_values_of
 from ctvlp.inference.sharding import map_sharded
 from ctvlp.models.heads.classifier import CTClassifierModel, CTClassifierProcessor
 from ctvlp.models.heads.classifier.calibration import DEFAULT_THRESHOLD, calibrate, calibrated_scores
+from ctvlp.progress import Progress, Stages, unwatched
 from ctvlp.volumes import Resampled
 
 

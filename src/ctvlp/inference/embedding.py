@@ -7,10 +7,10 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 
-from ctvlp.files import Stages, unwatched
 from ctvlp.inference.scans import map_scans, pixel_values_of
 from ctvlp.models import ContrastiveModel, ContrastiveProcessor
 from ctvlp.models.contrastive.losses import unit
+from ctvlp.progress import Stages, unwatched
 from ctvlp.volumes import Resampled
 
 TEXT_BATCH_SIZE = 64

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ctvlp.errors import InputError
-from ctvlp.files import Stages, StrPath, atomic_path, require_free, unwatched
+from ctvlp.files import StrPath, atomic_path, require_free
 from ctvlp.inference.heat_maps import Explainer
 from ctvlp.inference.planes import draw_planes
 from ctvlp.inference.zero_shot import Prompts
 from ctvlp.models.base.experience import PHANTOM_WARNING
+from ctvlp.progress import Stages, unwatched
 from ctvlp.volumes import Scan, load_volume
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from ctvlp.errors import InputError, InputWarning, ModelError
-from ctvlp.files import Progress, StrPath
+from ctvlp.files import StrPath
 from ctvlp.inference.attribution import LogOdds, blurred, integrated_gradients, sparing_memory
 from ctvlp.inference.classification import Classifier
 from ctvlp.inference.embedding import Embedder
@@ -23,6 +23,7 @@ from ctvlp.inference.zero_shot import Prompts, ZeroShotScorer
 from ctvlp.models import ContrastiveModel
 from ctvlp.models.contrastive.losses import unit
 from ctvlp.models.heads.classifier import CTClassifierConfig, CTClassifierModel
+from ctvlp.progress import Progress
 from ctvlp.volumes import Resampled, Scan, Volume, load_volume
 from ctvlp.volumes.geometry import voxel_spacing
 from ctvlp.volumes.grid import Frame

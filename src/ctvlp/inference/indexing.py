@@ -25,12 +25,13 @@ from ctvlp.data.stamps import source_of
 from ctvlp.data.studies import gather_studies
 from ctvlp.data.workers import Failure, default_workers, file_rows, run_each
 from ctvlp.errors import InputWarning, ManifestError, OutputError, VolumeError
-from ctvlp.files import PARTIAL_PREFIX, Progress, Stages, StrPath, unwatched
+from ctvlp.files import PARTIAL_PREFIX, StrPath
 from ctvlp.inference.embedding import Embedder
 from ctvlp.inference.identity import as_embedder, identity_of
 from ctvlp.inference.index_folder import IndexFolder
 from ctvlp.inference.scans import batch_size_for, strangeness
 from ctvlp.inference.sharding import from_each, is_main_process, join_processes, map_sharded, rank_and_world, together
+from ctvlp.progress import Progress, Stages, unwatched
 from ctvlp.volumes import Resampled
 
 logger = logging.getLogger(__name__)

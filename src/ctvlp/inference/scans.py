@@ -11,11 +11,11 @@ from torch import Tensor
 from ctvlp.data import VolumeCache, fill_cache
 from ctvlp.data.preparation import without_failures
 from ctvlp.errors import InputWarning
-from ctvlp.files import Stages, unwatched
 from ctvlp.inference.sharding import map_sharded, own_indices, together
 from ctvlp.models.base.experience import unfamiliar
 from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor
+from ctvlp.progress import Stages, unwatched
 from ctvlp.volumes import Resampled
 
 VOXELS_PER_BATCH = 2**23

@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ctvlp.data.whole_scans import WholeScan
 from ctvlp.errors import OutputError
-from ctvlp.files import Stages, StrPath, require_free, unwatched
+from ctvlp.files import StrPath, require_free
 from ctvlp.inference.loading import require_kind
 from ctvlp.inference.scans import warn_if_strange
 from ctvlp.inference.windows import on_grid, slide
 from ctvlp.models.heads.segmenter import CTSegmenterModel, CTSegmenterProcessor
 from ctvlp.models.heads.segmenter.processing_segmenter import checked_overlap
+from ctvlp.progress import Stages, unwatched
 from ctvlp.volumes import Scan, Volume
 from ctvlp.volumes.reading import NIFTI_SUFFIXES
+from ctvlp.volumes.whole import WholeScan
 
 _HALF_TURNS = ((2, 3), (2, 4), (3, 4))
 

@@ -14,8 +14,8 @@ from accelerate import PartialState
 from torch import distributed as dist
 
 from ctvlp.errors import InputError
-from ctvlp.files import Progress
 from ctvlp.inference.launch import is_set, launched_processes, require_joined
+from ctvlp.progress import Progress
 
 Result = TypeVar("Result")
 

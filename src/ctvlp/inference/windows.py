@@ -15,7 +15,7 @@ from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional as F
 
-from ctvlp.files import Progress
+from ctvlp.progress import Progress
 from ctvlp.volumes.grid import Frame
 from ctvlp.volumes.hounsfield import AIR
 

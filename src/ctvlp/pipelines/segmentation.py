@@ -3,11 +3,11 @@ from functools import cached_property
 from typing import Any
 
 from ctvlp.data import scan_of
-from ctvlp.data.whole_scans import WholeScan
-from ctvlp.files import Stages, unwatched
 from ctvlp.inference.segmentation import Segmenter, millilitres
 from ctvlp.models.heads.segmenter import CTSegmenterModel
 from ctvlp.pipelines.base import ScanPipeline, register
+from ctvlp.progress import Stages, unwatched
+from ctvlp.volumes.whole import WholeScan
 
 
 class CTSegmentationPipeline(ScanPipeline):

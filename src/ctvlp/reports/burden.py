@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ctvlp.reports.clauses import Sentence
+from ctvlp.reports.phrases import Span
 from ctvlp.reports.scope import Stance, stance_on
-from ctvlp.reports.words import Span, millimetres
+from ctvlp.reports.words import millimetres
 
 PLAIN_BURDEN = 2.0
 _LEAST_BURDEN = 0.1

@@ -2,8 +2,9 @@
 
 from itertools import pairwise, repeat
 
+from ctvlp.reports.phrases import Hit, Span
 from ctvlp.reports.vocabulary import Vocabulary
-from ctvlp.reports.words import Hit, Span, millimetres
+from ctvlp.reports.words import millimetres
 
 _MARKS = {",": ",", ";": "clause_break", ":": ":", "?": "?", "(": "(", ")": ")"}
 _PREDICATES = frozenset({"verb", "negation_after", "hedge_after", "aside_after", "clause_start"})

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from ctvlp.reports.burden import Grade
 from ctvlp.reports.clauses import Sentence
+from ctvlp.reports.phrases import Hit, Span
 from ctvlp.reports.schema import UNSTATED
 from ctvlp.reports.scope import Stance, stance_on
 from ctvlp.reports.vocabulary import Rule
-from ctvlp.reports.words import Hit, Span, singular
+from ctvlp.reports.words import singular
 
 _NEAR = 7
 _ADJECTIVE_ENDINGS = ("al", "ic", "ary", "ar")

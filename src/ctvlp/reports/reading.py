@@ -7,10 +7,11 @@ from typing import NamedTuple
 from ctvlp.reports.burden import grades_by_word, stated_grades
 from ctvlp.reports.clauses import Sentence
 from ctvlp.reports.mentions import Mention, find_by_name, find_mentions
+from ctvlp.reports.phrases import Span
 from ctvlp.reports.scope import Stance
 from ctvlp.reports.sentences import is_list_item
 from ctvlp.reports.vocabulary import Vocabulary
-from ctvlp.reports.words import Span, singular, split_words
+from ctvlp.reports.words import singular, split_words
 
 _LONGEST_SENTENCE = 150  # words; a longer run is read in pieces, which keeps the time linear
 _REMEMBERED = 2048  # sentences: a hospital's templates repeat about half of them

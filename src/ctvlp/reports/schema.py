@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 
 from ctvlp.errors import ReportError
-from ctvlp.reports.words import phrase_slots, singular, split_words
+from ctvlp.reports.phrases import phrase_slots
+from ctvlp.reports.words import singular, split_words
 
 FORMAT_VERSION = 1
 UNSTATED = "unstated"

@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 from ctvlp.reports.clauses import Sentence
-from ctvlp.reports.words import Span
+from ctvlp.reports.phrases import Span
 
 
 class Stance(IntEnum):

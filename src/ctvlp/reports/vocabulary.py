@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ctvlp.files import StrPath
+from ctvlp.reports.phrases import PhraseIndex, Tag
 from ctvlp.reports.schema import name_key, read_yaml, resolve
-from ctvlp.reports.words import PhraseIndex, Tag
 
 CT_RATE_FINDINGS = (
     "Medical material",

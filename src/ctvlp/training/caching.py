@@ -8,8 +8,9 @@ from ctvlp.data import VolumeCache, export_int8
 from ctvlp.data.sidecar import origins
 from ctvlp.data.workers import Failure
 from ctvlp.errors import RecipeError
-from ctvlp.files import Stages, StrPath, unwatched
+from ctvlp.files import StrPath
 from ctvlp.models.registry import HEADS
+from ctvlp.progress import Stages, unwatched
 from ctvlp.training.assembly import build_grid, build_processor
 from ctvlp.training.recipes import Recipe
 from ctvlp.training.studies import all_studies, findings_to_train

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-from ctvlp.files import Progress
 from ctvlp.inference.sharding import from_each
+from ctvlp.progress import Progress
 
 logger = logging.getLogger(__name__)
 

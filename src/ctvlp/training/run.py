@@ -13,9 +13,10 @@ from transformers import TrainerState, set_seed
 
 from ctvlp.data import finding_names
 from ctvlp.errors import ManifestError
-from ctvlp.files import Stages, StrPath, unwatched
+from ctvlp.files import StrPath
 from ctvlp.inference import load_config
 from ctvlp.inference.sharding import from_each, main_first, together
+from ctvlp.progress import Stages, unwatched
 from ctvlp.training.arguments import StudyArguments, global_batch_size, training_arguments
 from ctvlp.training.folder import RunFolder
 from ctvlp.training.jobs import Job, job_for

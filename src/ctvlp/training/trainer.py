@@ -20,11 +20,11 @@ from transformers.integrations import TensorBoardCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ctvlp.errors import InputWarning
-from ctvlp.files import Progress
 from ctvlp.hub import GuardedUploads
 from ctvlp.inference.sharding import anywhere, from_each
 from ctvlp.models import ContrastiveModel
 from ctvlp.models.contrastive.batches import Rows, gather
+from ctvlp.progress import Progress
 from ctvlp.training import zero
 from ctvlp.training.arguments import global_batch_size
 from ctvlp.training.failures import explained_out_of_memory, not_finite_error, suspects

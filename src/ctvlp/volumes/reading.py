@@ -102,12 +102,12 @@ def _open_file(file: ScanFile) -> SliceStream:
         from ctvlp.volumes import itk
 
         return itk.open_itk(file)
-    from ctvlp.volumes import arrays
+    from ctvlp.volumes import arrays, pictures
 
     if name.endswith((".npz", ".npy")):
         return arrays.open_array_file(file)
-    if arrays.is_image_stack(file.path):
-        return arrays.open_image_stack(file)
+    if pictures.is_image_stack(file.path):
+        return pictures.open_image_stack(file)
     from ctvlp.volumes import dicom
 
     return dicom.open_dicom(file)

@@ -7,7 +7,7 @@ from PIL import Image
 from ctvlp.data.importers.job import NOT_DOWNLOADED, Job, is_in, read_columns
 from ctvlp.data.splits import seeded_splits
 from ctvlp.errors import ManifestError
-from ctvlp.volumes.arrays import PICTURE_SUFFIXES
+from ctvlp.volumes.pictures import PICTURE_SUFFIXES
 
 CLASSES = {"Normal": "Normal", "CP": "Common pneumonia", "NCP": "COVID-19 pneumonia"}
 """By folder, in the order of VoCo's targets. The names are words because zero-shot prompts are made of them."""

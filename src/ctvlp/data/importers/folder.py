@@ -11,7 +11,7 @@ from ctvlp.data.importers.folder_reports import SCAN_SUFFIX, normal, pair, read_
 from ctvlp.data.importers.job import Job
 from ctvlp.errors import ManifestError
 from ctvlp.files import StrPath
-from ctvlp.volumes.arrays import PICTURE_SUFFIXES
+from ctvlp.volumes.pictures import PICTURE_SUFFIXES
 
 _SCAN = re.compile(rf".+{SCAN_SUFFIX}", re.IGNORECASE)
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")

@@ -14,7 +14,8 @@ from ctvlp.data.columns import SPLITS, column_key
 from ctvlp.data.splits import patient_draws
 from ctvlp.data.tables import read_table
 from ctvlp.errors import ManifestError
-from ctvlp.files import Progress, StrPath
+from ctvlp.files import StrPath
+from ctvlp.progress import Progress
 
 NIFTI = r"\.nii(?:\.gz)?"
 NOT_DOWNLOADED = "listed, but not downloaded"

@@ -13,7 +13,8 @@ from ctvlp.data.importers.job import Imported, Job
 from ctvlp.data.manifest import write_manifest
 from ctvlp.data.tables import require_table_suffix
 from ctvlp.errors import ManifestError
-from ctvlp.files import Progress, StrPath, require_free
+from ctvlp.files import StrPath, require_free
+from ctvlp.progress import Progress
 from ctvlp.volumes import ScanFile
 
 LAYOUTS: dict[str, Callable[..., pd.DataFrame]] = {

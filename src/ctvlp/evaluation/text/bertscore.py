@@ -9,7 +9,8 @@ from transformers import AutoModel
 from ctvlp.errors import ModelError
 from ctvlp.evaluation.text.pairs import Measure, divide, is_empty, mean_of
 from ctvlp.evaluation.text.readers import Device, Reader
-from ctvlp.files import Progress, StrPath
+from ctvlp.files import StrPath
+from ctvlp.progress import Progress
 
 BERTSCORE_MODEL = "FacebookAI/roberta-large"
 """The bert-score package's model for English."""

@@ -8,7 +8,7 @@ import pandas as pd
 from ctvlp.errors import ReportError
 from ctvlp.evaluation.text.labellers import ABSENT, HEDGED, PRESENT, UNREAD, Labeller
 from ctvlp.evaluation.text.pairs import Floats, Measure, Metrics, divide, is_empty, ratio
-from ctvlp.files import Progress
+from ctvlp.progress import Progress
 
 
 def as_findings(findings: Iterable[str] | None) -> tuple[str, ...] | None:

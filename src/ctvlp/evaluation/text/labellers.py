@@ -14,7 +14,8 @@ from transformers import AutoModelForSequenceClassification
 from ctvlp.errors import InputError, InputWarning, ModelError
 from ctvlp.evaluation.text.pairs import is_empty
 from ctvlp.evaluation.text.readers import Device, Reader
-from ctvlp.files import Progress, StrPath
+from ctvlp.files import StrPath
+from ctvlp.progress import Progress
 from ctvlp.reports import CT_RATE_FINDINGS, Vocabulary, parse_report
 from ctvlp.reports.schema import name_key
 

@@ -19,7 +19,8 @@ from ctvlp.evaluation.text.overlap import bleu, cider_d, rouge
 from ctvlp.evaluation.text.pairs import Measure, Metrics, as_pairs, is_empty
 from ctvlp.evaluation.text.readers import Device
 from ctvlp.evaluation.text.tokens import tokens_13a
-from ctvlp.files import Stages, StrPath, unwatched
+from ctvlp.files import StrPath
+from ctvlp.progress import Stages, unwatched
 from ctvlp.reports import Vocabulary
 
 DEFAULT_METRICS = ("bleu", "rouge", "meteor", "cider", "clinical")

@@ -18,9 +18,10 @@ from ctvlp.data.collator import Study, is_training
 from ctvlp.data.filling import CacheReport, fill_cache
 from ctvlp.data.rows import Row
 from ctvlp.errors import ManifestError, ModelError
-from ctvlp.files import Progress, StrPath
+from ctvlp.files import StrPath
 from ctvlp.models.base.auto_map import InstalledCode, auto_map, write_shim
 from ctvlp.models.base.configuration_base import FORMAT_VERSION, require_known_format
+from ctvlp.progress import Progress
 from ctvlp.volumes import CTVolumeProcessor, Scan
 
 

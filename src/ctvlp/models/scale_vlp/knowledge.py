@@ -16,9 +16,9 @@ from transformers.utils import cached_file
 
 from ctvlp.data.cache import cache_directory
 from ctvlp.errors import ModelError, OutputError
-from ctvlp.files import Progress
 from ctvlp.models.backbones import text as text_tower
 from ctvlp.models.contrastive.chunking import Chunker
+from ctvlp.progress import Progress
 
 logger = logging.getLogger(__name__)
 

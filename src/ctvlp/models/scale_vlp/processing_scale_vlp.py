@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ctvlp.data.collator import Study
 from ctvlp.errors import ModelError
-from ctvlp.files import Progress
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
 from ctvlp.models.contrastive.processing_contrastive import ContrastiveProcessor, ProcessorSettings
 from ctvlp.models.scale_vlp.knowledge import knowledge_vectors
+from ctvlp.progress import Progress
 
 COLUMN = "knowledge_vector"
 

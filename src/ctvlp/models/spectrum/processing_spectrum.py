@@ -13,10 +13,10 @@ from ctvlp.data.collator import Study
 from ctvlp.data.columns import column_key
 from ctvlp.data.rows import Row
 from ctvlp.errors import InputError
-from ctvlp.files import Progress
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
 from ctvlp.models.contrastive.processing_contrastive import ContrastiveProcessor, ProcessorSettings
 from ctvlp.models.spectrum.configuration_spectrum import ORGANS, layout_id, map_to_organs
+from ctvlp.progress import Progress
 from ctvlp.reports import Finding, Report
 from ctvlp.reports.burden import PLAIN_BURDEN
 from ctvlp.volumes import CTVolumeProcessor, organ_masks

@@ -1,6 +1,7 @@
 """What differs between pretraining a method and training each head."""
 
-from ctvlp.files import Stages, StrPath, unwatched
+from ctvlp.files import StrPath
+from ctvlp.progress import Stages, unwatched
 from ctvlp.training.jobs import classifier, reporter, segmenter  # noqa: F401
 from ctvlp.training.jobs.base import HeadJob, Job
 from ctvlp.training.jobs.pretraining import Pretraining

@@ -14,11 +14,12 @@ from ctvlp.data.preparation import find_bad_scans, without_failures
 from ctvlp.data.workers import Failure
 from ctvlp.errors import RecipeError
 from ctvlp.evaluation.seen_patients import record_patients
-from ctvlp.files import Progress, Stages, StrPath
+from ctvlp.files import StrPath
 from ctvlp.hub import write_run_card
 from ctvlp.inference import load_config, load_model, load_processor
 from ctvlp.models import ContrastiveModel, ContrastiveProcessor
 from ctvlp.models.heads.base import HeadModel
+from ctvlp.progress import Progress, Stages
 from ctvlp.training.assembly import continued_grid
 from ctvlp.training.recipes import GRID_TYPES, RECIPE_FILE, Recipe
 from ctvlp.training.settings import Settings

@@ -14,10 +14,11 @@ from ctvlp.data import VolumeCache, fill_cache, finding_names
 from ctvlp.data.columns import column_key
 from ctvlp.data.preparation import READ_WHOLE_UP_TO
 from ctvlp.errors import InputWarning, ManifestError, RecipeError
-from ctvlp.files import Progress, StrPath
+from ctvlp.files import StrPath
 from ctvlp.inference.classification import Classifier
 from ctvlp.models.heads.classifier import CTClassifierModel, CTClassifierProcessor
 from ctvlp.models.heads.classifier.calibration import DEFAULT_THRESHOLD, calibrate
+from ctvlp.progress import Progress
 from ctvlp.training.jobs.base import HeadJob
 from ctvlp.training.trainer import StudyTrainer
 

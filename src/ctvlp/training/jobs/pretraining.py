@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 from ctvlp.data import finding_names
 from ctvlp.data.sampler import SharedFindingSampler
 from ctvlp.evaluation.monitoring import watch_zero_shot
-from ctvlp.files import Progress
+from ctvlp.progress import Progress
 from ctvlp.training.assembly import build_continued, build_new
 from ctvlp.training.jobs.base import Job
 from ctvlp.training.recipes import GRID_TYPES, Recipe

@@ -1,18 +1,10 @@
-"""Training a reporter: both stages in one run, so that it resumes and shards like any other."""
+"""Training a reporter."""
 
-import logging
 import shlex
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
-import torch
 from datasets import DatasetDict
-from torch import nn
-from torch.optim.lr_scheduler import LambdaLR
-from transformers import get_scheduler
 
 from ctvlp.errors import ManifestError, RecipeError
 from ctvlp.files import StrPath
@@ -23,61 +15,7 @@ from ctvlp.training.jobs.base import HeadJob
 from ctvlp.training.recipes import Recipe
 from ctvlp.training.studies import findings_to_train
 from ctvlp.training.trainer import StudyTrainer
-
-logger = logging.getLogger(__name__)
-
-
-class TwoStageTrainer(StudyTrainer):
-    """Stage 1 trains the projector at `learning_rate`, while every other rate is exactly 0.
-
-    Stage 2 trains all that is not frozen at `text_learning_rate`, but the projector no faster than before. Each stage
-    has its own warm-up and decay.
-    """
-
-    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
-        if getattr(self, "optimizer", None) is None:
-            groups = defaultdict(list)
-            for name, weight in self.model.named_parameters():
-                if weight.requires_grad:
-                    is_matrix = len(getattr(weight, "ds_shape", weight.shape)) > 1
-                    groups[self.model.stage_of(name), self.args.weight_decay * is_matrix].append(weight)
-            listed = [{"params": groups[key], "stage": key[0], "weight_decay": key[1]} for key in sorted(groups)]
-            optimizer_class, options = self.get_optimizer_cls_and_kwargs(self.args, self.model)
-            self.optimizer = optimizer_class(listed, **options)
-        return self.optimizer
-
-    def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:
-        if getattr(self, "lr_scheduler", None) is None:
-            optimizer, config = optimizer or self.optimizer, self.model.config
-            switch = round(num_training_steps * (1 if config.freeze_language_model else config.projector_share))
-            logger.info("Stage 1 has %d steps, and stage 2 has %d.", switch, num_training_steps - switch)
-            rate = self.args.learning_rate if self.text_learning_rate is None else self.text_learning_rate
-            first = self._schedule(switch, self.args.learning_rate)
-            rates = {1: min(rate, self.args.learning_rate), 2: rate}
-            second = {stage: self._schedule(num_training_steps - switch, rates[stage]) for stage in rates}
-
-            def factor(stage: int, step: int) -> float:
-                return second[stage](step - switch) if step >= switch else first(step) if stage == 1 else 0.0
-
-            self.lr_scheduler = LambdaLR(optimizer, [partial(factor, g["stage"]) for g in optimizer.param_groups])
-            self._created_lr_scheduler = True
-        return self.lr_scheduler
-
-    def _schedule(self, steps: int, rate: float) -> Callable[[int], float]:
-        """The rate at each step of a stage, as a multiple of `learning_rate`."""
-        args = self.args
-        if not args.learning_rate > 0:
-            raise RecipeError(f"cannot be {args.learning_rate}", "Give more than 0.", source="training.learning_rate")
-        if not steps or not rate:
-            return lambda _step: 0.0
-        stand_in = torch.optim.SGD([torch.zeros(())], lr=rate)
-        curve = get_scheduler(
-            args.lr_scheduler_type, stand_in, args.get_warmup_steps(steps), steps, args.lr_scheduler_kwargs
-        )
-        if not isinstance(curve, LambdaLR):
-            remedy = "Use one that depends only on the step, such as cosine or linear."
-            raise RecipeError("cannot be split into two stages", remedy, source="training.lr_scheduler_type")
-        return lambda step: curve.lr_lambdas[0](step) * rate / args.learning_rate
+from ctvlp.training.two_stages import TwoStageTrainer
 
 
 class ReporterJob(HeadJob):

@@ -16,11 +16,12 @@ from transformers import BatchFeature, PreTrainedTokenizerBase
 
 from ctvlp.data.collator import Study
 from ctvlp.errors import InputError, InputWarning, ManifestError, ModelError
-from ctvlp.files import Progress, StrPath
+from ctvlp.files import StrPath
 from ctvlp.models.backbones.text import load_tokenizer
 from ctvlp.models.base.processing_base import ScanProcessor, ScanSettings
 from ctvlp.models.heads.base import pretrained_processor
 from ctvlp.models.heads.reporter.configuration_reporter import DEFAULT_TOKEN_GRID, count_scan_tokens
+from ctvlp.progress import Progress
 from ctvlp.reports import CT_RATE_FINDINGS, swap_sides
 from ctvlp.reports.targets import in_finding_order, without_unseen
 from ctvlp.volumes import CTVolumeProcessor, Scan

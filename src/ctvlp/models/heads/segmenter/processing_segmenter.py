@@ -16,7 +16,7 @@ from ctvlp.data.filling import CacheReport
 from ctvlp.data.patches import Patches, cut
 from ctvlp.data.rows import Row
 from ctvlp.data.segmentation_labels import checked_labels, mirror_images
-from ctvlp.data.whole_scans import WholeScan, WholeScanCache, resample_whole
+from ctvlp.data.whole_scans import WholeScanCache
 from ctvlp.errors import ModelError
 from ctvlp.files import StrPath
 from ctvlp.models.base.processing_base import ScanProcessor, ScanSettings
@@ -24,6 +24,7 @@ from ctvlp.models.heads.base import pretrained_processor
 from ctvlp.volumes import CTVolumeProcessor, Scan
 from ctvlp.volumes.hounsfield import AIR
 from ctvlp.volumes.processor import AXES
+from ctvlp.volumes.whole import WholeScan, resample_whole
 
 DEFAULT_SIZE = dict.fromkeys(AXES, 96)
 DEFAULT_SPACING = dict.fromkeys(AXES, 1.0)
