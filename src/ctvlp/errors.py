@@ -1,5 +1,6 @@
 """The errors that bad input raises, and the warning that doubtful input draws."""
 
+import warnings
 from os import PathLike
 
 
@@ -38,3 +39,7 @@ class OutputError(InputError):
 
 class InputWarning(UserWarning):
     """The input was used, but the result may not be what the user expects."""
+
+
+def warn(message: str, *, source: str | PathLike[str] | None = None) -> None:
+    warnings.warn(message if source is None else f"{source}: {message}", InputWarning, stacklevel=3)

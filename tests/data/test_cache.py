@@ -153,7 +153,6 @@ def test_filling_goes_past_bad_scans_and_resumes(tmp_path, cache, decoded, worke
     report = fill_cache(rows, cache, workers=workers, progress=lambda *step: steps.append(step))
     assert [(row, Path(path).name) for row, path, _ in report.failures] == [(1, "cut.nii.gz"), (3, "gone.nii")]
     assert "does not exist" in report.failures[1].message
-    assert report.spacings.tolist() == [[1, 1, 1], [2, 1, 1], [3, 1, 1]] and report.extents[2].tolist() == [30, 14, 12]
     assert (report.written, report.reused, steps) == (3, 0, [(done, 5) for done in range(6)])
 
     scan(tmp_path / "gone.nii")
@@ -167,8 +166,9 @@ def test_filling_goes_past_bad_scans_and_resumes(tmp_path, cache, decoded, worke
 def test_a_readers_warning_comes_from_a_worker_and_again_from_the_entry(tmp_path, cache):
     rows = [*rows_of(tmp_path, 1), {"volume": scan(tmp_path / "odd.nii", spacing=(1, 1, 150))}]
     for _ in range(2):
-        with pytest.warns(InputWarning, match=r"odd\.nii: .*not plausible"):
-            assert len(fill_cache(rows, cache, workers=2).warnings) == 1
+        with pytest.warns(InputWarning, match=r"odd\.nii: .*not plausible") as caught:
+            fill_cache(rows, cache, workers=2)
+        assert [warning.category for warning in caught].count(InputWarning) == 1
 
 
 def test_a_cache_that_cannot_be_written_warns_once_and_still_serves(tmp_path, cache):
@@ -177,7 +177,7 @@ def test_a_cache_that_cannot_be_written_warns_once_and_still_serves(tmp_path, ca
     with pytest.warns(InputWarning, match="cache cannot be written") as caught:
         assert all(is_true(cache, row) for row in rows)
         report = fill_cache(rows, cache, workers=2)
-    assert (len(caught), report.unstored, len(report.spacings), report.failures) == (1, 3, 3, [])
+    assert (len(caught), report.written, report.reused, report.failures) == (1, 0, 0, [])
 
 
 @forks
@@ -251,7 +251,7 @@ def test_a_scan_that_crashes_its_worker_is_listed_and_the_rest_are_done(tmp_path
     monkeypatch.setattr(CTVolumeProcessor, "resample", crashing)
     report = fill_cache(rows_of(tmp_path, 8), cache, workers=2)
     assert [(failure.row, "crashed" in failure.message) for failure in report.failures] == [(2, True)]
-    assert len(files(cache)) == len(report.spacings) == 7
+    assert len(files(cache)) == report.written + report.reused == 7
 
 
 @forks

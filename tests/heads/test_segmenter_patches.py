@@ -122,11 +122,11 @@ def test_prepare_fills_the_cache_that_the_collator_reads(row, tmp_path, monkeypa
 def test_filling_mends_a_damaged_entry_and_lists_bad_masks(row, tmp_path):
     cache = whole_scans.WholeScanCache(balls.processor().feature_extractor, tmp_path / "cache")
     rows = [row, row | {"segmentation": row["volume"]}]
-    report, ids = cache.fill(rows, workers=1)
-    assert (report.written, ids) == (1, {7, 300})
+    report = cache.fill(rows, workers=1)
+    assert (report.written, report.label_ids) == (1, {7, 300})
     assert [(failure.row, "is not a label map" in failure.message) for failure in report.failures] == [(1, True)]
-    assert cache.fill(rows, workers=1)[0].reused == 1
+    assert cache.fill(rows, workers=1).reused == 1
     (entry,) = Path(tmp_path / "cache").rglob("*.labelled")
     entry.write_bytes(entry.read_bytes()[:-2] + b"\x07\x07")
-    assert cache.fill(rows, workers=1)[0].written == 1
+    assert cache.fill(rows, workers=1).written == 1
     assert cache.load(row).labels[-1, -1, -1] == 0

@@ -8,6 +8,7 @@ import ctvlp
 from ctvlp.models.backbones import backbone_class
 from ctvlp.models.backbones.text import token_limit
 from tests import tiny
+from tests.heads.tiny_reporter import language_model
 
 VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 24, "patch_size": 8}
 
@@ -158,3 +159,23 @@ def test_weights_that_a_checkpoint_lacks_start_as_in_a_new_model(tmp_path):
     assert 0.01 < model.organ_pool.queries.std() < 0.03
     assert not any(buffer.any() for buffer in model.burden.buffers())
     assert all(tensor.abs().max() < 5 for tensor in model.state_dict().values() if tensor.is_floating_point())
+
+
+@pytest.mark.parametrize(
+    ("build", "meant"),
+    [
+        (lambda text: ctvlp.T3DModel.from_towers(text, statment_weight=1.0), "statement_weight"),
+        (lambda text: ctvlp.T3DModel.from_towers(text, vision_config={"dept": 18}), "depth"),
+        (lambda _: ctvlp.CTSegmenterModel.from_encoder(tiny.model(), {1: "liver"}, decoder_widht=4), "decoder_width"),
+        (
+            lambda _: ctvlp.CTClassifierModel.from_encoder(
+                tiny.model(), processor=tiny.processor(), freeze_visoin=True
+            ),
+            "freeze_vision",
+        ),
+        (lambda _: ctvlp.CTReporterModel.from_encoder(tiny.model(), language_model(), lora_rnak=2), "lora_rank"),
+    ],
+)
+def test_a_misspelt_setting_is_refused(build, meant, text_encoder):
+    with pytest.raises(ctvlp.InputError, match=f"Did you mean {meant}"):
+        build(text_encoder)

@@ -54,6 +54,11 @@ def unpacked_scan(header: Header, payload: np.ndarray) -> Resampled:
     )
 
 
+def stored_remarks(header: Header | None) -> Remarks:
+    """What the readers said when an entry was made."""
+    return Remarks(**(header or {}).get("remarks", {}))
+
+
 class VolumeCache:
     """Gives each row's scan on a processor's grid, and decodes it only the first time.
 
@@ -99,15 +104,15 @@ class VolumeCache:
             return None
         declared = ScanFile(source[0], **options) if (options := reading_options(row)) else None
         reading = declared and dataclasses.astuple(declared)[1:]
-        return self._slot("scan", [source[0], reading, self.volume_processor.grid_settings()], source[1])
+        return self.slot("scan", [source[0], reading, self.volume_processor.grid_settings()], source[1])
 
     def organ_slot(self, row: Row, organs: Sequence[str], scan: Slot | None) -> Slot | None:
         if not scan or not (source := source_of(row, "organ_mask")):
             return None
         key = [scan.path.name, source[0], list(organs), labels_of(row, "organ_labels")]
-        return self._slot("organs", key, scan.state + source[1])
+        return self.slot("organs", key, scan.state + source[1])
 
-    def _slot(self, kind: str, key: list[Any], state: str) -> Slot:
+    def slot(self, kind: str, key: list[Any], state: str) -> Slot:
         name = hashlib.sha256(json.dumps([FORMAT_VERSION, _RELEASE, key], sort_keys=True).encode()).hexdigest()[:32]
         return Slot(self.staging / f"{name[:2]}/{name[2:]}.{kind}", state)
 
@@ -123,12 +128,14 @@ class VolumeCache:
 
     def store_scan(self, slot: Slot | None, scan: Resampled, remarks: Remarks | None = None) -> str | None:
         """Returns the reason, if the entry could not be written."""
-        return self._store(slot, *packed_scan(scan), remarks)
+        return self.store(slot, *packed_scan(scan), remarks)
 
     def store_organs(self, slot: Slot | None, masks: np.ndarray, remarks: Remarks | None = None) -> str | None:
-        return self._store(slot, {"shape": masks.shape}, np.packbits(masks), remarks)
+        return self.store(slot, {"shape": masks.shape}, np.packbits(masks), remarks)
 
-    def _store(self, slot: Slot | None, header: Header, payload: np.ndarray, remarks: Remarks | None) -> str | None:
+    def store(
+        self, slot: Slot | None, header: Header, payload: np.ndarray, remarks: Remarks | None = None
+    ) -> str | None:
         if not slot:
             return None
         if remarks and (remarks.warnings or remarks.notes):

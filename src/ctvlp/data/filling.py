@@ -1,13 +1,13 @@
 """Filling the cache ahead of training."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 
-import numpy as np
 from datasets import Dataset
 
-from ctvlp.data.cache import VolumeCache
+from ctvlp.data.cache import VolumeCache, stored_remarks
 from ctvlp.data.entries import sweep
 from ctvlp.data.remarks import Remarks, held_back
 from ctvlp.data.rows import Row, has_organ_mask, organs_of, scan_of
@@ -18,30 +18,29 @@ from ctvlp.progress import Progress
 
 @dataclass
 class CacheReport:
-    """What `fill_cache` did.
+    """What filling a cache did.
 
     Attributes:
         failures: The rows whose scan or mask could not be read, in order.
-        spacings, extents: Of each other row's scan as stored, in mm: (rows, 3), as (depth, height, width).
-        written, reused, unstored: How many rows were added, were there already, and were read but not kept.
-        warnings: Every doubt that the readers raised.
+        written, reused: How many rows were added, and how many were there already.
+        label_ids: The ids in the rows' segmentations, where the cache holds those.
     """
 
-    failures: list[Failure]
-    spacings: np.ndarray
-    extents: np.ndarray
-    written: int
-    reused: int
-    unstored: int
-    warnings: list[str]
+    failures: list[Failure] = field(default_factory=list)
+    written: int = 0
+    reused: int = 0
+    label_ids: set[int] = field(default_factory=set)
 
 
 @dataclass
-class _Filled:
-    geometry: tuple[Sequence[float], Sequence[float]]
-    remarks: Remarks = field(default_factory=Remarks)
-    status: str = "reused"
+class Filled:
+    """What became of one row. One that was read but could not be kept is neither written nor reused."""
+
+    remarks: Remarks
+    is_written: bool = False
+    is_reused: bool = False
     write_error: str | None = None
+    label_ids: Sequence[int] = ()
 
 
 def fill_cache(
@@ -61,47 +60,59 @@ def fill_cache(
         must_store: Stop with an `OutputError` if the cache cannot be written. Otherwise that is one warning, and the
             remaining scans are still read and checked.
     """
-    geometry = np.full((len(rows), 2, 3), np.nan)
-    counts = dict.fromkeys(["written", "reused", "unstored", "failed"], 0)
-    failures, remarks = [], Remarks()
+    fill, look_up = partial(_fill, cache, organs), partial(_look_up, cache, organs)
+    return fill_rows(rows, cache, fill, look_up, workers=workers, progress=progress, must_store=must_store)
 
-    def record(index: int, filled: _Filled | None) -> None:
-        counts[filled.status if filled else "failed"] += 1
-        if filled:
-            geometry[index] = filled.geometry
-            remarks.add(filled.remarks)
-            if must_store and filled.write_error:
-                raise OutputError(
-                    f"the cache cannot be written ({filled.write_error})",
-                    "Free some space, or set CTVLP_CACHE to another folder. Finished entries are kept.",
-                    source=cache.directory,
-                )
-            cache.warn_once(filled.write_error)
+
+def fill_rows(
+    rows: Dataset | Sequence[Row],
+    cache: VolumeCache,
+    fill: Callable[[Row], Filled],
+    look_up: Callable[[Row], Filled | None] = lambda _row: None,
+    *,
+    workers: int | None = None,
+    progress: Progress | None = None,
+    must_store: bool = False,
+) -> CacheReport:
+    """`fill_cache` for any kind of entry. Workers `fill` the rows that this process cannot `look_up`."""
+    report, remarks, done = CacheReport(), Remarks(), count(1)
+
+    def record(filled: Filled) -> None:
+        report.written += filled.is_written
+        report.reused += filled.is_reused
+        report.label_ids.update(filled.label_ids)
+        remarks.add(filled.remarks)
+        if must_store and filled.write_error:
+            raise OutputError(
+                f"the cache cannot be written ({filled.write_error})",
+                "Free some space, or set CTVLP_CACHE to another folder. Finished entries are kept.",
+                source=cache.directory,
+            )
+        cache.warn_once(filled.write_error)
         if progress:
-            progress(sum(counts.values()), len(rows))
+            progress(next(done), len(rows))
 
     def lacking() -> Iterator[Task]:
         for index, row in enumerate(file_rows(rows)):
-            if filled := _look_up(cache, organs, row):
-                record(index, filled)
+            if filled := look_up(row):
+                record(filled)
             else:
                 yield index, row
 
     sweep(cache.staging)
     if progress:
         progress(0, len(rows))
-    for outcome in run_each(partial(_fill, cache, organs), lacking(), workers):
+    for outcome in run_each(fill, lacking(), workers):
         if outcome.failure:
-            failures.append(outcome.failure)
-        record(outcome.index, outcome.value)
+            report.failures.append(outcome.failure)
+        record(outcome.value or Filled(Remarks()))
     sweep(cache.staging)
     remarks.tell()
-    good = geometry[~np.isnan(geometry[:, 0, 0])]
-    del counts["failed"]
-    return CacheReport(sorted(failures), good[:, 0], good[:, 1], warnings=remarks.warnings, **counts)
+    report.failures.sort()
+    return report
 
 
-def _look_up(cache: VolumeCache, organs: Sequence[str], row: Row) -> _Filled | None:
+def _look_up(cache: VolumeCache, organs: Sequence[str], row: Row) -> Filled | None:
     """What the row's entries say, if it has them all. Only their headers are read."""
     try:
         slot = cache.scan_slot(row)
@@ -111,18 +122,18 @@ def _look_up(cache: VolumeCache, organs: Sequence[str], row: Row) -> _Filled | N
     headers = [header for header in map(cache.header, slots) if header]
     if len(headers) < len(slots):
         return None
-    filled = _Filled((headers[0]["spacing"], headers[0]["extent"]))
+    filled = Filled(Remarks(), is_reused=True)
     for header in headers:
-        filled.remarks.add(Remarks(**header.get("remarks", {})))
+        filled.remarks.add(stored_remarks(header))
     return filled
 
 
-def _fill(cache: VolumeCache, organs: Sequence[str], row: Row) -> _Filled:
+def _fill(cache: VolumeCache, organs: Sequence[str], row: Row) -> Filled:
     if filled := _look_up(cache, organs, row):  # another run may have been here meanwhile
         return filled
     slot, error = cache.scan_slot(row), None
     if scan := cache.stored_scan(slot):
-        remarks = Remarks(**(cache.header(slot) or {}).get("remarks", {}))
+        remarks = stored_remarks(cache.header(slot))
     else:
         with held_back() as remarks:
             scan = cache.volume_processor.resample(scan_of(row))
@@ -133,5 +144,4 @@ def _fill(cache: VolumeCache, organs: Sequence[str], row: Row) -> _Filled:
             masks = organs_of(row, organs, scan)
         error = cache.store_organs(organ_slot, masks, about_mask) or error
         remarks.add(about_mask)
-    status = "unstored" if error or not slot else "written"
-    return _Filled((scan.source_spacing, scan.source_extent), remarks, status, error)
+    return Filled(remarks, is_written=bool(slot) and not error, write_error=error)

@@ -11,6 +11,7 @@ from datasets import Nifti
 from ctvlp.data.columns import READING_COLUMNS, bytes_column
 from ctvlp.errors import ManifestError, VolumeError
 from ctvlp.volumes import Resampled, Scan, ScanFile, Volume, load_mask, load_volume, organ_masks
+from ctvlp.volumes.scan_file import is_blank
 
 Row = Mapping[str, Any]
 
@@ -38,17 +39,17 @@ def image_of(row: Row, column: str) -> Scan | None:
             raise VolumeError(f"is not a readable NIfTI ({error})", remedy, source=value) from error
         image.file_map["image"].filename = value  # so that messages name the row
         return image
-    return None if _is_blank(value) else value
+    return None if is_blank(value) else value
 
 
 def reading_options(row: Row) -> dict[str, Any]:
-    return {name: row[name] for name in READING_COLUMNS if not _is_blank(row.get(name))}
+    return {name: row[name] for name in READING_COLUMNS if not is_blank(row.get(name))}
 
 
 def labels_of(row: Row, column: str) -> Any:
     """The sidecar's `organ_labels` or `segmentation_labels` that hold for this row, or None."""
     value = row.get(column)
-    if _is_blank(value):
+    if is_blank(value):
         return None
     if not isinstance(value, str) or value in ("v1", "v2"):
         return value
@@ -59,7 +60,7 @@ def labels_of(row: Row, column: str) -> Any:
 
 
 def has_organ_mask(row: Row) -> bool:
-    return not _is_blank(row.get("organ_mask"))
+    return not is_blank(row.get("organ_mask"))
 
 
 def organs_in(row: Row) -> Sequence[str]:
@@ -83,7 +84,3 @@ def segmentation_of(row: Row, grid: Resampled) -> np.ndarray | None:
 def name_of(row: Row) -> str:
     volume = row.get("volume")
     return os.fspath(volume) if isinstance(volume, str | os.PathLike) else f"<{type(volume).__name__}>"
-
-
-def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value) or (isinstance(value, float) and np.isnan(value))

@@ -10,6 +10,7 @@ from ctvlp.data.rows import Row, labels_of, name_of
 from ctvlp.errors import ManifestError, ModelError
 from ctvlp.reports import has_sided_anatomy, swap_sides
 from ctvlp.volumes.masks import MAX_LABEL
+from ctvlp.volumes.scan_file import is_blank
 
 HOW_TO_NAME = 'Name the ids in the JSON beside the manifest, as in {"segmentation_labels": {"1": "liver"}}.'
 _INITIALS = {"l": "left", "r": "right", "lt": "left", "rt": "right"}
@@ -17,9 +18,7 @@ _ONE_LUNG = re.compile(r"\b(?:rml|lingula|middle lobe|lobe middle)\b")
 
 
 def has_segmentation(row: Row) -> bool:
-    value = row.get("segmentation")
-    is_blank = value is None or isinstance(value, float) or (isinstance(value, str) and not value)
-    return not is_blank or row.get(bytes_column("segmentation")) is not None
+    return not is_blank(row.get("segmentation")) or row.get(bytes_column("segmentation")) is not None
 
 
 def placeholder(label: int) -> str:

@@ -1,23 +1,21 @@
 """Whole scans at a fixed spacing with their label maps, cached so that a patch is read without the rest."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from datasets import Dataset
 
-from ctvlp.data.cache import Slot, VolumeCache, packed_scan, unpacked_scan
-from ctvlp.data.entries import Header, read_entry, sweep
-from ctvlp.data.filling import CacheReport
-from ctvlp.data.remarks import Remarks, held_back
+from ctvlp.data.cache import Slot, VolumeCache, packed_scan, stored_remarks, unpacked_scan
+from ctvlp.data.entries import Header, read_entry
+from ctvlp.data.filling import CacheReport, Filled, fill_rows
+from ctvlp.data.remarks import held_back
 from ctvlp.data.rows import Row, name_of, scan_of, segmentation_of
 from ctvlp.data.segmentation_labels import has_segmentation
 from ctvlp.data.stamps import source_of
-from ctvlp.data.workers import file_rows, run_each
-from ctvlp.errors import ManifestError, OutputError
+from ctvlp.errors import ManifestError
 from ctvlp.files import StrPath
-from ctvlp.progress import Progress
 from ctvlp.volumes import CTVolumeProcessor, Resampled
 from ctvlp.volumes.processor import AXES
 from ctvlp.volumes.whole import resample_whole
@@ -43,62 +41,33 @@ class WholeScanCache:
     def __init__(self, grid: CTVolumeProcessor, directory: StrPath | None = None) -> None:
         any_size = dict.fromkeys(AXES, 1)  # so that patches of every size share the entries
         self.grid = CTVolumeProcessor(any_size, grid.spacing, grid.window)
-        self.store = VolumeCache(self.grid, directory)
+        self.entries = VolumeCache(self.grid, directory)
 
     def load(self, row: Row) -> LabelledScan:
         slot = self._slot(row)
-        if slot and (header := self.store.header(slot)):
+        if slot and (header := self.entries.header(slot)):
             offset = slot.path.stat().st_size - sum(header["lengths"])
             return _unpacked(header, np.asarray(np.memmap(slot.path, np.uint8, "c", offset)))
         header, payload = self._read(row)
-        self.store.warn_once(self.store._store(slot, header, payload, None))
+        self.entries.warn_once(self.entries.store(slot, header, payload))
         return _unpacked(header, payload)
 
-    def fill(
-        self,
-        rows: Dataset | Sequence[Row],
-        *,
-        workers: int | None = None,
-        progress: Progress | None = None,
-        must_store: bool = False,
-    ) -> tuple[CacheReport, set[int]]:
-        """As `fill_cache`. Also gives the label ids that the masks hold."""
-        counts = dict.fromkeys(["written", "reused", "unstored"], 0)
-        headers, failures, remarks = {}, [], Remarks()
-        sweep(self.store.staging)
-        for done, outcome in enumerate(run_each(partial(self._fill, must_store), enumerate(file_rows(rows)), workers)):
-            if outcome.failure:
-                failures.append(outcome.failure)
-            else:
-                headers[outcome.index], status, write_error = outcome.value
-                counts[status] += 1
-                remarks.add(Remarks(**headers[outcome.index]["remarks"]))
-                self.store.warn_once(write_error)
-            if progress:
-                progress(done + 1, len(rows))
-        remarks.tell()
-        spacings, extents = (
-            np.array([headers[index][name] for index in sorted(headers)]).reshape(-1, 3)
-            for name in ("spacing", "extent")
-        )
-        report = CacheReport(sorted(failures), spacings, extents, warnings=remarks.warnings, **counts)
-        return report, {label for header in headers.values() for label in header["ids"]}
+    def fill(self, rows: Dataset | Sequence[Row], **options: Any) -> CacheReport:
+        """As `fill_cache`, with its options."""
+        return fill_rows(rows, self.entries, self._fill, **options)
 
-    def _fill(self, must_store: bool, row: Row) -> tuple[Header, str, str | None]:
+    def _fill(self, row: Row) -> Filled:
         slot = self._slot(row)
         if slot and (entry := read_entry(*slot)):
-            return {"remarks": {}} | entry[0], "reused", None
+            return Filled(stored_remarks(entry[0]), is_reused=True, label_ids=entry[0]["ids"])
         with held_back() as remarks:
             header, payload = self._read(row)
-        header["remarks"] = asdict(remarks)
-        if (error := self.store._store(slot, header, payload, None)) and must_store:
-            remedy = "Free some space, or set CTVLP_CACHE to another folder."
-            raise OutputError(f"the cache cannot be written ({error})", remedy, source=self.store.directory)
-        return header, "unstored" if error or not slot else "written", error
+        error = self.entries.store(slot, header, payload, remarks)
+        return Filled(remarks, is_written=bool(slot) and not error, write_error=error, label_ids=header["ids"])
 
     def _slot(self, row: Row) -> Slot | None:
-        scan, mask = self.store.scan_slot(row), source_of(row, "segmentation")
-        return self.store._slot("labelled", [scan.path.name, mask[0]], scan.state + mask[1]) if scan and mask else None
+        scan, mask = self.entries.scan_slot(row), source_of(row, "segmentation")
+        return self.entries.slot("labelled", [scan.path.name, mask[0]], scan.state + mask[1]) if scan and mask else None
 
     def _read(self, row: Row) -> tuple[Header, np.ndarray]:
         if not has_segmentation(row):

@@ -12,8 +12,9 @@ from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.options import Options
 from ctvlp.evaluation.systems import System
 from ctvlp.evaluation.text import DEFAULT_METRICS, TextScores, score_reports
-from ctvlp.evaluation.text.external import PACKAGES, require_package
+from ctvlp.evaluation.text.bertscore import as_scorer
 from ctvlp.evaluation.text.labellers import ParserLabeller, as_labeller
+from ctvlp.evaluation.text.scores import chosen_metrics
 from ctvlp.progress import Stages
 
 
@@ -47,12 +48,9 @@ class ReportJudge:
     def __init__(self, cohort: Cohort, options: Options, stages: Stages) -> None:
         self.cohort, self.options, self.stages = cohort, options, stages
         # What cannot be loaded should fail now, not after the reports are written.
+        self.metrics = chosen_metrics([*DEFAULT_METRICS, *options.report_metrics], options.bertscore_model)
         self.labeller = as_labeller(options.labeller)
-        for name in PACKAGES.keys() & set(options.report_metrics):
-            require_package(name)
-        others = [name for name in options.report_metrics if name not in PACKAGES]
-        if options.bertscore_model or others:
-            score_reports(["Normal."], ["Normal."], bertscore_model=options.bertscore_model, metrics=others or ["bleu"])
+        self.scorer = as_scorer(options.bertscore_model) if "bertscore" in self.metrics else None
 
     def measure(self, written: list[str], systems: Sequence[System]) -> Generation:
         cohort, reporter = self.cohort, next((system for system in systems if system.target_text), None)
@@ -82,8 +80,8 @@ class ReportJudge:
             references,
             findings=findings if isinstance(self.labeller, ParserLabeller) else None,
             labeller=self.labeller,
-            bertscore_model=self.options.bertscore_model,
-            metrics=[*DEFAULT_METRICS, *self.options.report_metrics],
+            bertscore_model=self.scorer,
+            metrics=self.metrics,
             stages=self.stages,
         )
 

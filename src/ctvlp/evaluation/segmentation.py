@@ -1,7 +1,6 @@
 """Dice and volumes for each scan and class, on the scan's own grid."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from datasets import Dataset
 from ctvlp.data.rows import Row, image_of, name_of, scan_of
 from ctvlp.data.segmentation_labels import HOW_TO_NAME, has_segmentation, labels_in, placeholder, words_of
 from ctvlp.data.workers import file_rows
-from ctvlp.errors import InputWarning, ManifestError
+from ctvlp.errors import ManifestError, warn
 from ctvlp.inference.segmentation import Segmenter, millilitres
 from ctvlp.inference.sharding import map_sharded
 from ctvlp.progress import Stages, unwatched
@@ -35,9 +34,9 @@ def segmentation_table(segmenter: Segmenter, rows: Dataset, stages: Stages = unw
         remedy = "Add a `segmentation` column with the path of each scan's label map, or choose another --split."
         raise ManifestError("no row has a mask to score a segmenter against", remedy)
     if len(matches) < len(rows):
-        _warn(f"{len(rows) - len(matches)} of {len(rows)} rows have no segmentation, and are not scored.")
+        warn(f"{len(rows) - len(matches)} of {len(rows)} rows have no segmentation, and are not scored.")
     if lacking := [name for label, name in labels.items() if not all(label in ids for ids in matches.values())]:
-        _warn(f"Not scored on rows whose segmentation_labels do not name them: {', '.join(lacking)}.")
+        warn(f"Not scored on rows whose segmentation_labels do not name them: {', '.join(lacking)}.")
     indices = list(matches)
 
     def score(index: int) -> list[tuple[Any, ...]]:
@@ -72,7 +71,3 @@ def _true_ids(labels: Mapping[int, str], row: Row) -> dict[int, int]:
         cause = f"its mask holds {', '.join(named.values())}, and the model segments {', '.join(labels.values())}"
         raise ManifestError(cause, f"Use the model's names for the same structures. {HOW_TO_NAME}", source=name_of(row))
     return ids
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, InputWarning, stacklevel=3)

@@ -11,7 +11,8 @@ from huggingface_hub.errors import HTTPError
 
 from ctvlp.errors import ModelError
 from ctvlp.files import StrPath
-from ctvlp.hub.repos import CARD_FILE, is_on_hub
+from ctvlp.hub.repos import CARD_FILE
+from ctvlp.models.base.repo_ids import is_on_hub
 
 FORMAT_VERSION = 1
 OWN_KEY = "ctvlp"

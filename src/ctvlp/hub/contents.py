@@ -15,9 +15,10 @@ from ctvlp.errors import InputError, ModelError, OutputError
 from ctvlp.files import StrPath
 from ctvlp.hub.cards import card_to_publish
 from ctvlp.hub.public_recipe import texts_in
-from ctvlp.hub.repos import CARD_FILE, is_repo_id
+from ctvlp.hub.repos import CARD_FILE
 from ctvlp.hub.results import evaluation_results
 from ctvlp.inference import load_config, load_model, load_processor
+from ctvlp.models.base.repo_ids import is_repo_id
 
 _LOCAL_PATH = re.compile(r"(?:~|\.{1,2}|[A-Za-z]:|\\)?[/\\][\w. -]+[/\\]\w")
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ctvlp.hub.repos import is_on_hub
 from ctvlp.hub.terms import base_models
+from ctvlp.models.base.repo_ids import is_on_hub
 
 WITHHELD = "(local)"
 _SECTIONS = ("towers", "model", "processor", "data")

@@ -1,13 +1,12 @@
-"""What publishing and fetching share: repo ids, a model's file names, and the Hub's failures as messages."""
+"""What publishing and fetching share: a model's file names and the Hub's failures as messages."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from huggingface_hub.errors import HFValidationError, HTTPError, OfflineModeIsEnabled
+from huggingface_hub.errors import HTTPError, OfflineModeIsEnabled
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import validate_repo_id
 
 from ctvlp.errors import InputError
 from ctvlp.files import StrPath
@@ -26,19 +25,6 @@ SETTINGS = (
 def matches(name: str, patterns: Sequence[str]) -> bool:
     """Whether a file at the top of a repo has one of these names."""
     return "/" not in name and any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def is_repo_id(name: StrPath) -> bool:
-    try:
-        validate_repo_id(str(name))
-    except HFValidationError:
-        return False
-    return True
-
-
-def is_on_hub(source: StrPath) -> bool:
-    """Whether `from_pretrained` would look for this name on the Hub, and not on the disk."""
-    return is_repo_id(source) and not Path(source).exists()
 
 
 def cached_repo(cache: StrPath, repo_id: str) -> Path:

@@ -10,7 +10,7 @@ from ctvlp.data.sidecar import origins
 from ctvlp.errors import InputWarning, ModelError
 from ctvlp.files import StrPath
 from ctvlp.hub.card_file import OWN_KEY, Card, find_card
-from ctvlp.hub.repos import is_on_hub
+from ctvlp.models.base.repo_ids import is_on_hub
 
 UNKNOWN = "unknown"
 NONE = "none"

@@ -9,7 +9,8 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from ctvlp.errors import InputWarning, OutputError
 from ctvlp.files import StrPath
 from ctvlp.hub.contents import Contents, gathered
-from ctvlp.hub.repos import CARD_FILE, SETTINGS, WEIGHTS, hub_errors, is_repo_id, matches
+from ctvlp.hub.repos import CARD_FILE, SETTINGS, WEIGHTS, hub_errors, matches
+from ctvlp.models.base.repo_ids import is_repo_id
 
 MAIN = "main"
 MEMORISING = (

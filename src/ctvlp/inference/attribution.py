@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import numpy as np
 import torch
 from scipy import ndimage
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from ctvlp.models.backbones.base import VisionBackbone
 from ctvlp.progress import Progress
@@ -44,12 +42,12 @@ def blurred(values: Tensor, spacing: np.ndarray, share: float, mode: str) -> Ten
 
 @contextmanager
 def sparing_memory(model: nn.Module, voxels: int) -> Iterator[None]:
-    """Checkpoint the vision tower's blocks for a large input. The tower itself does that only while it trains."""
+    """Checkpoint the vision tower's blocks for a large input."""
     towers = [module for module in model.modules() if isinstance(module, VisionBackbone) and voxels > VOXELS_AT_ONCE]
     for tower in towers:
-        vars(tower)["run"] = partial(checkpoint, use_reentrant=False)
+        tower.recomputes_in_eval = True
     try:
         yield
     finally:
         for tower in towers:
-            del vars(tower)["run"]
+            tower.recomputes_in_eval = False

@@ -1,6 +1,5 @@
 """Where in a scan a finding's score comes from."""
 
-import os
 import warnings
 from dataclasses import dataclass
 from numbers import Integral
@@ -92,7 +91,7 @@ class Explainer:
         label, log_odds = self.label(label, prompts), self.log_odds(label, prompts)
         volume = scan if isinstance(scan, Volume) and scan.trusted and not reading else load_volume(scan, **reading)
         seen = self.processor.feature_extractor.resample(volume)
-        warn_if_strange(self.model, seen, str(scan) if isinstance(scan, str | os.PathLike) else "The scan")
+        warn_if_strange(self.model, seen, scan)
         spacing = voxel_spacing(seen.affine)[::-1]
         with torch.inference_mode(False), self.model.evaluating():
             pixels = pixel_values_of([seen], self.model, self.processor)

@@ -17,6 +17,7 @@ from datasets import Dataset
 from filelock import FileLock, Timeout
 
 from ctvlp.data import VolumeCache, load_studies, scan_of
+from ctvlp.data.cache import stored_remarks
 from ctvlp.data.problems import raise_or_warn
 from ctvlp.data.remarks import Remarks, held_back
 from ctvlp.data.rows import Row, reading_options
@@ -252,7 +253,7 @@ def _read(cache: VolumeCache, row: Row) -> tuple[str, Resampled]:
     """The cache is read but never written: each scan of an archive is needed once."""
     slot = cache.scan_slot(row)
     if scan := cache.stored_scan(slot):
-        Remarks(**(cache.header(slot) or {}).get("remarks", {})).tell()
+        stored_remarks(cache.header(slot)).tell()
     else:
         scan = cache.volume_processor.resample(scan_of(row))
     voxels: Any = scan.voxels.numpy()  # a tensor would travel through shared memory, which containers have little of

@@ -1,5 +1,6 @@
 """Feeding scans to any model: one batch, or all the rows of a dataset."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
@@ -16,7 +17,7 @@ from ctvlp.models.base.experience import unfamiliar
 from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor
 from ctvlp.progress import Stages, unwatched
-from ctvlp.volumes import Resampled
+from ctvlp.volumes import Resampled, Scan
 
 VOXELS_PER_BATCH = 2**23
 
@@ -34,8 +35,11 @@ def strangeness(model: ScanModel, scan: Resampled) -> str | None:
     return unfamiliar(model.config.trained_on, scan.source_spacing, scan.source_extent)
 
 
-def warn_if_strange(model: ScanModel, scan: Resampled, name: str) -> None:
+def warn_if_strange(model: ScanModel, scan: Resampled, source: Scan) -> None:
+    """`source` is the scan as it was given, which names it if it is a file."""
     if how := strangeness(model, scan):
+        path = getattr(source, "path", source)
+        name = path if isinstance(path, str | os.PathLike) else "A scan"
         message = f"{name} is far outside what this model was trained on: {how}. Do not rely on the result."
         warnings.warn(message, InputWarning, stacklevel=2)
 

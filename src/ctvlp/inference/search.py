@@ -69,9 +69,7 @@ class ScanIndex:
             self.embedder.model.warn_if_only_phantoms()
             return self.nearest(self.embedder.texts([str(text)])[0].numpy(), top)
         resampled = self.embedder.processor.feature_extractor.resample(scan, **reading)
-        warn_if_strange(
-            self.embedder.model, resampled, str(scan) if isinstance(scan, str | os.PathLike) else "The scan"
-        )
+        warn_if_strange(self.embedder.model, resampled, scan)
         return self.nearest(self.embedder.scans([resampled])[0].numpy(), top)
 
     def nearest(self, vector: np.ndarray, top: int = 10) -> list[Hit]:

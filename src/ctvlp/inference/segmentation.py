@@ -1,6 +1,5 @@
 """A mask for a whole scan, on the grid that the scan came on."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,8 +38,8 @@ class Segmenter:
 
     def read(self, scan: Scan, **reading: Any) -> WholeScan:
         """The scan at the model's spacing. The keywords are those of `load_volume`."""
-        whole, name = self.processor.resample(scan, **reading), getattr(scan, "path", scan)
-        warn_if_strange(self.model, whole, str(name) if isinstance(name, str | os.PathLike) else "A scan")
+        whole = self.processor.resample(scan, **reading)
+        warn_if_strange(self.model, whole, scan)
         return whole
 
     def segment(self, scan: Scan | WholeScan, overlap: float | None = None, stages: Stages = unwatched) -> Volume:

@@ -1,6 +1,5 @@
 """What the pipelines share: which inputs they take, and how they batch them."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -76,8 +75,7 @@ class ScanPipeline(Pipeline):
                 )
             item = scan_of(item)
         scan = self.processor.feature_extractor.resample(item, **reading)
-        name = getattr(item, "path", item)
-        warn_if_strange(self.model, scan, str(name) if isinstance(name, str | os.PathLike) else "A scan")
+        warn_if_strange(self.model, scan, item)
         return scan
 
     def postprocess(self, model_outputs: Any) -> Any:

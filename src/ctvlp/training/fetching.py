@@ -9,7 +9,7 @@ from typing import Any
 from ctvlp.errors import InputWarning, RecipeError
 from ctvlp.files import StrPath
 from ctvlp.hub import base_models, write_bundle
-from ctvlp.hub.repos import is_on_hub
+from ctvlp.models.base.repo_ids import is_on_hub
 from ctvlp.progress import Stages, unwatched
 from ctvlp.training.recipes import Recipe, load_recipe
 

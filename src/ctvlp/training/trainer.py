@@ -73,18 +73,20 @@ class StudyTrainer(GuardedUploads, ResumableTrainer):
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if getattr(self, "optimizer", None) is None:
-            model = model or self.model
             groups = defaultdict(list)
-            for name, parameter in model.named_parameters():
+            for name, parameter in self.model.named_parameters():
                 if parameter.requires_grad:
-                    is_text = self.text_learning_rate is not None and "text_model." in name
                     # Norms, biases and temperatures do not decay. Under ZeRO-3 only `ds_shape` tells the shape.
                     decay = self.args.weight_decay if len(getattr(parameter, "ds_shape", parameter.shape)) > 1 else 0.0
-                    groups[self.text_learning_rate if is_text else self.args.learning_rate, decay].append(parameter)
-            optimizer_class, options = self.get_optimizer_cls_and_kwargs(self.args, model)
-            listed = [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay), group in groups.items()]
-            self.optimizer = optimizer_class(listed, **options)
+                    groups[*self.group_of(name).items(), ("weight_decay", decay)].append(parameter)
+            optimizer_class, options = self.get_optimizer_cls_and_kwargs(self.args, self.model)
+            self.optimizer = optimizer_class([dict(key, params=group) for key, group in groups.items()], **options)
         return self.optimizer
+
+    def group_of(self, name: str) -> Settings:
+        """The optimiser's settings for a parameter, but for its weight decay."""
+        is_text = self.text_learning_rate is not None and "text_model." in name
+        return {"lr": self.text_learning_rate if is_text else self.args.learning_rate}
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         with explained_out_of_memory(self.args, self.model.config), warnings.catch_warnings():

@@ -1,13 +1,11 @@
 """A reporter's two stages in one run, so that it resumes and shards like any other."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import get_scheduler
 
@@ -24,17 +22,8 @@ class TwoStageTrainer(StudyTrainer):
     has its own warm-up and decay.
     """
 
-    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
-        if getattr(self, "optimizer", None) is None:
-            groups = defaultdict(list)
-            for name, weight in self.model.named_parameters():
-                if weight.requires_grad:
-                    is_matrix = len(getattr(weight, "ds_shape", weight.shape)) > 1
-                    groups[self.model.stage_of(name), self.args.weight_decay * is_matrix].append(weight)
-            listed = [{"params": groups[key], "stage": key[0], "weight_decay": key[1]} for key in sorted(groups)]
-            optimizer_class, options = self.get_optimizer_cls_and_kwargs(self.args, self.model)
-            self.optimizer = optimizer_class(listed, **options)
-        return self.optimizer
+    def group_of(self, name: str) -> dict[str, Any]:
+        return {"stage": self.model.stage_of(name)}
 
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:
         if getattr(self, "lr_scheduler", None) is None:

@@ -20,11 +20,11 @@ from nibabel.spatialimages import HeaderDataError
 
 from ctvlp.errors import InputWarning, VolumeError
 from ctvlp.volumes.geometry import is_sheared, is_usable, voxel_spacing
+from ctvlp.volumes.packed import MAX_DEFLATE_RATIO
 from ctvlp.volumes.scan_file import ScanFile
 from ctvlp.volumes.stream import Shape, SliceStream, check_shape, make_stream, stream_array
 
 MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # by NIfTI's code: metres, microns
-MAX_DEFLATE_RATIO = 1032
 CHUNK_BYTES = 1 << 20
 FETCH_AGAIN = "Copy or download it again."
 

@@ -12,13 +12,13 @@ import numpy as np
 
 from ctvlp.errors import InputError, VolumeError
 
-_BEST_DEFLATE_RATIO = 1032
+MAX_DEFLATE_RATIO = 1032
 
 
 def require_room(shape: Sequence[int], itemsize: int, held: int, source: Path, *, deflated: bool = False) -> None:
     """Refuse a claim that `held` bytes cannot meet, before anything is allocated for it."""
     claimed = math.prod(shape) * itemsize
-    if claimed > held * (_BEST_DEFLATE_RATIO if deflated else 1):
+    if claimed > held * (MAX_DEFLATE_RATIO if deflated else 1):
         cause = f"is cut short: its header claims {claimed:,} bytes of voxels and it holds {max(held, 0):,}"
         raise VolumeError(cause, "Copy or download it again.", source=source)
 

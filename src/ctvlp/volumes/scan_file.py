@@ -63,7 +63,7 @@ class ScanFile:
 
     def _declare(self, name: str, value: Any, parse: Callable[[Any], Any], expected: str) -> None:
         try:
-            object.__setattr__(self, name, None if _is_blank(value) else parse(value))
+            object.__setattr__(self, name, None if is_blank(value) else parse(value))
         except (TypeError, ValueError):
             raise VolumeError(f"{name} {value!r} is not understood", f"Give {expected}.", source=self.path) from None
 
@@ -73,7 +73,7 @@ class ScanFile:
         return None if self.intensity is None or self.intensity == "hu" else _scale(self.intensity)
 
 
-def _is_blank(value: Any) -> bool:
+def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))

@@ -85,6 +85,10 @@ class BertScorer:
         }
 
 
+def as_scorer(source: BertScorer | StrPath | None, layer: int | None = None, device: Device = None) -> BertScorer:
+    return source if isinstance(source, BertScorer) else BertScorer(source or BERTSCORE_MODEL, layer, device)
+
+
 def _match(candidate: Embedded, reference: Embedded) -> tuple[float, float]:
     (written, written_words), (true, true_words) = candidate, reference
     if not written_words.any() or not true_words.any():

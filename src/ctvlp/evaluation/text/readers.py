@@ -10,11 +10,10 @@ from transformers import AutoTokenizer
 
 from ctvlp.errors import ModelError
 from ctvlp.files import StrPath
+from ctvlp.models.backbones.text import token_limit
 from ctvlp.reports import split_sentences
 
 Device = str | torch.device | None
-_USUAL_LIMIT = 512
-_NO_LIMIT = 1_000_000
 _TOKENS_AT_ONCE = 4096
 
 
@@ -38,7 +37,7 @@ class Reader:
             raise ModelError("holds no tokenizer", "Add it with tokenizer.save_pretrained(folder).", source=name)
         self.name = Path(name).resolve().name if Path(name).is_dir() else name
         self.model = model.eval().to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        self.limit = _token_limit(model, self.tokenizer)
+        self.limit = token_limit(self.tokenizer, model.config)
 
     def pieces(self, text: str, prefix: str = "") -> list[list[int]]:
         """The token ids of `text`, halved until each piece fits: between sentences, so that a denial stays whole."""
@@ -72,12 +71,3 @@ class Reader:
     def notes_on_length(self, split: int) -> list[str]:
         note = f"Reports above the {self.limit:,} tokens of {self.name}, read whole but in pieces: {split:,}."
         return [note] if split else []
-
-
-def _token_limit(model: Any, tokenizer: Any) -> int:
-    limits = [tokenizer.model_max_length]
-    if (positions := getattr(model.config, "max_position_embeddings", None) or 0) > 0:
-        table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-        padding = getattr(table, "padding_idx", None)  # RoBERTa counts positions from after its padding
-        limits.append(positions if padding is None else positions - padding - 1)
-    return int(min(limits)) if min(limits) < _NO_LIMIT else _USUAL_LIMIT

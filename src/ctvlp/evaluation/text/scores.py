@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from ctvlp.errors import InputError, InputWarning, ReportError
-from ctvlp.evaluation.text.bertscore import BERTSCORE_MODEL, BertScorer
+from ctvlp.evaluation.text.bertscore import BertScorer, as_scorer
 from ctvlp.evaluation.text.clinical import as_findings, clinical
 from ctvlp.evaluation.text.external import PACKAGES, external, require_package, why_not_run
 from ctvlp.evaluation.text.labellers import Labeller, as_labeller
@@ -65,7 +65,7 @@ def score_reports(
     *,
     findings: Iterable[str] | None = None,
     labeller: Labeller | Vocabulary | StrPath | None = None,
-    bertscore_model: StrPath | None = None,
+    bertscore_model: StrPath | BertScorer | None = None,
     bertscore_layer: int | None = None,
     wordnet: StrPath | Literal[False] | None = None,
     metrics: Iterable[str] | None = None,
@@ -85,7 +85,7 @@ def score_reports(
         device: Where a classifier and BERTScore's model run. By default a GPU, if there is one.
     """
     written, true = as_pairs(candidates, references)
-    names, findings = _choose(metrics, bertscore_model), as_findings(findings)
+    names, findings = chosen_metrics(metrics, bertscore_model), as_findings(findings)
     scored = np.array([not is_empty(reference) for reference in true], dtype=bool)
     notes = _notes_on_empty_reports(written, scored)
     kept = np.flatnonzero(scored)
@@ -94,7 +94,7 @@ def score_reports(
 
     # Whatever may fail to load does so before the slow work.
     reader = as_labeller(labeller, device) if "clinical" in names else None
-    scorer = BertScorer(bertscore_model or BERTSCORE_MODEL, bertscore_layer, device) if "bertscore" in names else None
+    scorer = as_scorer(bertscore_model, bertscore_layer, device) if "bertscore" in names else None
 
     tokens = cache(lambda: tokens_13a(written, true))
     of_words = {
@@ -121,7 +121,7 @@ def score_reports(
     return TextScores(measures, scored, per_finding, notes)
 
 
-def _choose(metrics: Iterable[str] | None, bertscore_model: StrPath | None) -> set[str]:
+def chosen_metrics(metrics: Iterable[str] | None, bertscore_model: object) -> set[str]:
     names = set(DEFAULT_METRICS if metrics is None else [metrics] if isinstance(metrics, str) else metrics)
     if bertscore_model is not None:
         names.add("bertscore")

@@ -48,6 +48,7 @@ class VisionBackbone(nn.Module):
     channels: int
     is_trained: Tensor
     gradient_checkpointing = False  # `gradient_checkpointing_enable` finds it by this name
+    recomputes_in_eval = False
 
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
@@ -67,7 +68,8 @@ class VisionBackbone(nn.Module):
 
     def run(self, block: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
         """With gradient checkpointing, a block's activations are computed again in the backward pass."""
-        if not (self.gradient_checkpointing and self.training and torch.is_grad_enabled()):
+        recomputes = self.gradient_checkpointing if self.training else self.recomputes_in_eval
+        if not (recomputes and torch.is_grad_enabled()):
             return block(features)
         return recomputed(
             block, features, use_reentrant=False, context_fn=lambda: (nullcontext(), fixed_statistics(self))

@@ -61,13 +61,11 @@ def load_text_encoder(source: str, config: PreTrainedConfig, dtype: torch.dtype 
 
 def token_limit(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> int:
     """How many tokens the encoder reads at once."""
-    positions = getattr(config, "max_position_embeddings", None)
-    if tokenizer.model_max_length <= (positions or 100_000):
-        return int(tokenizer.model_max_length)
-    if not positions:
-        return DEFAULT_TOKEN_LIMIT
-    # RoBERTa's family numbers positions from after its padding id.
-    return int(positions) - (2 if getattr(config, "pad_token_id", None) == 1 else 0)
+    limit = tokenizer.model_max_length
+    if (positions := getattr(config, "max_position_embeddings", None) or 0) > 0:
+        # RoBERTa's family numbers positions from after its padding id.
+        return int(min(limit, positions - (2 if getattr(config, "pad_token_id", None) == 1 else 0)))
+    return int(limit) if limit <= 100_000 else DEFAULT_TOKEN_LIMIT
 
 
 def read_chunks(encoder: PreTrainedModel, input_ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

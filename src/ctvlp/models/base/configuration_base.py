@@ -1,5 +1,7 @@
 """The settings that every model has."""
 
+import difflib
+from collections.abc import Iterable
 from dataclasses import field, fields
 from typing import Any, ClassVar
 
@@ -16,6 +18,15 @@ def require_known_format(version: int, source: str) -> None:
     if version > FORMAT_VERSION:
         cause = f"was written in format {version}, and this ctvlp reads up to {FORMAT_VERSION}"
         raise ModelError(cause, "Upgrade ctvlp.", source=source)
+
+
+def require_fields(config: type[PreTrainedConfig], settings: Iterable[str]) -> None:
+    """A config keeps any keyword as an attribute, so a misspelt one would silently leave the default in force."""
+    known = [*(item.name for item in fields(config)), *PreTrainedConfig().to_dict()]
+    if unknown := [name for name in settings if name not in known]:
+        close = difflib.get_close_matches(unknown[0], known, n=1)
+        remedy = f"Did you mean {close[0]}?" if close else "Its docstring lists them."
+        raise ModelError(f"{config.__name__} has no setting {unknown[0]!r}", remedy)
 
 
 class ScanConfig(InstalledCode, PreTrainedConfig):

@@ -18,6 +18,7 @@ from ctvlp.models.backbones import VisionFeatures, backbone_class
 from ctvlp.models.backbones.checkpoints import Checkpoint
 from ctvlp.models.backbones.partitioning import whole_weights
 from ctvlp.models.backbones.text import build_text_encoder, load_text_config, load_text_encoder, pool, read_chunks
+from ctvlp.models.base.configuration_base import require_fields
 from ctvlp.models.base.modeling_base import ScanModel, require_volumes
 from ctvlp.models.contrastive.batches import Rows, gather, in_micro_batches
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
@@ -265,10 +266,13 @@ class ContrastiveModel(ScanModel):
         Each is a repo id or a folder. `settings` are config fields; `vision_config` and `text_config` are dicts that
         override what the checkpoints say, for instance to keep fewer layers.
         """
+        require_fields(cls.config_class, settings)
         vision_settings = cls.config_class.vision_settings(settings.pop("vision_config", None))
+        backbone = backbone_class(vision_settings["model_type"])
+        require_fields(backbone.config_class, vision_settings)
         checkpoint = Checkpoint.read(str(vision)) if vision else None
         if checkpoint:
-            vision_settings = backbone_class(vision_settings["model_type"]).settings_from(checkpoint) | vision_settings
+            vision_settings = backbone.settings_from(checkpoint) | vision_settings
         text_config = load_text_config(str(text), **(settings.pop("text_config", None) or {}))
         model = cls(cls.config_class(vision_config=vision_settings, text_config=text_config, **settings))
         model.text_model.load_state_dict(load_text_encoder(str(text), copy.deepcopy(text_config)).state_dict())

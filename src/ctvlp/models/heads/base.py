@@ -13,7 +13,7 @@ from transformers.utils import ModelOutput
 from ctvlp.errors import ModelError
 from ctvlp.files import StrPath
 from ctvlp.models.backbones.partitioning import whole_weights
-from ctvlp.models.base.configuration_base import ScanConfig
+from ctvlp.models.base.configuration_base import ScanConfig, require_fields
 from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
@@ -77,6 +77,7 @@ class HeadModel(ScanModel):
 
     @classmethod
     def _config_on(cls, pretrained: ContrastiveModel, **settings: Any) -> Any:
+        require_fields(cls.config_class, settings)
         encoder_config = copy.deepcopy(pretrained.config)
         encoder_config.update({"freeze_vision": False, "freeze_text": False, "freeze_word_embeddings": False})
         return cls.config_class(encoder_config=encoder_config, **settings)

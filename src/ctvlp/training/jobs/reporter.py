@@ -9,8 +9,8 @@ from datasets import DatasetDict
 from ctvlp.errors import ManifestError, RecipeError
 from ctvlp.files import StrPath
 from ctvlp.models.backbones.text import load_tokenizer
+from ctvlp.models.base.repo_ids import as_repo_id
 from ctvlp.models.heads.reporter import CTReporterModel, CTReporterProcessor
-from ctvlp.models.heads.reporter.configuration_reporter import as_repo_id
 from ctvlp.training.jobs.base import HeadJob
 from ctvlp.training.recipes import Recipe
 from ctvlp.training.studies import findings_to_train

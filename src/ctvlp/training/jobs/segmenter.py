@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-import warnings
 from dataclasses import replace
 
 from datasets import Dataset, DatasetDict
@@ -18,7 +17,7 @@ from ctvlp.data.segmentation_labels import (
 )
 from ctvlp.data.whole_scans import WholeScanCache
 from ctvlp.data.workers import file_rows
-from ctvlp.errors import InputWarning, ManifestError
+from ctvlp.errors import ManifestError, warn
 from ctvlp.inference.sharding import main_first
 from ctvlp.models.heads.segmenter import CTSegmenterConfig, CTSegmenterModel, CTSegmenterProcessor
 from ctvlp.training.jobs.base import HeadJob
@@ -49,7 +48,7 @@ class SegmenterJob(HeadJob):
             )
             raise ManifestError("no training row has a `segmentation`", remedy, source=", ".join(self.sources))
         if len(kept) < len(rows):
-            _warn(f"{len(rows) - len(kept)} rows of the {split} split have no segmentation, and are left out.")
+            warn(f"{len(rows) - len(kept)} rows of the {split} split have no segmentation, and are left out.")
         return rows.select(kept)
 
     def build(self, studies: DatasetDict) -> None:
@@ -75,8 +74,8 @@ class SegmenterJob(HeadJob):
         self.readable, found = DatasetDict(), {}
         for split, rows in studies.items():
             with self.stages(f"Reading {split} scans") as progress:
-                report, found[split] = WholeScanCache(grid).fill(rows, progress=progress)
-            self.readable[split] = self.without(rows, report.failures)
+                report = WholeScanCache(grid).fill(rows, progress=progress)
+            self.readable[split], found[split] = self.without(rows, report.failures), report.label_ids
         return found["train"]
 
     def _named_labels(self, studies: DatasetDict) -> dict[int, str]:
@@ -86,7 +85,7 @@ class SegmenterJob(HeadJob):
         named = common_labels(namings)
         labels = checked_labels(self.recipe.model.get("labels", named))
         if partial := [name for label, name in labels.items() if any(n and label not in n for n in namings)]:
-            _warn(f"Not every manifest names {', '.join(partial)}. Where a mask leaves one out, it is background.")
+            warn(f"Not every manifest names {', '.join(partial)}. Where a mask leaves one out, it is background.")
         return labels
 
     def _labels(self, named: dict[int, str], found: set[int]) -> dict[int, str]:
@@ -101,11 +100,7 @@ class SegmenterJob(HeadJob):
             cause = f"the training masks hold the ids {sorted(found)}, and the labels are {named}"
             raise ManifestError(cause, "Correct segmentation_labels, or model.labels.", source=source)
         if absent := [name for label, name in named.items() if label not in found]:
-            _warn(f"No training mask holds {', '.join(absent)}, so the model cannot learn to find it.")
+            warn(f"No training mask holds {', '.join(absent)}, so the model cannot learn to find it.")
         if (unnamed := sorted(found - named.keys())) and "labels" not in self.recipe.model:
-            _warn(f"The masks also hold the ids {unnamed}, which have no name and count as background. {HOW_TO_NAME}")
+            warn(f"The masks also hold the ids {unnamed}, which have no name and count as background. {HOW_TO_NAME}")
         return named
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, InputWarning, stacklevel=3)

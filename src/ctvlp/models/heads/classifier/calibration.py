@@ -1,7 +1,5 @@
 """Calibration and thresholds, fitted on held-out logits."""
 
-import warnings
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -9,7 +7,7 @@ from scipy.optimize import minimize, minimize_scalar
 from scipy.special import expit, log_softmax
 from torch import Tensor
 
-from ctvlp.errors import InputWarning
+from ctvlp.errors import warn
 from ctvlp.models.heads.classifier.configuration_classifier import CTClassifierConfig
 
 SLOPES = (0.02, 4.0)
@@ -35,7 +33,7 @@ def calibrate(config: CTClassifierConfig, logits: NDArray[np.floating], targets:
     if config.exclusive:
         known = targets >= 0
         if len(np.unique(targets[known])) < 2:
-            _warn("The validation scans have fewer than two classes, so the scores stay uncalibrated.")
+            warn("The validation scans have fewer than two classes, so the scores stay uncalibrated.")
             return
         slope = fit_temperature(values[known], targets[known])
         config.calibration = {name: [slope, 0.0] for name in config.labels}
@@ -48,9 +46,9 @@ def calibrate(config: CTClassifierConfig, logits: NDArray[np.floating], targets:
         config.calibration[name] = [slope, offset]
         config.thresholds[name] = float(expit(slope * best_cut(own, present, config.threshold_metric) + offset))
         if own[present].mean() <= own[~present].mean():
-            _warn(f"{name} is no better than chance on validation, so its scores stay near its prevalence.")
+            warn(f"{name} is no better than chance on validation, so its scores stay near its prevalence.")
     if unfitted := [name for name in config.labels if name not in config.calibration]:
-        _warn(
+        warn(
             f"Validation lacks scans with and without {', '.join(unfitted)} to tell apart, so those scores stay "
             f"uncalibrated, with a threshold of {DEFAULT_THRESHOLD}."
         )
@@ -87,7 +85,3 @@ def best_cut(logits: Floats, present: NDArray[np.bool_], metric: str) -> float:
     if metric == "f1":
         return float(cuts[np.argmax(2 * hits / (hits + alarms + present.sum()))])
     return float(cuts[np.argmax(hits * (~present).sum() - alarms * present.sum())])  # Youden's J, in whole numbers
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, InputWarning, stacklevel=3)

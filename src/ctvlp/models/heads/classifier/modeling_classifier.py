@@ -1,6 +1,5 @@
 import warnings
 from collections.abc import Sequence
-from dataclasses import fields
 from typing import Any, Self
 
 import torch
@@ -53,8 +52,6 @@ class CTClassifierModel(HeadModel):
             prompts: The "present" and the "absent" sentence. By default, the model's own.
             settings: Fields of `CTClassifierConfig`.
         """
-        if unknown := settings.keys() - {item.name for item in fields(cls.config_class)}:
-            raise ModelError(f"the classifier has no setting {min(unknown)!r}", "See CTClassifierConfig.")
         pretrained = pretrained_model(source)
         if processor is None and not pretrained.name_or_path:
             raise ModelError("a model that was never saved has no processor to load", "Pass processor=... as well.")

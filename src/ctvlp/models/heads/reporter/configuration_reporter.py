@@ -1,35 +1,14 @@
 """The reporter's settings."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import field
-from pathlib import Path
 from typing import Any, ClassVar
 
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import validate_repo_id
 from transformers import AutoConfig, PreTrainedConfig
 
+from ctvlp.models.base.repo_ids import is_repo_id
 from ctvlp.models.heads.base import HeadConfig
 
 DEFAULT_TOKEN_GRID = (4, 8, 8)
-
-
-def count_scan_tokens(token_grid: Sequence[int], embedding_token: bool) -> int:
-    return math.prod(token_grid) + embedding_token
-
-
-def as_repo_id(source: str) -> str | None:
-    """`source`, unless it names something on this machine."""
-    return source if _is_repo_id(source) and not Path(source).exists() else None
-
-
-def _is_repo_id(name: str) -> bool:
-    try:
-        validate_repo_id(name)
-    except HFValidationError:
-        return False
-    return True
 
 
 class CTReporterConfig(HeadConfig):
@@ -74,10 +53,6 @@ class CTReporterConfig(HeadConfig):
     adapter_only: bool = False
     language_model_id: str | None = None
 
-    @property
-    def num_scan_tokens(self) -> int:
-        return count_scan_tokens(self.token_grid, self.embedding_token)
-
     def build_sub_configs(self) -> None:
         super().build_sub_configs()
         if not isinstance(self.text_config, PreTrainedConfig):
@@ -94,7 +69,7 @@ class CTReporterConfig(HeadConfig):
         self.require("projector_share", 0 <= self.projector_share <= 1, "from 0 to 1")
         self.require("from_scratch", not (self.from_scratch and self.freeze_vision), "false with model.freeze_vision")
         name = self.language_model_id
-        self.require("language_model_id", name is None or _is_repo_id(name), "a repo id, since no path is ever saved")
+        self.require("language_model_id", name is None or is_repo_id(name), "a repo id, since no path is ever saved")
         self.require("adapter_only", self.lora_rank > 0 or not self.adapter_only, "false without LoRA (lora_rank)")
         expected = "false while the language model is known only by its folder. Or set model.language_model_id"
         self.require("adapter_only", name is not None or not self.adapter_only, expected)

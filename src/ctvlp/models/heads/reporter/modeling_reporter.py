@@ -16,10 +16,11 @@ from ctvlp.errors import ModelError
 from ctvlp.files import StrPath
 from ctvlp.models.backbones.partitioning import whole_weights
 from ctvlp.models.backbones.text import load_tokenizer
+from ctvlp.models.base.repo_ids import as_repo_id
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
 from ctvlp.models.heads.base import HeadModel, HeadOutput, pretrained_model
 from ctvlp.models.heads.reporter import adapter, language
-from ctvlp.models.heads.reporter.configuration_reporter import CTReporterConfig, as_repo_id
+from ctvlp.models.heads.reporter.configuration_reporter import CTReporterConfig
 from ctvlp.models.heads.reporter.processing_reporter import DEFAULT_REPORT_TOKENS, IGNORED
 from ctvlp.models.heads.reporter.projector import Projector
 
@@ -84,8 +85,6 @@ class CTReporterModel(HeadModel, GenerationMixin):
         `settings` are config fields; `text_config` is a dict that overrides the language model's, for instance to keep
         fewer layers. `output_tokens`, from the processor's `tokens_in`, limits the vocabulary.
         """
-        if unknown := settings.keys() - _OWN_FIELDS:
-            raise ModelError(f"the reporter has no setting {min(unknown)!r}", "See CTReporterConfig.")
         pretrained, name = pretrained_model(source), str(language_model)
         if settings.get("limit_vocabulary") and not output_tokens:
             raise ModelError("limit_vocabulary needs output_tokens", "Pass processor.tokens_in(reports).")

@@ -1,6 +1,7 @@
 """Prompts with room for a scan, and the reports that follow them in training."""
 
 import logging
+import math
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from ctvlp.files import StrPath
 from ctvlp.models.backbones.text import load_tokenizer
 from ctvlp.models.base.processing_base import ScanProcessor, ScanSettings
 from ctvlp.models.heads.base import pretrained_processor
-from ctvlp.models.heads.reporter.configuration_reporter import DEFAULT_TOKEN_GRID, count_scan_tokens
+from ctvlp.models.heads.reporter.configuration_reporter import DEFAULT_TOKEN_GRID
 from ctvlp.progress import Progress
 from ctvlp.reports import CT_RATE_FINDINGS, swap_sides
 from ctvlp.reports.targets import in_finding_order, without_unseen
@@ -179,7 +180,7 @@ class CTReporterProcessor(ScanProcessor):
         else:
             text = (self.tokenizer.bos_token or "") + (f"{system}\n" if system else "") + f"{text}\n"
         before, after = map(self._encode, text.split(_SCAN, 1))
-        count = count_scan_tokens(self.settings.token_grid, self.settings.embedding_token)
+        count = math.prod(self.settings.token_grid) + self.settings.embedding_token
         return before + [self._filler] * count + after, len(before) + torch.arange(count)
 
     def _encode(self, text: str, is_report: bool = False) -> list[int]:

@@ -117,7 +117,7 @@ class CTSegmenterProcessor(ScanProcessor):
 
     def fill_cache(self, rows: Dataset, cache: VolumeCache, **options: Any) -> CacheReport:
         """Decode each row's whole scan and its mask into the folder of `cache`."""
-        return WholeScanCache(self.feature_extractor, cache.directory).fill(rows, **options)[0]
+        return WholeScanCache(self.feature_extractor, cache.directory).fill(rows, **options)
 
     def load_study(self, row: Row, cache: VolumeCache, rng: np.random.Generator) -> PatchStudy:
         """One patch of the row's scan, augmented if the row is for training."""
