@@ -12,9 +12,11 @@ import typer
 import ctvlp
 from ctvlp_cli.main import app
 from tests import tiny
+from tests.volumes.dicom_builders import write_series
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("model_cards/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*MANUAL, *sorted(ROOT.glob("model_cards/*.md"))]
 
 
 def anchors(page):
@@ -63,18 +65,27 @@ def test_the_guide_to_your_own_data_runs(cli, phantoms, text_encoder, tmp_path, 
     assert "phantom-" in ran.stdout
 
 
+WITH_THEIR_HEADS = ("classification.md", "report-generation.md", "segmentation.md")
+"""Pages whose Python runs in tests/heads. The cards' runs in tests/hub."""
+
+
 @pytest.mark.filterwarnings("ignore::ctvlp.InputWarning")
 @pytest.mark.parametrize(
-    "name",
-    ["training.md", "inference.md", "evaluation.md", "explain.md", "search.md", "publishing.md", "report-metrics.md"],
+    "page",
+    [page for page in MANUAL if "```python" in page.read_text() and page.name not in WITH_THEIR_HEADS],
+    ids=lambda page: page.name,
 )
-def test_snippets(name, trained, phantom_manifest, phantoms, text_encoder, tmp_path, monkeypatch):
-    shutil.copytree(phantom_manifest.parent, tmp_path / "ctvlp-demo")
-    shutil.copytree(trained, tmp_path / "ctvlp-demo" / "model")
-    shutil.copytree(text_encoder, tmp_path / "sentence-transformers" / "all-MiniLM-L6-v2")
-    shutil.copy(phantoms["test"][0]["volume"], tmp_path / "scan.nii.gz")
+def test_snippets(page, trained, phantom_manifest, phantoms, text_encoder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
-    assert snippets
-    for snippet in snippets:
-        exec(snippet, {})
+    shutil.copytree(phantom_manifest.parent, "ctvlp-demo")
+    shutil.copytree(trained, "ctvlp-demo/model")
+    shutil.copytree(text_encoder, "sentence-transformers/all-MiniLM-L6-v2")
+    for part in (tiny.model("spectrum"), tiny.processor("spectrum")):
+        part.save_pretrained("runs/spectrum")
+    shutil.copy(phantoms["test"][0]["volume"], "scan.nii.gz")
+    shutil.copy(phantoms["test"][0]["organ_mask"], "organs.nii.gz")
+    Path("manifest.csv").write_text("volume,patient,split\nscan.nii.gz,007,train\n")
+    write_series(Path("study"), SeriesNumber=3)
+    scope = {}
+    for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(snippet, scope)
