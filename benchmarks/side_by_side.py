@@ -2,8 +2,8 @@
 
     python benchmarks/side_by_side.py LIDC/manifest.csv --out DIR
 
-It takes about three hours on two cores. Run it again to resume, or to print the table. Every run has the same number
-of steps, and within a cohort the same batch size. Training sees the reports alone: the label columns are blanked.
+It takes two to three hours on two cores. Run it again to resume, or to print the table. Within a cohort, every run has
+the same number of steps and the same batch size. Training sees the reports alone: the label columns are blanked.
 """
 
 import os
@@ -17,11 +17,12 @@ import json
 import multiprocessing
 import re
 import shutil
+import sys
 import time
+import traceback
 import warnings
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -120,6 +121,14 @@ def run(variant: Variant, seed: int, steps: int, unlabelled: Path, labelled: Pat
     return f"{variant.key(seed)}: zero-shot {result['zero_shot']:.3f}, in {time.perf_counter() - began:.0f} s"
 
 
+def attempt(arguments: tuple[Any, ...]) -> str:
+    """One run's failure does not stop the others."""
+    try:
+        return run(*arguments)
+    except Exception:
+        return traceback.format_exc()
+
+
 def result_path(out: Path, variant: Variant, seed: int) -> Path:
     return out / "results" / f"{variant.key(seed)}.json"
 
@@ -141,10 +150,12 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--workers", type=int, default=os.cpu_count(), help="runs at once, on a thread each")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--lidc-steps", type=int, default=200, help="of 32 crops")
+    parser.add_argument("--phantom-steps", type=int, default=300, help="of 16 phantoms")
     parser.add_argument("--phantoms", type=int, default=800)
     args = parser.parse_args()
-    budget, recorded = f"{args.steps} steps, {args.phantoms} phantoms", args.out / "budget.txt"
+    steps, recorded = {"LIDC": args.lidc_steps, "Phantoms": args.phantom_steps}, args.out / "budget.txt"
+    budget = f"{args.lidc_steps} steps on LIDC, and {args.phantom_steps} on {args.phantoms} phantoms"
     if recorded.exists() and recorded.read_text() != budget:
         parser.error(f"{args.out} holds runs of {recorded.read_text()}. Choose another --out.")
     with atomic_path(recorded, overwrite=True) as partial:
@@ -158,14 +169,14 @@ def main() -> None:
         unlabelled = {name: blanked(path, args.out / f"{name}-blank.csv") for name, path in labelled.items()}
         for cohort, recipe in {(one.cohort, one.recipe) for one, _ in waiting}:
             prepare_cache(load_recipe(recipe, PRESETS[cohort]), [unlabelled[cohort]], workers=args.workers)
-        with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn")) as pool:
-            runs = [
-                pool.submit(run, one, seed, args.steps, unlabelled[one.cohort], labelled[one.cohort], args.out)
-                for one, seed in waiting
-            ]
-            for done in as_completed(runs):
-                print(repr(done.exception()) if done.exception() else done.result(), flush=True)
-        if any(done.exception() for done in runs):
+        runs = [
+            (one, seed, steps[one.cohort], unlabelled[one.cohort], labelled[one.cohort], args.out)
+            for one, seed in waiting
+        ]
+        with multiprocessing.get_context("spawn").Pool(args.workers) as pool:  # unlike an executor, it ends on Ctrl-C
+            for line in pool.imap_unordered(attempt, runs):
+                print(line, file=sys.stderr, flush=True)
+        if not all(result_path(args.out, one, seed).exists() for one, seed in waiting):
             raise SystemExit("Some runs failed. The same command tries them again.")
     print_table(args.out, seeds)
 
