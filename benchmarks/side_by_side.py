@@ -150,7 +150,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--workers", type=int, default=os.cpu_count(), help="runs at once, on a thread each")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--lidc-steps", type=int, default=200, help="of 32 crops")
+    parser.add_argument("--lidc-steps", type=int, default=400, help="of 32 crops")
     parser.add_argument("--phantom-steps", type=int, default=300, help="of 16 phantoms")
     parser.add_argument("--phantoms", type=int, default=800)
     args = parser.parse_args()
