@@ -11,6 +11,7 @@ from torch import Tensor
 from ctvlp.errors import ModelError
 from ctvlp.models.backbones.base import VisionBackbone, VisionConfig, VisionFeatures
 from ctvlp.models.backbones.checkpoints import Checkpoint, inflate
+from ctvlp.models.backbones.convolutions import guard_convolutions
 
 _LAYOUTS = {18: ("basic", [2, 2, 2, 2]), 34: ("basic", [3, 4, 6, 3]), 50: ("bottleneck", [3, 4, 6, 3])}
 
@@ -64,6 +65,7 @@ class ResNet3D(VisionBackbone):
             feed_forward=False,
             bias_downsample=False,
         )
+        guard_convolutions(self.network)
         self.channels = self.network.in_planes
 
     def forward_features(self, volumes: Tensor) -> VisionFeatures:

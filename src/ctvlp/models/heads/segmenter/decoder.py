@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ctvlp.models.backbones.base import VisionBackbone
+from ctvlp.models.backbones.convolutions import guard_convolutions
 from ctvlp.models.backbones.resnet import ResNet3D
 from ctvlp.models.backbones.vit import ViT3D
 
@@ -43,6 +44,7 @@ class Decoder(nn.Module):
         )
         self.joins = nn.ModuleList(_block(widths[index] + skips[index], widths[index]) for index in range(len(levels)))
         self.output = nn.Conv3d(width, classes, 1)
+        guard_convolutions(self)
 
     def forward(self, volumes: Tensor, stages: dict[int, Tensor]) -> Tensor:
         """Logits for normalised volumes of any size, from the tower's stages by their index."""
