@@ -2,7 +2,7 @@
 
     python benchmarks/side_by_side.py LIDC/manifest.csv --out DIR
 
-It takes two to three hours on two cores. Run it again to resume, or to print the table. Within a cohort, every run has
+It takes about 2.5 hours on two cores. Run it again to resume, or to print the table. Within a cohort, every run has
 the same number of steps and the same batch size. Training sees the reports alone: the label columns are blanked.
 """
 
