@@ -1,6 +1,8 @@
 """The errors that bad input raises, and the warning that doubtful input draws."""
 
+import difflib
 import warnings
+from collections.abc import Iterable
 from os import PathLike
 
 
@@ -43,3 +45,9 @@ class InputWarning(UserWarning):
 
 def warn(message: str, *, source: str | PathLike[str] | None = None) -> None:
     warnings.warn(message if source is None else f"{source}: {message}", InputWarning, stacklevel=3)
+
+
+def did_you_mean(name: object, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """`"Did you mean 'depth'?"` for the nearest of `known`, or `""` if none is near."""
+    close = difflib.get_close_matches(str(name), list(known), n=1, cutoff=cutoff)
+    return f"Did you mean {close[0]!r}?" if close else ""
