@@ -22,8 +22,8 @@ def embed(
     as_json: JsonFlag = False,
 ) -> None:
     """Index scans for search. Run it again to resume, or to add new and changed scans."""
+    from ctvlp.core.distributed import is_main_process
     from ctvlp.inference.indexing import build_index
-    from ctvlp.inference.sharding import is_main_process
 
     report = build_index(model, data, out, split=split, prune=prune, workers=workers, stages=progress_bar)
     if not is_main_process():

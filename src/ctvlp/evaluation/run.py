@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ctvlp.core.distributed import barrier, is_main_process
 from ctvlp.data.tables import write_table
 from ctvlp.errors import InputError
 from ctvlp.evaluation.cohort import Cohort, load_cohort
@@ -21,7 +22,7 @@ from ctvlp.evaluation.tables import PROTOCOLS, Results, result_notes, result_tab
 from ctvlp.evaluation.text import export_pairs
 from ctvlp.files import StrPath, atomic_path, require_free
 from ctvlp.inference import load_config
-from ctvlp.inference.sharding import is_main_process, join_processes, together
+from ctvlp.inference.sharding import join_processes
 from ctvlp.progress import Stages, unwatched
 
 FORMAT_VERSION = 1
@@ -38,7 +39,7 @@ def evaluate(
     options, device = Options(**settings), join_processes()
     if not models and not options.predictions:
         raise InputError("there is nothing to evaluate", "Give a model, or --predictions FILE.")
-    with together():
+    with barrier():
         require_free(out)
         names = _short_names(models, options.show_patients)
         configs = [load_config(model) for model in models]

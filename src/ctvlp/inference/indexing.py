@@ -4,18 +4,19 @@ import dataclasses
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from datasets import Dataset
 from filelock import FileLock, Timeout
 
+from ctvlp.core.distributed import is_main_process, on_main, rank_and_world
 from ctvlp.data import VolumeCache, load_studies, scan_of
 from ctvlp.data.cache import stored_remarks
 from ctvlp.data.problems import raise_or_warn
@@ -31,7 +32,7 @@ from ctvlp.inference.embedding import Embedder
 from ctvlp.inference.identity import as_embedder, identity_of
 from ctvlp.inference.index_folder import IndexFolder
 from ctvlp.inference.scans import batch_size_for, strangeness
-from ctvlp.inference.sharding import from_each, is_main_process, join_processes, map_sharded, rank_and_world, together
+from ctvlp.inference.sharding import join_processes, map_sharded
 from ctvlp.progress import Progress, Stages, unwatched
 from ctvlp.volumes import Resampled
 
@@ -42,8 +43,6 @@ SCANS_PER_ROUND = 256
 _LISTED = 5
 _FATAL_PROBLEMS = ("no-volume", "ambiguous-number")
 """An archive needs no patients, splits or findings."""
-
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -94,19 +93,19 @@ def build_index(
         workers: Processes that read scans; by default one a core.
     """
     device, folder, rows = join_processes(), IndexFolder(out), _rows(data, split)
-    _on_main(partial(_require_index_or_room, folder))
+    on_main(partial(_require_index_or_room, folder))
     embedder = as_embedder(model, device)
     embedder.model.warn_if_only_phantoms()
     with _locked(folder):
-        _on_main(partial(_claim, folder, embedder))
+        on_main(partial(_claim, folder, embedder))
         with stages("Looking for changes") as progress:
             entries = map_sharded(lambda some: list(map(_entry, _files(rows, some))), len(rows), 1000, progress)
-        new, changed, unlisted = _on_main(partial(_compare, folder, entries))
+        new, changed, unlisted = on_main(partial(_compare, folder, entries))
         with stages("Encoding scans") as progress:
             failures = _encode_all(sorted(new + changed), rows, entries, embedder, folder, workers, progress)
         dropped = unlisted if prune else set()
-        _on_main(partial(_finish, folder, dropped, failures))
-        total = _on_main(lambda: len(folder.states()))
+        on_main(partial(_finish, folder, dropped, failures))
+        total = on_main(lambda: len(folder.states()))
     failed = {failure.row for failure in failures}
     unchanged = len({entry.id for entry in entries}) - len(new) - len(changed)
     if failures:
@@ -160,9 +159,9 @@ def _locked(folder: IndexFolder) -> Iterator[None]:
         return True
 
     with ExitStack() as held:
-        if not _on_main(partial(acquire, 0)):
+        if not on_main(partial(acquire, 0)):
             logger.info("Another run is writing to %s. Waiting for it to end.", folder.path)
-            while not _on_main(partial(acquire, 10)):
+            while not on_main(partial(acquire, 10)):
                 pass
         yield
 
@@ -227,7 +226,7 @@ def _encode_all(
                 good.append((entries[index], encoded.result))
         if good:
             text = {name: [getattr(entry, name) for entry, _ in good] for name in _Entry._fields}
-            _on_main(partial(folder.add, text, np.stack([vector for _, vector in good])))
+            on_main(partial(folder.add, text, np.stack([vector for _, vector in good])))
         progress(start + len(chosen), len(indices))
     if is_main_process():
         remarks.tell()
@@ -273,10 +272,3 @@ def _tell_failures(folder: IndexFolder, failures: Sequence[Failure], is_fatal: b
         raise VolumeError(f"The index is empty. {message}")
     if is_main_process():
         warnings.warn(message, InputWarning, stacklevel=3)
-
-
-def _on_main(step: Callable[[], Result]) -> Result:
-    """Run a step on the main process alone. Every process gets its result, or its refusal."""
-    with together():
-        result: Any = step() if is_main_process() else None
-    return from_each(result)[0]

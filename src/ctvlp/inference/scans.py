@@ -9,10 +9,11 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 
+from ctvlp.core.distributed import barrier
 from ctvlp.data import VolumeCache, fill_cache
 from ctvlp.data.preparation import without_failures
 from ctvlp.errors import InputWarning
-from ctvlp.inference.sharding import map_sharded, own_indices, together
+from ctvlp.inference.sharding import map_sharded, own_indices
 from ctvlp.models.base.experience import unfamiliar
 from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor
@@ -58,7 +59,7 @@ def map_scans(
     """One result for each row, in order, from batches of cached scans. Several processes share the rows out."""
     cache = VolumeCache(processor.feature_extractor)
     own = rows.select(list(own_indices(len(rows))))
-    with stages("Reading scans") as progress, together():
+    with stages("Reading scans") as progress, barrier():
         without_failures(own, fill_cache(own, cache, progress=progress).failures, skip_option="")
 
     def run_rows(indices: Sequence[int]) -> list[tuple[Result, str | None]]:

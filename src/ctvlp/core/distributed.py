@@ -1,0 +1,85 @@
+"""Working as one of several processes, as `accelerate launch` or `torchrun` starts them.
+
+Without a launcher, each function here does the plain thing. With one, every process must make the same calls.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from ctvlp.errors import InputError
+
+Result = TypeVar("Result")
+
+
+def rank_and_world() -> tuple[int, int]:
+    """This process's rank, and the number of processes."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+def is_main_process() -> bool:
+    return rank_and_world()[0] == 0
+
+
+def any_rank(flag: bool) -> bool:
+    """Whether `flag` is true in any process."""
+    if rank_and_world()[1] == 1:
+        return flag
+    device = None if "gloo" in dist.get_backend() else torch.accelerator.current_accelerator()
+    count = torch.tensor([int(flag)], device=device)
+    dist.all_reduce(count)
+    return bool(count)
+
+
+def all_gather(tensor: Tensor) -> list[Tensor]:
+    """Every process's `tensor`, in rank order. They must have one shape. No gradient flows back."""
+    if (world := rank_and_world()[1]) == 1:
+        return [tensor.detach()]
+    tensor = tensor.contiguous()
+    parts = [torch.empty_like(tensor) for _ in range(world)]
+    dist.all_gather(parts, tensor)
+    return parts
+
+
+def all_gather_object(value: Result) -> list[Result]:
+    """Every process's `value`, in rank order."""
+    values: list[Any] = [value] * rank_and_world()[1]
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+@contextmanager
+def barrier() -> Iterator[None]:
+    """Wait for every process at the end of the block. Bad input that one of them meets in it is raised in all."""
+    try:
+        yield
+    except InputError as error:
+        any_rank(True)
+        all_gather_object(error)
+        raise
+    if any_rank(False):
+        errors: list[InputError | None] = all_gather_object(None)
+        raise next(error for error in errors if error is not None)
+
+
+def on_main(work: Callable[[], Result]) -> Result:
+    """Run `work`, which makes no collective call, on rank 0 alone. Every process gets its result, or its refusal."""
+    with barrier():
+        result: Any = work() if is_main_process() else None
+    return all_gather_object(result)[0]
+
+
+def main_first(work: Callable[[], Result]) -> Result:
+    """Run `work`, which makes no collective call, on local rank 0 first, so that the rest find what it cached."""
+    is_first = os.environ.get("LOCAL_RANK", "0") == "0"
+    for turn in (True, False):
+        with barrier():
+            if turn == is_first:
+                result = work()
+    return result
