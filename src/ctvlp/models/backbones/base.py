@@ -1,6 +1,7 @@
 """What a vision tower offers, whatever its architecture."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recomputed
 from transformers import PreTrainedConfig
 
+from ctvlp.errors import ModelError
 from ctvlp.models.backbones.checkpoints import Checkpoint
 
 
@@ -27,10 +29,28 @@ def fixed_statistics(module: nn.Module) -> Iterator[None]:
 
 
 class VisionConfig(PreTrainedConfig):
-    """The tower sees ``(pixel_values - input_mean) / input_std``. Inflating a 2D checkpoint sets both."""
+    """The settings that every vision tower has.
 
+    Args:
+        num_channels: The input's channels: one for each of the processor's windows.
+        input_mean, input_std: The tower sees `(pixel_values - input_mean) / input_std`. Inflating a 2D checkpoint
+            sets both.
+    """
+
+    num_channels: int = 1
     input_mean: float = 0.0
     input_std: float = 1.0
+
+    def to_dict(self) -> dict[str, Any]:
+        # One channel is not written down, so that a config in format 1 is saved as it was read.
+        return {name: value for name, value in super().to_dict().items() if (name, value) != ("num_channels", 1)}
+
+
+class FeatureInfo(NamedTuple):
+    """The shape of one stage's feature map."""
+
+    channels: int
+    stride: tuple[int, ...]  # input voxels to a cell, along (depth, height, width)
 
 
 class VisionFeatures(NamedTuple):
@@ -44,8 +64,27 @@ class VisionFeatures(NamedTuple):
 
 
 class VisionBackbone(nn.Module):
+    """A vision tower. A new one sets `config_class` and `feature_info`, and writes `forward_stages`.
+
+    It also overrides `forward_features` if it pools in its own way, `for_grid` if its weights depend on the input's
+    size, and `settings_from` and `convert` if it can start from other people's checkpoints.
+
+    Args:
+        config: An instance of `config_class`.
+
+    Attributes:
+        feature_info: The channels and stride of each map that `forward_stages` yields, in order.
+
+    Example:
+        >>> tower = ResNet3D(ResNet3DConfig(depth=18))
+        >>> tower.feature_info[-1]
+        FeatureInfo(channels=512, stride=(32, 32, 32))
+        >>> tower(torch.zeros(2, 1, 64, 64, 64)).feature_map.shape
+        torch.Size([2, 512, 2, 2, 2])
+    """
+
     config_class: ClassVar[type[VisionConfig]]
-    channels: int
+    feature_info: Sequence[FeatureInfo]
     is_trained: Tensor
     gradient_checkpointing = False  # `gradient_checkpointing_enable` finds it by this name
     recomputes_in_eval = False
@@ -56,14 +95,38 @@ class VisionBackbone(nn.Module):
         # Stored with the weights, not the config: a config can be reused to build a random tower.
         self.register_buffer("is_trained", torch.tensor(False))
 
+    @property
+    def channels(self) -> int:
+        """The channels of the last feature map, and of the pooled vector."""
+        return self.feature_info[-1].channels
+
+    @classmethod
+    def for_grid(cls, shape: Sequence[int], num_channels: int = 1) -> dict[str, Any]:
+        """The config fields that follow from the processor's output.
+
+        Args:
+            shape: Its (depth, height, width).
+            num_channels: Its channels.
+
+        Returns:
+            Keywords for `config_class`. A user's own settings take precedence.
+        """
+        return {"num_channels": num_channels}
+
     def forward(self, pixel_values: Tensor) -> VisionFeatures:
+        """Features of the processor's `pixel_values`, (batch, num_channels, depth, height, width)."""
         return self.forward_features(self.normalised(pixel_values))
 
     def normalised(self, pixel_values: Tensor) -> Tensor:
+        """The processor's `pixel_values` as `forward_features` and `forward_stages` take them."""
+        channels = self.config.num_channels
+        if pixel_values.ndim != 5 or pixel_values.shape[1] != channels or not pixel_values.is_floating_point():
+            remedy = f"It must be floats of shape (batch, {channels}, depth, height, width): use the processor."
+            raise ModelError(f"pixel_values is {tuple(pixel_values.shape)} of {pixel_values.dtype}", remedy)
         return ((pixel_values - self.config.input_mean) / self.config.input_std).to(next(self.parameters()).dtype)
 
     def forward_stages(self, volumes: Tensor) -> Iterator[Tensor]:
-        """The feature map after each stage, for a decoder: a ResNet's stem and four layers, or a ViT's blocks."""
+        """The map (batch, channels, depth, height, width) of each stage in `feature_info`, for normalised volumes."""
         raise NotImplementedError
 
     def run(self, block: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
@@ -76,17 +139,19 @@ class VisionBackbone(nn.Module):
         )
 
     def forward_features(self, volumes: Tensor) -> VisionFeatures:
-        """Features of normalised volumes (batch, 1, depth, height, width), of any size."""
-        raise NotImplementedError
+        """The last stage's map and its spatial mean, for normalised volumes of any size."""
+        features = deque(self.forward_stages(volumes), maxlen=1).pop()
+        return VisionFeatures(features, features.mean((2, 3, 4)))
 
     @classmethod
     def settings_from(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         """The config fields that a checkpoint dictates."""
-        raise NotImplementedError
+        return checkpoint.own_settings(cls.config_class.model_type) or {}
 
     def convert(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
-        """A checkpoint's weights, under this tower's names and in its shapes."""
-        raise NotImplementedError
+        """A checkpoint's weights, under this tower's names and in its shapes. By default, a ctvlp model's."""
+        prefix = "vision_model."
+        return {name.removeprefix(prefix): w for name, w in checkpoint.weights.items() if name.startswith(prefix)}
 
     def load_pretrained(self, checkpoint: Checkpoint) -> None:
         """Fill every weight from a 2D or 3D checkpoint. One that is missing or misshapen is an error."""

@@ -76,8 +76,8 @@ def _read_json(source: str, name: str) -> dict[str, Any]:
 def inflate(kernel: Tensor, shape: Sequence[int]) -> Tensor:
     """Stretch a 2D kernel to `shape`, so that a stack of equal grey slices gives the 2D response."""
     _, in_channels, depth, height, width = shape
-    if in_channels == 1:
-        kernel = kernel.sum(1, keepdim=True)
+    if in_channels != kernel.shape[1]:
+        kernel = kernel.sum(1, keepdim=True).expand(-1, in_channels, -1, -1) / in_channels
     if kernel.shape[2:] != (height, width):
         area = kernel.shape[2] * kernel.shape[3]
         kernel = F.interpolate(kernel.float(), (height, width), mode="area") * area / (height * width)

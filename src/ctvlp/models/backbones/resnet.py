@@ -1,7 +1,6 @@
 """MONAI's 3D ResNet as a vision tower."""
 
 import re
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ctvlp.errors import ModelError
-from ctvlp.models.backbones.base import VisionBackbone, VisionConfig, VisionFeatures
+from ctvlp.models.backbones.base import FeatureInfo, VisionBackbone, VisionConfig
 from ctvlp.models.backbones.checkpoints import Checkpoint, inflate
 from ctvlp.models.backbones.convolutions import guard_convolutions
 
@@ -57,7 +56,7 @@ class ResNet3D(VisionBackbone):
             block,
             layers,
             [64, 128, 256, 512],
-            n_input_channels=1,
+            n_input_channels=config.num_channels,
             conv1_t_size=config.stem_kernel,
             conv1_t_stride=config.stem_stride,
             no_max_pool=not config.max_pool,
@@ -66,15 +65,14 @@ class ResNet3D(VisionBackbone):
             bias_downsample=False,
         )
         guard_convolutions(self.network)
-        self.channels = self.network.in_planes
-
-    def forward_features(self, volumes: Tensor) -> VisionFeatures:
-        features = deque(self.forward_stages(volumes), maxlen=1).pop()
-        return VisionFeatures(features, features.mean((2, 3, 4)))
+        network, stem = self.network, config.stem_stride
+        first = 2 * stem if config.max_pool else stem
+        self.feature_info = [FeatureInfo(network.bn1.num_features, (stem,) * 3)]
+        for index, (*_, last) in enumerate((network.layer1, network.layer2, network.layer3, network.layer4)):
+            self.feature_info.append(FeatureInfo(getattr(last, "bn3", last.bn2).num_features, (first * 2**index,) * 3))
 
     def forward_stages(self, volumes: Tensor) -> Iterator[Tensor]:
-        network = self.network
-        stride = 8 * self.config.stem_stride * (2 if self.config.max_pool else 1)
+        network, stride = self.network, self.feature_info[-1].stride[0]
         # One small volume shrinks to a single value per channel, which has no batch statistics.
         network.train(self.training and (len(volumes) > 1 or max(volumes.shape[2:]) > stride))
         features = self.run(self._stem, volumes)
@@ -120,4 +118,6 @@ class ResNet3D(VisionBackbone):
 
 def _channels_last(volumes: Tensor) -> Tensor:
     """With one channel both layouts are the same memory, and only these strides tell the kernels which to use."""
+    if volumes.shape[1] > 1:
+        return volumes.contiguous(memory_format=torch.channels_last_3d)
     return volumes.squeeze(1).contiguous().unsqueeze(-1).permute(0, 4, 1, 2, 3)

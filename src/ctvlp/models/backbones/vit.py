@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ctvlp.models.backbones.base import VisionBackbone, VisionConfig, VisionFeatures
+from ctvlp.models.backbones.base import FeatureInfo, VisionBackbone, VisionConfig, VisionFeatures
 from ctvlp.models.backbones.checkpoints import Checkpoint, inflate
 
 # From the names of transformers' ViT and DINOv2, timm's ViT and MONAI's ViT, to ours.
@@ -54,10 +54,11 @@ class ViT3D(VisionBackbone):
         from monai.networks.blocks import TransformerBlock  # takes seconds to import
 
         super().__init__(config)
-        self.channels = width = config.hidden_size
+        width = config.hidden_size
+        self.feature_info = [FeatureInfo(width, tuple(config.patch_size))] * config.num_hidden_layers
         self.grid = [math.ceil(size / patch) for size, patch in zip(config.volume_size, config.patch_size, strict=True)]
         slices, rows, columns = config.patch_size
-        self.patches = nn.Conv3d(1, width, (slices, rows, columns), stride=(slices, rows, columns))
+        self.patches = nn.Conv3d(config.num_channels, width, (slices, rows, columns), stride=(slices, rows, columns))
         self.cls_token = nn.Parameter(torch.zeros(1, 1, width))
         self.positions = nn.Parameter(torch.zeros(1, math.prod(self.grid), width))
         self.blocks = nn.ModuleList()
@@ -69,6 +70,10 @@ class ViT3D(VisionBackbone):
             block.norm1.eps = block.norm2.eps = config.layer_norm_eps
             self.blocks.append(block)
         self.norm = nn.LayerNorm(width, eps=config.layer_norm_eps)
+
+    @classmethod
+    def for_grid(cls, shape: Sequence[int], num_channels: int = 1) -> dict[str, Any]:
+        return super().for_grid(shape, num_channels) | {"volume_size": list(shape)}
 
     def forward_features(self, volumes: Tensor) -> VisionFeatures:
         tokens, grid = self._embed(volumes)

@@ -7,22 +7,15 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 from transformers import initialization as init
 
-from ctvlp.errors import InputWarning, ModelError
+from ctvlp.errors import InputWarning
 from ctvlp.models.backbones.partitioning import whole_weights
 from ctvlp.models.base import experience
 from ctvlp.models.base.auto_map import InstalledCode
 from ctvlp.models.base.configuration_base import ScanConfig
-
-
-def require_volumes(pixel_values: Tensor) -> Tensor:
-    if pixel_values.ndim != 5 or pixel_values.shape[1] != 1 or not pixel_values.is_floating_point():
-        cause = f"pixel_values is {tuple(pixel_values.shape)} of {pixel_values.dtype}"
-        raise ModelError(cause, "It must be floats of shape (batch, 1, depth, height, width): use the processor.")
-    return pixel_values
 
 
 class ScanModel(InstalledCode, PreTrainedModel):

@@ -19,7 +19,7 @@ from ctvlp.models.backbones.checkpoints import Checkpoint
 from ctvlp.models.backbones.partitioning import whole_weights
 from ctvlp.models.backbones.text import build_text_encoder, load_text_config, load_text_encoder, pool, read_chunks
 from ctvlp.models.base.configuration_base import require_fields
-from ctvlp.models.base.modeling_base import ScanModel, require_volumes
+from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.contrastive.batches import Rows, gather, in_micro_batches
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
 from ctvlp.models.contrastive.losses import direction_overlap, statement_loss, unit
@@ -185,7 +185,7 @@ class ContrastiveModel(ScanModel):
         return output if return_loss else self.extend_output(output, vision, inputs)
 
     def read_volumes(self, pixel_values: Tensor) -> VisionFeatures:
-        return self.vision_model(require_volumes(pixel_values))
+        return self.vision_model(pixel_values)
 
     def project_image(self, features: VisionFeatures) -> Tensor:
         pooled = self.pool_image(features)

@@ -15,7 +15,7 @@ from ctvlp.models.t3d.losses import cluster_loss, prototype_logits
 
 
 def cut_crops(volumes: Tensor, positions: Tensor, fraction: float) -> Tensor:
-    """(batch × crops, 1, depth, height, width), study by study. `positions` is (batch, crops, 3), in 0…1."""
+    """(batch × crops, channels, depth, height, width), study by study. `positions` is (batch, crops, 3), in 0…1."""
     size = [max(round(fraction * length), 1) for length in volumes.shape[2:]]
     room = torch.tensor(volumes.shape[2:]) - torch.tensor(size)
     corners = (positions.cpu().float() * (room + 1)).long().minimum(room).tolist()

@@ -1,16 +1,15 @@
 """From a vision tower's stages back to full resolution, with MONAI's U-Net blocks."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ctvlp.models.backbones.base import VisionBackbone
+from ctvlp.models.backbones.base import FeatureInfo, VisionBackbone
 from ctvlp.models.backbones.convolutions import guard_convolutions
-from ctvlp.models.backbones.resnet import ResNet3D
-from ctvlp.models.backbones.vit import ViT3D
 
 UNETR_LEVELS = 4
 LOGIT_GAIN = 4.0
@@ -33,9 +32,10 @@ class Decoder(nn.Module):
 
     def __init__(self, tower: VisionBackbone, width: int, classes: int) -> None:
         super().__init__()
-        levels = _unetr_levels(tower, width) if isinstance(tower, ViT3D) else _unet_levels(tower)
+        stages = tower.feature_info
+        levels = _unetr_levels(stages, width) if stages[0].stride == stages[-1].stride else _unet_levels(stages)
         self.stages = [level.stage for level in levels]
-        self.entry = _block(1, width)
+        self.entry = _block(tower.config.num_channels, width)
         self.projections = nn.ModuleList(level.projection for level in levels)
         widths = [width * 2**index for index in range(len(levels))] + [levels[-1].channels]
         skips = [width] + [level.channels for level in levels]
@@ -58,30 +58,26 @@ class Decoder(nn.Module):
         return self.output(LOGIT_GAIN * features)
 
 
-def _unet_levels(tower: VisionBackbone) -> list[Level]:
-    assert isinstance(tower, ResNet3D)
-    network, config = tower.network, tower.config
-    # Without pooling, the first layer has the stem's resolution and takes its place.
-    steps = [(0, config.stem_stride), (1, 2)] if config.max_pool else [(1, config.stem_stride)]
-    lasts = [layer[-1] for layer in (network.layer1, network.layer2, network.layer3, network.layer4)]
-    channels = [norm.num_features for norm in (network.bn1, *(getattr(last, "bn3", last.bn2) for last in lasts))]
+def _unet_levels(stages: Sequence[FeatureInfo]) -> list[Level]:
+    """For a tower that grows coarser: the last stage at each of its resolutions."""
+    lasts = {tuple(stage.stride): index for index, stage in enumerate(stages)}
     return [
-        Level(stage, channels[stage], (factor,) * 3, nn.Identity())
-        for stage, factor in [*steps, (2, 2), (3, 2), (4, 2)]
+        Level(index, stages[index].channels, tuple(map(operator.floordiv, stride, finer)), nn.Identity())
+        for finer, (stride, index) in zip([(1, 1, 1), *lasts], lasts.items(), strict=False)
     ]
 
 
-def _unetr_levels(tower: ViT3D, width: int) -> list[Level]:
-    """The blocks at each quarter of the ViT. The earlier a block, the further it is upsampled."""
-    factors = list(zip(*map(_doublings, tower.config.patch_size), strict=True))
+def _unetr_levels(stages: Sequence[FeatureInfo], width: int) -> list[Level]:
+    """For a tower of one resolution: the stage at each quarter. The earlier it is, the further it is upsampled."""
+    factors = list(zip(*map(_doublings, stages[-1].stride), strict=True))
     levels = []
     for index in range(UNETR_LEVELS):
-        channels, layers = tower.channels, nn.Sequential()
+        stage = math.ceil(len(stages) * (index + 1) / UNETR_LEVELS) - 1
+        channels, layers = stages[stage].channels, nn.Sequential()
         for step in reversed(factors[index + 1 :]):
             own = width * 2 ** (index + 1)
             layers.extend([_upsampling(channels, own, step), *([_block(own, own)] if layers else [])])
             channels = own
-        stage = math.ceil(len(tower.blocks) * (index + 1) / UNETR_LEVELS) - 1
         levels.append(Level(stage, channels, factors[index], layers))
     return levels
 

@@ -10,7 +10,6 @@ from transformers import initialization as init
 
 from ctvlp.errors import ModelError
 from ctvlp.files import StrPath
-from ctvlp.models.base.modeling_base import require_volumes
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
 from ctvlp.models.heads.base import HeadModel, HeadOutput, pretrained_model
 from ctvlp.models.heads.segmenter.configuration_segmenter import CTSegmenterConfig
@@ -42,7 +41,7 @@ class CTSegmenterModel(HeadModel):
         `labels` are (batch, depth, height, width) and hold the masks' own ids. Any that the config lacks is background.
         """
         tower = self.encoder.vision_model
-        volumes = tower.normalised(require_volumes(pixel_values))
+        volumes = tower.normalised(pixel_values)
         stages = {i: stage for i, stage in enumerate(tower.forward_stages(volumes)) if i in self.decoder.stages}
         logits = self.decoder(volumes, stages)
         if labels is None:
