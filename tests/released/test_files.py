@@ -1,0 +1,96 @@
+"""What the release stored opens whole, and gives what it gave. The release itself, out of git, writes the files."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import ctvlp
+
+RELEASE = "1c27227"
+RECIPES = ("t3d", "spectrum", "scale-vlp", "classifier", "reporter", "segmenter")
+pytestmark = pytest.mark.filterwarnings("ignore::ctvlp.InputWarning")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=Path(__file__).parents[2], capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout's history lacks {RELEASE}")
+    source, folder = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("stored")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=source, check=True)
+    environment = os.environ | {"PYTHONPATH": f"{source / 'src'}:{source}", "CTVLP_CACHE": str(folder / "cache")}
+    subprocess.run([sys.executable, Path(__file__).with_name("store.py")], cwd=folder, env=environment, check=True)
+    return folder
+
+
+@pytest.fixture
+def stored(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("CTVLP_CACHE", str(folder / "cache"))
+    return json.loads(Path("record.json").read_text())
+
+
+def leaves(tree, path=""):
+    if not isinstance(tree, dict | list):
+        return {path: tree}
+    branches = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return {place: leaf for key, branch in branches for place, leaf in leaves(branch, f"{path}/{key}").items()}
+
+
+def assert_still_holds(released, today):
+    """Today's result may say more, and word its notes anew."""
+    expected, found = {path: leaf for path, leaf in leaves(released).items() if "/notes/" not in path}, leaves(today)
+    assert {path: found.get(path, "missing") for path in expected} == pytest.approx(expected, abs=1e-5)
+
+
+def test_its_cache_is_used(stored, cli):
+    result = cli("prepare", "t3d/recipe.yaml", "--data", stored["manifest"], "--json").json
+    assert (result["written"], result["reused"]) == (0, 30)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_its_unfinished_run_ends_with_the_weights_that_it_would_have_given(stored, cli, recipe):
+    ran = cli(*stored["runs"][recipe], "--out", f"unfinished-{recipe}")
+    assert ran.code == 0, ran.stderr
+    assert "Resuming from checkpoint-2" in ran.stderr
+    files = list(Path(recipe).glob("*.safetensors"))
+    assert files
+    for file in files:
+        torch.testing.assert_close(load_file(Path(f"unfinished-{recipe}") / file.name), load_file(file))
+    configs = [json.loads(Path(run, "config.json").read_text()) for run in (recipe, f"unfinished-{recipe}")]
+    assert_still_holds(*(config["trained_on"] for config in configs))
+
+
+@pytest.mark.parametrize("recipe", RECIPES[:3])
+def test_its_recipe_trains_the_same_model(stored, cli, recipe):
+    ran = cli("train", f"{recipe}/recipe.yaml", "--data", stored["manifest"], "--out", f"again-{recipe}")
+    assert ran.code == 0, ran.stderr
+    torch.testing.assert_close(*(load_file(f"{run}/model.safetensors") for run in (f"again-{recipe}", recipe)))
+
+
+@pytest.mark.parametrize("name", ["classify", "classifier", "adapter", "search"])
+def test_its_models_and_index_answer_as_they_did(stored, cli, name):
+    command, answer = stored["answers"][name]
+    assert_still_holds(answer, cli(*command, "--json").json)
+
+
+def test_its_index_needs_no_scan_encoded_again(stored):
+    report = ctvlp.build_index("t3d", stored["manifest"], "index")
+    assert (report.added, report.updated, len(ctvlp.ScanIndex("index"))) == (0, 0, 30)
+
+
+def test_its_models_get_the_same_metrics(stored, cli):
+    ran = cli("evaluate", *RECIPES, "--data", stored["manifest"], "--resamples", 20, "--out", "today", "--json")
+    assert ran.code == 0, ran.stderr
+    assert_still_holds(stored["metrics"], ran.json)
+
+
+def test_a_manifest_without_splits_keeps_those_that_it_had(stored):
+    studies = ctvlp.load_studies(Path(stored["manifest"]).with_name("bare.csv"))
+    assert {name: rows["volume"][:] for name, rows in studies.items()} == stored["splits"]
