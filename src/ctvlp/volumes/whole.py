@@ -1,19 +1,13 @@
 """A scan at a fixed spacing, in as many voxels as it takes to hold all of it."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
-from ctvlp.errors import VolumeError
-from ctvlp.volumes.grid import Frame, Grid
-from ctvlp.volumes.processor import AXES, CTVolumeProcessor
+from ctvlp.volumes.processor import CTVolumeProcessor
 from ctvlp.volumes.reading import Scan, open_scan
-from ctvlp.volumes.resampling import EDGE_TOLERANCE, Resampled, resample_stream
-
-MOST_VOXELS = 2**31
+from ctvlp.volumes.resampling import Resampled, resample_stream
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,22 +19,15 @@ class WholeScan(Resampled):
 
 
 def resample_whole(scan: Scan, grid: CTVolumeProcessor, **reading: Any) -> WholeScan:
-    """The scan at the spacing and in the window of `grid`, in as many voxels as that takes."""
+    """The scan at the spacing and in the window of `grid`, in as many voxels as that takes.
+
+    Whatever the processor's `axes` and `alignment`, the result is centred on the patient's axes, so nothing is lost.
+    """
     assert grid.spacing is not None
     stream = open_scan(scan, **reading)
-    frame = Frame.of(stream.shape, stream.affine)
-    spacing = np.array([grid.spacing[axis] for axis in reversed(AXES)])
-    shape = np.ceil(frame.box / spacing - EDGE_TOLERANCE).clip(min=1).astype(int)
-    if math.prod(shape.tolist()) > MOST_VOXELS:
-        box, steps = (" × ".join(f"{mm:.4g}" for mm in values) for values in (frame.box, spacing))
-        cause = f"spans {box} mm, which is too many voxels at {steps} mm"
-        raise VolumeError(cause, "If its spacing is wrong, declare it; or else crop it.", source=stream.file.path)
-    covering = Grid.around(frame, shape, spacing)
+    spec = replace(grid.geometry, axes="patient", alignment="center")
+    found = resample_stream(stream, spec, grid.intensity_map, whole=True)
+    settings = grid.grid_settings() | {"size": None}
     return WholeScan(
-        voxels=torch.from_numpy(resample_stream(stream, frame, covering, grid.window)),
-        affine=covering.affine(frame),
-        source_spacing=tuple(frame.spacing[::-1].tolist()),
-        source_extent=tuple((frame.spacing * frame.shape)[::-1].tolist()),
-        source_shape=tuple(stream.shape),
-        source_affine=stream.affine,
+        **vars(found) | {"settings": settings}, source_shape=tuple(stream.shape), source_affine=stream.affine
     )

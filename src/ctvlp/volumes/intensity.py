@@ -1,0 +1,57 @@
+"""From Hounsfield units to a model's input channels."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from ctvlp.errors import ModelError
+from ctvlp.volumes.hounsfield import AIR
+
+INT16_RANGE = (-32768, 32767)
+
+Clip = Literal["before", "after"]
+Rounding = Literal["nearest", "truncate"]
+
+
+@dataclass(frozen=True)
+class IntensityMap:
+    """The intensity settings of a `CTVolumeProcessor`, which describes them. Each of `windows` makes a channel."""
+
+    windows: tuple[tuple[int, int], ...] = ((-1000, 1000),)
+    output_range: tuple[float, float] = (0, 1)
+    clip: Clip = "before"
+    pad_value: int | Literal["minimum"] = AIR
+    rounding: Rounding = "nearest"
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The range of HU that holds every window, and so the range of resampled voxels."""
+        return min(low for low, _ in self.windows), max(high for _, high in self.windows)
+
+    @property
+    def fill(self) -> int | None:
+        """The HU of padding, or None if that depends on the scan."""
+        return None if self.pad_value == "minimum" else min(max(self.pad_value, self.span[0]), self.span[1])
+
+    def __call__(self, voxels: torch.Tensor) -> torch.Tensor:
+        """HU of shape (..., 1, depth, height, width) as float32 (..., channels, depth, height, width)."""
+        if len(self.windows) == 1:
+            return self._scale_in_place(voxels.to(torch.float32, copy=True), self.windows[0])
+        voxels = voxels[None] if voxels.ndim == 3 else voxels
+        if voxels.ndim < 4 or voxels.shape[-4] != 1:
+            cause = f"Voxels of shape {tuple(voxels.shape)} have no axis for {len(self.windows)} windows"
+            raise ModelError(cause, "Give (batch, 1, depth, height, width), or one scan's (depth, height, width).")
+        shape = (*voxels.shape[:-4], len(self.windows), *voxels.shape[-3:])
+        return self.scale_in_place(voxels.new_empty(shape, dtype=torch.float32).copy_(voxels))
+
+    def scale_in_place(self, values: torch.Tensor) -> torch.Tensor:
+        """Scale floats of shape (..., channels, depth, height, width) that hold HU in every channel."""
+        for channel, window in enumerate(self.windows):
+            self._scale_in_place(values.select(-4, channel), window)
+        return values
+
+    def _scale_in_place(self, values: torch.Tensor, window: tuple[int, int]) -> torch.Tensor:
+        (low, high), (bottom, top) = window, self.output_range
+        values.clamp_(low, high).sub_(low).div_(high - low)
+        return values if (bottom, top) == (0, 1) else values.mul_(top - bottom).add_(bottom)
