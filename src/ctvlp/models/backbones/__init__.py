@@ -1,18 +1,46 @@
-"""The towers that every method can use: a 3D ResNet, a 3D ViT, and any Hugging Face text encoder."""
+"""The vision towers that every method can use, and the registry that takes more."""
 
-from ctvlp.errors import ModelError
-from ctvlp.models.backbones.base import VisionBackbone, VisionFeatures
+from ctvlp.core.registry import Registry
+from ctvlp.models.backbones.base import FeatureInfo, VisionBackbone, VisionConfig, VisionFeatures
 from ctvlp.models.backbones.resnet import ResNet3D, ResNet3DConfig
 from ctvlp.models.backbones.vit import ViT3D, ViT3DConfig
 
-_BACKBONES: dict[str, type[VisionBackbone]] = {ResNet3DConfig.model_type: ResNet3D, ViT3DConfig.model_type: ViT3D}
+BACKBONES: Registry[type[VisionBackbone]] = Registry("vision tower")
+
+
+def register_backbone(backbone: type[VisionBackbone]) -> type[VisionBackbone]:
+    """Make a vision tower known to every method, head and recipe, under its config's `model_type`.
+
+    Args:
+        backbone: A subclass of `VisionBackbone`.
+
+    Returns:
+        The same class, so that this works as a decorator.
+
+    Example:
+        >>> register_backbone(MyTower)
+        >>> config = T3DConfig(vision_config={"model_type": "my_tower"})
+    """
+    BACKBONES.add(backbone.config_class.model_type, backbone)
+    return backbone
 
 
 def backbone_class(model_type: str) -> type[VisionBackbone]:
-    if model_type not in _BACKBONES:
-        remedy = f"Use {' or '.join(_BACKBONES)}."
-        raise ModelError(f"{model_type!r} is no vision tower", remedy, source="model.vision_config.model_type")
-    return _BACKBONES[model_type]
+    """The tower that is registered as `model_type`."""
+    return BACKBONES.find(model_type, source="model.vision_config.model_type")
 
 
-__all__ = ["ResNet3DConfig", "ViT3DConfig", "VisionFeatures", "backbone_class"]
+register_backbone(ResNet3D)
+register_backbone(ViT3D)
+
+__all__ = [
+    "BACKBONES",
+    "FeatureInfo",
+    "ResNet3DConfig",
+    "ViT3DConfig",
+    "VisionBackbone",
+    "VisionConfig",
+    "VisionFeatures",
+    "backbone_class",
+    "register_backbone",
+]
