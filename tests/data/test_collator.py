@@ -7,6 +7,7 @@ import ctvlp
 from ctvlp.data import preparation
 from ctvlp.data.augmentation import Augmentation
 from ctvlp.data.sampler import SharedFindingSampler
+from ctvlp.data.segmentation_labels import mirror_images
 from tests import tiny
 from tests.data.builders import scan, table
 
@@ -39,6 +40,59 @@ def test_anatomy_that_has_no_mirror_image_is_not_mirrored():
     moved, _, after = Augmentation(flip_left_right=1.0).apply(voxels, None, report, np.random.default_rng(0))
     assert torch.equal(moved, voxels)
     assert after == report
+
+
+UNREAD_SIDES = """Rundherd im linken Oberlappen.|L upper lobe nodule.|Effusion, R > L.
+The node at 4R is large.|RLZ opacity.
+Leftsided effusion.|Nodule in the LPA.|Erguss re.|Nodule pulmonaire droit.|Derrame pleural izquierdo.|Nodulo al LSD.
+Versamento a dx.|Nodul i venstre overlapp.|Sağ akciğerde nodül.|Guzek w płucu lewym.|Узел в правом лёгком.|右上葉に結節
+우상엽 결절|Uvimbe katika pafu upande wa kushoto.|Nodule (l).|Nodule in the R 4 mm wide.|Emphysema, rechts."""
+
+
+@pytest.mark.parametrize("report", UNREAD_SIDES.replace("\n", "|").split("|"))
+def test_a_report_whose_sides_cannot_be_read_keeps_its_scan_s_sides(report):
+    voxels, rng = torch.arange(4).expand(2, 4, 4), np.random.default_rng(0)
+    with pytest.warns(ctvlp.InputWarning, match="not mirrored"):
+        results = [Augmentation(flip_left_right=1, reorient=1).apply(voxels, None, report, rng) for _ in range(12)]
+    assert all(torch.equal(moved, voxels) and after == report for moved, _, after in results)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "report",
+    [
+        "",
+        "No nodule.",
+        "A solid 5 mm nodule at the level of the left hilum, re-demonstrated; r/o infection.",
+        "Fracture of L1 and the L-spine. A bright cleft of 300 µm. On 2 L of oxygen, lactate 2 mmol/l.",
+        "Levoscoliosis and destruction of the Rt. rib, linked to the lesion.",
+    ],
+)
+def test_plain_english_is_mirrored(report):
+    voxels = torch.rand(2, 3, 4)
+    moved, _, _ = Augmentation(flip_left_right=1).apply(voxels, None, report, np.random.default_rng(0))
+    assert torch.equal(moved, voxels.flip(-1))
+
+
+def test_labels_whose_sides_cannot_be_read_have_no_mirror_image():
+    assert mirror_images({1: "Kidney_L", 2: "Kidney_R", 3: "vertebrae_L1"}) == {1: 2, 2: 1, 3: 3}
+    for names in (["Niere_links", "Niere_rechts"], ["rein gauche", "rein droit"], ["左肾", "右肾"], ["LV", "RV"]):
+        assert mirror_images(dict(enumerate(names, 1))) is None
+
+
+def test_a_batch_of_bad_scans_alone_takes_a_stand_in(phantoms):
+    good, held_out = phantoms["train"][0], phantoms["test"][0]
+    bad = phantoms["train"][1] | {"volume": "/nowhere/gone.nii.gz"}
+    expected = ctvlp.StudyCollator(tiny.processor())([good])["study_ids"]
+    batch = ctvlp.StudyCollator(tiny.processor(), skip_bad_scans=True, spare_rows=[bad, held_out, good])([bad])
+    assert torch.equal(batch["study_ids"], expected) and "gone.nii.gz" in batch["skipped"][0]
+
+    collator = ctvlp.StudyCollator(tiny.processor(), skip_bad_scans=True)
+    collator([held_out])
+    with pytest.raises(ctvlp.InputError, match=r"gone\.nii\.gz.*No other scan"):
+        collator([bad])
+    collator([good])
+    assert torch.equal(collator([bad])["study_ids"], expected)
 
 
 def test_a_trainer_that_drops_columns_says_what_to_set(phantoms, tmp_path):

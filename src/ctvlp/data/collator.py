@@ -1,8 +1,9 @@
 """From rows of a manifest to a training batch."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +17,8 @@ from ctvlp.data.rows import Row
 from ctvlp.errors import ManifestError, VolumeError
 from ctvlp.files import StrPath
 from ctvlp.volumes import CTVolumeProcessor, Resampled
+
+_MOST_STAND_INS = 100
 
 
 @dataclass
@@ -60,14 +63,22 @@ class StudyCollator:
         processor: The model's processor.
         cache_dir: Where resampled scans are kept. By default $CTVLP_CACHE, or else ~/.cache/ctvlp.
         skip_bad_scans: Leave out a scan that cannot be read, and list its error in the batch under `skipped`.
+            A batch cannot be empty, so if none of its scans can be read, one of `spare_rows` stands in.
+        spare_rows: Usually the training rows. Without them, the stand-in is the last row that could be read.
     """
 
     def __init__(
-        self, processor: StudyProcessor, cache_dir: StrPath | None = None, *, skip_bad_scans: bool = False
+        self,
+        processor: StudyProcessor,
+        cache_dir: StrPath | None = None,
+        *,
+        skip_bad_scans: bool = False,
+        spare_rows: Dataset | Sequence[Row] = (),
     ) -> None:
         self.processor = processor
         self.cache = VolumeCache(processor.feature_extractor, cache_dir)
-        self.skip_bad_scans = skip_bad_scans
+        self.skip_bad_scans, self.spare_rows = skip_bad_scans, spare_rows
+        self._last_read: dict[bool, Row] = {}  # kept apart, so that training never takes a validation row
         # While this is set, a batch depends only on it and on its rows, so a resumed run draws what a whole one would.
         self.epoch_seed: tuple[int, int] | None = None
 
@@ -80,13 +91,18 @@ class StudyCollator:
         rng = np.random.default_rng(self._seed_for(rows))
         studies: list[Study] = []
         skipped: list[str] = []
-        for row in rows:
+        for number, row in enumerate(chain(rows, self._stand_ins(is_training(rows[0]), rng)), 1):
             try:
                 studies.append(self.processor.load_study(row, self.cache, rng))
+                self._last_read[is_training(row)] = row
             except VolumeError as error:
-                if not self.skip_bad_scans or len(skipped) + 1 == len(rows):
+                if not self.skip_bad_scans:
                     raise
                 skipped.append(str(error))
+            if studies and number >= len(rows):
+                break
+        else:
+            raise VolumeError(f"{skipped[0]} No other scan could be read in its place; `ctvlp check` lists bad scans.")
         geometry = [(study.scan.source_spacing, study.scan.source_extent) for study in studies]
         study_names = [str(study.row.get("study") or study.row["volume"]) for study in studies]
         patients = [str(study.row.get("patient") or name) for study, name in zip(studies, study_names, strict=True)]
@@ -101,6 +117,13 @@ class StudyCollator:
             "return_loss": True,
             **({"skipped": skipped} if skipped else {}),
         }
+
+    def _stand_ins(self, training: bool, rng: np.random.Generator) -> Iterator[Row]:
+        count = len(self.spare_rows)
+        spares = (self.spare_rows[int(index)] for index in rng.choice(count, min(count, _MOST_STAND_INS), False))
+        yield from (row for row in spares if is_training(row) == training)
+        if training in self._last_read:
+            yield self._last_read[training]
 
     def _seed_for(self, rows: Sequence[Row]) -> int:
         if not any(map(is_training, rows)):

@@ -9,6 +9,7 @@ from ctvlp.data.columns import bytes_column, tidy_name
 from ctvlp.data.rows import Row, labels_of, name_of
 from ctvlp.errors import ManifestError, ModelError
 from ctvlp.reports import has_sided_anatomy, swap_sides
+from ctvlp.reports.sides import has_unread_sides
 from ctvlp.volumes.masks import MAX_LABEL
 from ctvlp.volumes.scan_file import is_blank
 
@@ -67,7 +68,8 @@ def words_of(name: str) -> str:
 def mirror_images(labels: Mapping[int, str]) -> dict[int, int] | None:
     """The id that each has in a mirror image, or None if a mirror image could not be labelled truthfully.
 
-    That is so for a side without its twin, for twins that are unlike (the atria), and for several ids without names.
+    That is so for a side without its twin or in another language, for twins that are unlike (the atria), and for
+    several ids without names.
     """
     unnamed = [label for label, name in labels.items() if name == placeholder(label)]
     if not labels or (unnamed and len(labels) > 1):
@@ -77,7 +79,9 @@ def mirror_images(labels: Mapping[int, str]) -> dict[int, int] | None:
         phrase = " ".join(_words(name))
         twin = words_of(swap_sides(phrase))
         is_sided = twin != words_of(name)
-        if _ONE_LUNG.search(phrase) or (is_sided and (twin not in ids or has_sided_anatomy(phrase))):
+        if has_unread_sides(phrase) or _ONE_LUNG.search(phrase):
+            return None
+        if is_sided and (twin not in ids or has_sided_anatomy(phrase)):
             return None
         images[label] = ids[twin] if is_sided else label
     return images

@@ -1,6 +1,7 @@
 """What happens to a report when its scan is mirrored."""
 
 import re
+import unicodedata
 
 _OPPOSITE = {
     "left": "right",
@@ -21,6 +22,19 @@ _ONE_SIDED = re.compile(
     r"|liver|hepat|gall\s?bladder|spleen|splen|stomach|gastric|pancrea|appendi|sigmoid|c[a]?ecum)",
     re.IGNORECASE,
 )
+_OTHER_SIDE_WORDS = (  # in lower case and without accents
+    r"(?<!\d )(?<![a-z]{2}/)[lr](?![ -]?(?:spine|shaped)|/o\b| ?[1-5]\b(?! ?[mc]m|\.\d))|\d{1,2}[lr]",  # R hilum, 4R
+    r"lft|rg?ht|rgt|[lr](?:[uml]z|[ul]q|[ul]ls|pa|ms?b|ij|[si]pv|ima|aa?|v|h?s|b\d\d?)|o.?clock",
+    r"(?!(?:cleft|leftover|(?:b|f|up|out|copy|down)right))[^\W_]{0,20}(?:left|right)[^\W_]*",  # leftsided
+    r"(?:la?evo|dextro)(?:scol|con|rot|curv|pos|ver|card)\w*|dext(?:er|r[aiou]m?|rae)|sinist(?:er|r\w*)|sin|[ds]x|dxt|sn",
+    r"link(?!ed|ing|age)\w+|recht\w*|li|re(?![-:])|(?:li|re)[oum]l",  # German, Dutch
+    r"gauches?|droite?s?|izq\w*|derech\w+|dch[oa]|esq(?:uer\w+)?|direit\w+|destr[oaie]|dret\w?|l[si][dgie]",  # Romance
+    r"stang\w*|dre[a]?pt\w*|v[ae]nst\w+|h[oø][gjy]e?r[ae]?|vase[nm]\w*|oike\w+|vasak\w*|parem\w*",  # Romanian, Nordic
+    r"lew[aeyo]\w*|praw\w+|v?(?:lev|lav|lijev|prav)(?:[aiouy]|e|e?ho|[eo][mgj]|ou)|desn\w+|kair\w+|desin\w+|kreis\w+",
+    r"bal|jobb\w*|sol(?:da\w*)?|sag(?:da\w*)?|kiri|kanan|trai|phai",  # Hungarian, Turkish, Indonesian, Vietnamese
+)
+_OTHER_SIDE = re.compile(rf"(?<![^\W_])(?:{'|'.join(_OTHER_SIDE_WORDS)})(?![^\W_])")
+_OTHER_SCRIPT = re.compile(r"[^\W\d_\0-\u02ff]{2}|[左右]")  # two letters, so that an English µm is none
 
 
 def swap_sides(text: str) -> str:
@@ -31,6 +45,15 @@ def swap_sides(text: str) -> str:
 def has_sided_anatomy(text: str) -> bool:
     """Whether the text names something that lies on one side only, so that `swap_sides` cannot make it fit a mirror."""
     return _ONE_SIDED.search(text) is not None
+
+
+def has_unread_sides(text: str) -> bool:
+    """Whether the text may name a side in a way that `swap_sides` leaves as it is: "L hilum", "linker Oberlappen".
+
+    In doubt it says yes, as for any text in another script.
+    """
+    plain = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", _SIDE.sub("side", text))).lower()
+    return bool(_OTHER_SIDE.search(plain) or _OTHER_SCRIPT.search(plain))
 
 
 def _opposite(match: re.Match[str]) -> str:
