@@ -42,7 +42,7 @@ class Slot(NamedTuple):
 def packed_scan(scan: Resampled) -> tuple[Header, np.ndarray]:
     voxels = scan.voxels.numpy().astype("<i2", copy=False)
     geometry = {"affine": scan.affine.tolist(), "spacing": scan.source_spacing, "extent": scan.source_extent}
-    return {"shape": voxels.shape, **geometry}, voxels
+    return {"shape": voxels.shape, **geometry, "cropped": scan.cropped}, voxels
 
 
 def unpacked_scan(header: Header, payload: np.ndarray) -> Resampled:
@@ -51,6 +51,7 @@ def unpacked_scan(header: Header, payload: np.ndarray) -> Resampled:
         affine=np.array(header["affine"]),
         source_spacing=tuple(header["spacing"]),
         source_extent=tuple(header["extent"]),
+        cropped=header.get("cropped", 0.0),
     )
 
 
@@ -79,7 +80,7 @@ class VolumeCache:
     def load(self, row: Row) -> Resampled:
         slot = self.scan_slot(row)
         if scan := self.stored_scan(slot):
-            return scan
+            return dataclasses.replace(scan, settings=self.volume_processor.grid_settings())
         scan = self.volume_processor.resample(scan_of(row))
         self.warn_once(self.store_scan(slot, scan))
         return scan

@@ -40,7 +40,7 @@ class WholeScanCache:
 
     def __init__(self, grid: CTVolumeProcessor, directory: StrPath | None = None) -> None:
         any_size = dict.fromkeys(AXES, 1)  # so that patches of every size share the entries
-        self.grid = CTVolumeProcessor(any_size, grid.spacing, grid.window)
+        self.grid = grid.replace(size=any_size)
         self.entries = VolumeCache(self.grid, directory)
 
     def load(self, row: Row) -> LabelledScan:
