@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 from datasets import Dataset
 
-from ctvlp.data.columns import MISSING, SPLITS
+from ctvlp.data.columns import MISSING, SPLITS, printable
 from ctvlp.data.contact_sheet import require_sheet_path, write_contact_sheet
+from ctvlp.data.identity import spelled_twice
 from ctvlp.data.problems import Problem, problem
 from ctvlp.data.remarks import held_back
 from ctvlp.data.rows import Row, has_organ_mask, organs_in, organs_of, scan_of, segmentation_of
@@ -73,16 +74,16 @@ def check_studies(
         require_sheet_path(sheet, overwrite)
     try:
         with held_back() as remarks:
-            studies = gather_studies(source, findings=findings, seed=seed, require=("volume",))
+            studies = gather_studies(source, findings=findings, seed=seed, require=("volume",), thorough=True)
     except ManifestError as error:
-        return CheckReport([Problem("error", "unreadable-table", str(error))])
+        return CheckReport([Problem("error", "unreadable-table", printable(str(error)))])
     frame = studies.table.select(
         [name for name in ("volume", "report", "patient", "study", "split", "class") if name in studies.features]
         + studies.findings
     ).to_pandas()
     name, rows = studies.name, studies.dataset()
     splits = {split: _counts(part, studies.findings) for split in SPLITS if len(part := frame[frame["split"] == split])}
-    problems = [Problem("warning", "table", message) for message in remarks.warnings] + studies.problems
+    problems = [Problem("warning", "table", printable(message)) for message in remarks.warnings] + studies.problems
     problems += _report_problems(frame, name)
     problems += _label_problems(frame, studies.findings, splits, name)
 
@@ -124,6 +125,8 @@ def _report_problems(frame: pd.DataFrame, source: str) -> Iterator[Problem]:
 
 
 def _label_problems(frame: pd.DataFrame, findings: list[str], splits: dict[str, Any], source: str) -> Iterator[Problem]:
+    if twice := [" and ".join(map(repr, pair)) for pair in spelled_twice(frame.get("class", ()))]:
+        yield problem("error", "class-spelling", source, "a class is spelled in two ways", "Choose one.", twice)
     one_class, contradicted = [], []
     for name in findings:
         states = []

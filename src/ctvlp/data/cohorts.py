@@ -11,7 +11,8 @@ import pandas as pd
 
 from ctvlp.data.columns import KNOWN_COLUMNS, LABEL_COLUMNS, READING_COLUMNS, column_key
 from ctvlp.data.findings import read_findings
-from ctvlp.data.manifest import with_absolute_paths, without_placeholders, written_paths
+from ctvlp.data.identity import identities, in_one_spelling, patients_of, row_numbers, without_placeholders
+from ctvlp.data.manifest import splits_as_read, with_absolute_paths
 from ctvlp.data.problems import Problem, problem
 from ctvlp.data.sources import SourceTable
 from ctvlp.data.splits import seeded_splits, stated_splits
@@ -32,6 +33,8 @@ class Cohort:
     """Whether the table itself names each row's patient."""
     stated: np.ndarray
     """Whether the table itself names each row's study."""
+    drawn_as: pd.Series
+    """The id that each row's split was drawn from, or "" where the table states the splits."""
     problems: list[Problem]
 
 
@@ -44,15 +47,15 @@ def read_cohort(source: SourceTable, findings: Sequence[str] | None, seed: int, 
     problems += strays
     frame = frame.drop(columns=list(values))
 
+    ids = identities(frame)
     if "patient" not in frame and alias in frame:
         logger.info("%s: the column %r is taken as the patient", name, alias)
-        frame["patient"] = frame[alias]
-    for column in ("volume", "report", "patient", "study", "split"):
+    for column in ("volume", "report", "split"):
         if column not in frame:
             frame[column] = ""
         elif not (stripped := frame[column].str.strip()).equals(frame[column]):  # or reports would be held twice
             frame[column] = stripped
-    for column in frame.columns.intersection(["study", "class", *READING_COLUMNS]):
+    for column in frame.columns.intersection(["class", *READING_COLUMNS]):
         frame[column] = without_placeholders(frame[column])
     _mend_numbers(frame)
     problems += _ambiguous_intercepts(frame, name)
@@ -60,31 +63,33 @@ def read_cohort(source: SourceTable, findings: Sequence[str] | None, seed: int, 
         if column in source.sidecar:
             frame[column] = json.dumps(source.sidecar[column], ensure_ascii=False)
 
-    scans = _scan_names(frame)
     frame = with_absolute_paths(frame, source.folder)
-    if "volume" in require and (blank := _rows(frame["volume"] == "")):
+    if "volume" in require and (blank := row_numbers(frame["volume"] == "")):
         problems.append(problem("error", "no-volume", name, "some rows have no volume", "Fill or remove them.", blank))
 
-    frame["patient"] = without_placeholders(frame["patient"])
-    named, stated = ((frame[column] != "").to_numpy(dtype=bool) for column in ("patient", "study"))
-    problems += _patient_problems(frame["patient"], name, warn_unnamed="volume" in require)
-    frame["patient"] = _patients(frame, scans)
-    frame["study"] = _studies(frame, scans)
+    named, stated = ((ids[column] != "").to_numpy(dtype=bool) for column in ("patient", "study"))
+    problems += _patient_problems(ids["patient"], name, warn_unnamed="volume" in require)
     if (frame["split"] != "").any():
         frame["split"], unknown = stated_splits(frame["split"], name)
         problems += unknown
+        drawn_as = pd.Series("", index=frame.index, dtype=str)
     else:
-        logger.info("%s has no split column: patients are split 80/10/10 by seed %d", name, seed)
-        frame["split"] = seeded_splits(frame["patient"], seed)
-    return Cohort(source, frame, values, named, stated, problems)
+        own_seed = source.sidecar.get("split_seed", seed)
+        if seed not in (0, own_seed):
+            cause = f"the sidecar's split_seed, {own_seed}, decides the split, not the seed {seed}"
+            problems.append(problem("warning", "split-seed", name, cause, "Change it there."))
+        logger.info("%s has no split column: patients are split 80/10/10 by seed %d", name, own_seed)
+        drawn_as = patients_of(ids)  # as they are written: a row never changes split for another row's spelling
+        splits = splits_as_read(source.frame, seed)
+        frame["split"] = seeded_splits(drawn_as, own_seed) if splits is None else splits
+    ids = ids.assign(patient=in_one_spelling(ids["patient"]), study=in_one_spelling(ids["study"]))
+    frame["patient"], frame["study"] = patients_of(ids), ids["study"]
+    frame["study"] = _studies(frame, ids["scan"])
+    return Cohort(source, frame, values, named, stated, drawn_as, problems)
 
 
 def _spelled(frame: pd.DataFrame, name: str) -> str | None:
     return next((column for column in frame.columns if column_key(column) == column_key(name)), None)
-
-
-def _rows(where: pd.Series) -> list[str]:
-    return [f"row {row + 1}" for row in np.flatnonzero(where)]
 
 
 def _require_columns(frame: pd.DataFrame, require: Sequence[str], source: str) -> None:
@@ -141,37 +146,19 @@ def _ambiguous_intercepts(frame: pd.DataFrame, source: str) -> list[Problem]:
     return [problem("error", "ambiguous-number", source, "an intercept can be read in two ways", remedy, cells)]
 
 
-def _scan_names(frame: pd.DataFrame) -> pd.Series:
-    """A name for each row's scan that stays the same when the manifest moves along with its files."""
-    names = written_paths(frame["volume"])
-    if "series" in frame:
-        names = names.where(frame["series"] == "", names + " series " + frame["series"])
-    if (blank := names == "").any():
-        names[blank] = _rows(blank)
-    return names
-
-
 def _patient_problems(patients: pd.Series, source: str, *, warn_unnamed: bool) -> list[Problem]:
     problems = []
     blank = patients == ""
     if warn_unnamed and blank.any():
         cause = "no patients are named" if blank.all() else "some rows name no patient"
         remedy = "Each such study counts as a patient, so one person may be in two splits. Fill a 'patient' column."
-        problems.append(problem("warning", "no-patient", source, cause, remedy, [] if blank.all() else _rows(blank)))
+        problems.append(
+            problem("warning", "no-patient", source, cause, remedy, [] if blank.all() else row_numbers(blank))
+        )
     if rounded := patients[patients.str.fullmatch(r"[0-9][.,][0-9]+[eE]\+[0-9]+")].unique().tolist():
         cause = "a spreadsheet seems to have rounded patient ids, which can merge patients"
         problems.append(problem("warning", "rounded-id", source, cause, "Export the column as text.", rounded))
     return problems
-
-
-def _patients(frame: pd.DataFrame, scans: pd.Series) -> pd.Series:
-    """A row without a patient takes its study's; failing that, the study or the scan stands for one."""
-    patients, studies = frame["patient"], frame["study"]
-    if not (blank := patients == "").any():
-        return patients
-    of_study = frame.loc[~blank & (studies != ""), ["study", "patient"]].drop_duplicates("study").set_index("study")
-    stand_in = ("study " + studies).where(studies != "", scans)
-    return patients.mask(blank, studies.map(of_study["patient"]).astype(str).fillna(stand_in))
 
 
 def _studies(frame: pd.DataFrame, scans: pd.Series) -> pd.Series:

@@ -1,7 +1,13 @@
 """The names that mean something in a manifest."""
 
+import os
 import re
 import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+
+from ctvlp.errors import ManifestError
+from ctvlp.files import StrPath
 
 MASK_COLUMNS = ("organ_mask", "segmentation")
 PATH_COLUMNS = ("volume", *MASK_COLUMNS)
@@ -27,3 +33,22 @@ def tidy_name(name: object) -> str:
 def column_key(name: str) -> str:
     """What two spellings of one column's name share: case, spaces, hyphens and underscores do not count."""
     return re.sub(r"[\s_-]", "", tidy_name(name)).casefold()
+
+
+def require_distinct(names: Iterable[str], source: StrPath, kind: str = "columns") -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        if (key := column_key(name)) in seen:
+            raise ManifestError(
+                f"has two {kind} for one name, {seen[key]!r} and {name!r}", "Rename one.", source=source
+            )
+        seen[key] = name
+
+
+def expanded(path: StrPath) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for ~$manifest.xlsx, which names no user)
+
+
+def printable(text: str) -> str:
+    """`text`, with an escape for each byte of a file's name that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()

@@ -26,7 +26,10 @@ _LONGEST_CELL = 1 << 26
 
 def read_utf8(path: Path) -> bytes:
     """A text file's content as UTF-8 with plain newlines, whichever way it was saved."""
-    data = path.read_bytes()
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ManifestError(f"cannot be read ({error.strerror})", "Check its permissions.", source=path) from None
     encoding = json.detect_encoding(data[:4])
     try:
         if encoding != "utf-8":

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from ctvlp.data.columns import KNOWN_COLUMNS, column_key, tidy_name
 from ctvlp.data.findings import UNKNOWN, read_findings
-from ctvlp.data.manifest import read_manifest, write_manifest
+from ctvlp.data.manifest import read_manifest, real_path, write_manifest
 from ctvlp.data.sidecar import read_sidecar, sidecar_path
 from ctvlp.data.tables import require_table_suffix
 from ctvlp.errors import InputWarning, ManifestError, OutputError, ReportError
@@ -91,8 +90,8 @@ def label_manifest(
 
 
 def _require_own_sidecar(manifest: StrPath, out: StrPath, overwrite: bool) -> None:
-    same_table = Path(out).expanduser().resolve() == Path(manifest).expanduser().resolve()
-    if not same_table and sidecar_path(out).resolve() == sidecar_path(manifest).resolve():
+    same_table = real_path(out) == real_path(manifest)
+    if not same_table and real_path(sidecar_path(out)) == real_path(sidecar_path(manifest)):
         raise OutputError(f"would share {sidecar_path(out)} with {manifest}", "Give it another name.", source=out)
     require_free(sidecar_path(out), overwrite=overwrite)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from ctvlp.data.identity import loose_ids
 from ctvlp.data.problems import Problem, problem
 from ctvlp.data.splits import conflicts, disagreeing
 
@@ -15,10 +16,13 @@ LINK_SEARCH_ROWS = 100_000
 """Above this, files are compared by path alone: asking a network disk about each would delay every start."""
 
 
-def find_leaks(rows: pd.DataFrame, embedded: pa.ChunkedArray | None, source: str) -> tuple[list[Problem], np.ndarray]:
+def find_leaks(
+    rows: pd.DataFrame, embedded: pa.ChunkedArray | None, source: str, *, thorough: bool
+) -> tuple[list[Problem], np.ndarray]:
     """`rows` has volume, series, patient, study and split, and for ids across manifests: id, origin and cohort.
 
-    Also says which rows list a file that an earlier row does.
+    `drawn_apart` marks the rows whose split was drawn from another spelling of their patient, which `written` holds.
+    They keep that split, with a warning. The array says which rows list a file that an earlier row does.
     """
     problems = []
     split = rows["split"]
@@ -28,11 +32,12 @@ def find_leaks(rows: pd.DataFrame, embedded: pa.ChunkedArray | None, source: str
         if cases:
             problems.append(problem("error" if error else "warning", kind, source, cause, remedy, cases))
 
-    patients = conflicts(rows["patient"], split, shown=shown)
+    firm = split.mask(rows["drawn_apart"], "")
+    patients = conflicts(rows["patient"], firm, shown=shown)
     report("patient-leak", "a patient is in two splits", "Keep all of a patient's scans in one split.", patients)
     if disagreeing(rows["study"], rows["patient"]).any():
         remedy = "A study is one scan of one patient: give each its own id."
-        report("study-leak", "a study is in two splits", remedy, conflicts(rows["study"], split, shown=shown))
+        report("study-leak", "a study is in two splits", remedy, conflicts(rows["study"], firm, shown=shown))
         report("shared-study", "a study has two patients", remedy, conflicts(rows["study"], rows["patient"]))
 
     files = _file_identities(rows, embedded)
@@ -43,15 +48,17 @@ def find_leaks(rows: pd.DataFrame, embedded: pa.ChunkedArray | None, source: str
     cases = rows["volume"][repeated & ~disagreeing(files, split)].unique().tolist()
     report("repeated-volume", "a volume is listed more than once", remedy, cases, error=False)
 
-    alike = rows["id"].str.lower().mask(disagreeing(rows["patient"], split), "")
+    # One table may well mean `007` and `7` as two people. Between tables, a spreadsheet may have dropped the zeros.
+    loosely = thorough or rows["origin"].nunique() > 1
+    alike = (loose_ids(rows["id"]) if loosely else rows["id"].str.lower()).mask(disagreeing(rows["patient"], firm), "")
     # Ids are compared wherever a manifest has not said whose they are.
     undeclared = alike.isin(alike[rows["cohort"] == ""].unique()) if (rows["cohort"] != "").any() else True
     keys = alike.where(undeclared | (alike == ""), rows["cohort"] + "/" + alike)
     remedy = (
-        "They are taken as different people. If they are not, put them in one split. "
+        "If they are one person, spell the id one way and put them in one split. "
         "Manifests share their ids if their sidecars name the same 'cohort', and are not compared if they name two."
     )
-    cases = conflicts(keys, split, names=rows["id"], shown=shown)
+    cases = conflicts(keys, split, names=rows["written"], shown=shown)
     report("possible-patient-leak", "patients in two splits have like ids", remedy, cases, error=False)
     return problems, repeated
 

@@ -2,12 +2,13 @@
 
 import difflib
 import json
+import os
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ctvlp.data.columns import column_key
+from ctvlp.data.columns import column_key, expanded, printable, require_distinct
 from ctvlp.data.delimited import read_utf8
 from ctvlp.errors import InputWarning, ManifestError
 from ctvlp.files import StrPath
@@ -29,6 +30,7 @@ def _is_names(value: Any) -> bool:
 
 _RULES = {
     "format_version": ("a whole number", lambda value: type(value) is int),
+    "split_seed": ("a whole number", lambda value: type(value) is int),
     "findings": ("a list of column names", _is_names),
     "scored_as": (
         'findings with the labels whose highest score stands for each, as in {"Hernia": ["Hiatal hernia"]}',
@@ -55,17 +57,19 @@ _RULES = {
 
 
 def sidecar_path(manifest: StrPath) -> Path:
-    return Path(manifest).expanduser().with_suffix(".json")
+    return expanded(manifest).with_suffix(".json")
 
 
 def read_sidecar(manifest: StrPath) -> dict[str, Any]:
     """The sidecar of a manifest, or {} if it has none. Keys that mean nothing here are kept."""
     path = sidecar_path(manifest)
-    if path == Path(manifest).expanduser() or not path.exists():
+    if path == expanded(manifest) or not os.path.lexists(path):
         return {}
     try:
         content = json.loads(read_utf8(path))
-    except (OSError, json.JSONDecodeError) as error:
+    except ManifestError:
+        raise
+    except (ValueError, RecursionError) as error:
         raise ManifestError(f"is not readable JSON ({error})", "Correct or remove it.", source=path) from None
     if not isinstance(content, dict):
         raise ManifestError("is named like the manifest's sidecar but is no JSON object", "Rename it.", source=path)
@@ -82,8 +86,11 @@ def origins(manifests: Iterable[StrPath]) -> list[dict[str, str]]:
 
 
 def checked_sidecar(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    require_distinct(content, path, "keys")
     spelled = {column_key(key): key for key in _RULES} | {"license": "licence"}
     sidecar = {spelled.get(column_key(key), key): value for key, value in content.items() if value is not None}
+    if printable(text := json.dumps(sidecar, ensure_ascii=False, default=str)) != text:
+        raise ManifestError("holds an escape that is no character", "Correct it.", source=path)
     for key, (form, holds) in _RULES.items():
         if key in sidecar and not holds(sidecar[key]):
             raise ManifestError(f"{key!r} cannot be {sidecar[key]!r}", f"It must be {form}.", source=path)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import ClassLabel, Dataset, DatasetDict, LargeList, List, Nifti, Value, concatenate_datasets
 
-from ctvlp.data.columns import KNOWN_COLUMNS, MASK_COLUMNS, PATH_COLUMNS, bytes_column
+from ctvlp.data.columns import KNOWN_COLUMNS, MASK_COLUMNS, PATH_COLUMNS, bytes_column, printable
 from ctvlp.data.manifest import folder_of, known_name, with_known_names
 from ctvlp.data.sidecar import read_sidecar
 from ctvlp.data.tables import read_table, text_column, text_frame
@@ -33,10 +33,11 @@ class SourceTable:
 def open_source(source: Source, position: int) -> SourceTable:
     name = f"dataset {position}"
     if isinstance(source, str | os.PathLike):
-        name = os.fspath(source)
+        name = printable(os.fspath(source))
         table = SourceTable(name, read_table(source), folder_of(source), read_sidecar(source))
     elif isinstance(source, pd.DataFrame):
         table = SourceTable(name, text_frame(source), Path.cwd())
+        table.frame.attrs = source.attrs
     elif isinstance(source, Dataset | DatasetDict):
         table = _from_dataset(source, name)
     else:

@@ -5,6 +5,7 @@ import logging
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from datasets import ClassLabel, Dataset, DatasetDict, DatasetInfo, Features, Na
 from ctvlp.data.cohorts import Cohort, read_cohort
 from ctvlp.data.columns import SPLITS, bytes_column, column_key, tidy_name
 from ctvlp.data.findings import FINDING_CLASSES, UNKNOWN
+from ctvlp.data.identity import in_one_spelling
 from ctvlp.data.leaks import find_leaks
 from ctvlp.data.problems import Problem, problem, raise_or_warn
 from ctvlp.data.sources import Source, open_source
@@ -74,7 +76,7 @@ def load_studies(
     Args:
         source: The path of a table (CSV, TSV, JSON Lines, Parquet, xlsx), a DataFrame, a Dataset or a DatasetDict.
         findings: The finding columns. By default the sidecar's, or else every column of 1, 0, -1 and blanks.
-        seed: Decides the split of a table that has no `split` column.
+        seed: Decides the split of a table that has no `split` column, unless its sidecar has a `split_seed`.
         require: The columns that every source must have.
 
     Every row has `volume` (an absolute path), `report`, `patient`, `study` and `split`. Findings are 1, 0 or -1 for
@@ -84,9 +86,17 @@ def load_studies(
 
 
 def gather_studies(
-    source: Source | Sequence[Source], *, findings: Sequence[str] | None, seed: int, require: Sequence[str]
+    source: Source | Sequence[Source],
+    *,
+    findings: Sequence[str] | None,
+    require: Sequence[str],
+    seed: int = 0,
+    thorough: bool = False,
 ) -> Studies:
-    """What `load_studies` does, with its problems listed and not raised. A table that cannot be read still raises."""
+    """What `load_studies` does, with its problems listed and not raised. A table that cannot be read still raises.
+
+    With `thorough`, it also doubts ids of one table that differ in punctuation or in zeros in front.
+    """
     sources = list(source) if isinstance(source, list | tuple) else [source]
     if not sources:
         raise ManifestError("no manifest was given", "Give at least one.")
@@ -96,14 +106,24 @@ def gather_studies(
     everywhere = ", ".join(cohort.source.name for cohort in cohorts)
     problems = [found for cohort in cohorts for found in cohort.problems]
 
+    _spell_columns_alike(cohorts)
     labels = _merge_findings(cohorts, findings, everywhere, problems)
     ids = _qualify_ids(cohorts)
     columns = _merge_columns(cohorts, labels)
     table = pa.table({name: values for name, (values, _) in columns.items()})
     embedded = columns.get(bytes_column("volume"), [None])[0]
-    leaks, repeated = find_leaks(ids, embedded, everywhere)
+    leaks, repeated = find_leaks(ids, embedded, everywhere, thorough=thorough)
     features = Features({name: feature for name, (_, feature) in columns.items()})
     return Studies(everywhere, table, features, list(labels), problems + leaks, repeated)
+
+
+def _spell_columns_alike(cohorts: list[Cohort]) -> None:
+    """`Site` in one manifest and `site` in another are one column."""
+    first: dict[str, str] = {}
+    for one in cohorts:
+        names = {name: first.setdefault(column_key(name), name) for name in (*one.frame, *one.source.typed)}
+        one.frame = one.frame.rename(columns=names)
+        one.source.typed = {names[name]: column for name, column in one.source.typed.items()}
 
 
 def _merge_findings(
@@ -137,18 +157,27 @@ def _merge_findings(
 
 def _qualify_ids(cohorts: list[Cohort]) -> pd.DataFrame:
     """Prefix each manifest's ids with its name, if there are several; and gather what `find_leaks` compares."""
-    declared = [cohort.source.sidecar.get("cohort", "") for cohort in cohorts]
+    first: dict[str, str] = {}
+    declared = [first.setdefault(column_key(name := one.source.sidecar.get("cohort", "")), name) for one in cohorts]
+    for shared in {name for name in declared if name and declared.count(name) > 1}:
+        frames = [cohort.frame for cohort, name in zip(cohorts, declared, strict=True) if name == shared]
+        for column in ("patient", "study"):
+            ids = iter(in_one_spelling(pd.concat([frame[column] for frame in frames], ignore_index=True)).tolist())
+            for frame in frames:
+                frame[column] = list(islice(ids, len(frame)))
     parts = []
     for cohort, name, prefix in zip(cohorts, declared, _prefixes(cohorts, declared), strict=True):
         frame = cohort.frame
-        written = frame["patient"].where(cohort.named, "")
+        drawn_apart = (cohort.drawn_as != "") & (cohort.drawn_as != frame["patient"])
+        written = frame["patient"].where(cohort.named | cohort.stated, "")
+        facts = {"id": written, "written": written.mask(drawn_apart, cohort.drawn_as), "drawn_apart": drawn_apart}
         if len(cohorts) > 1:
             own = f"{prefix}/"
             shared = f"{name}/" if name else own
             frame["patient"] = (shared + frame["patient"]).where(cohort.named, own + frame["patient"])
             frame["study"] = (shared + frame["study"]).where(cohort.stated, own + frame["study"])
-        part = frame[["volume", "patient", "study", "split"]]
-        parts.append(part.assign(series=frame.get("series", ""), id=written, origin=cohort.source.name, cohort=name))
+        part = frame[["volume", "patient", "study", "split"]].assign(series=frame.get("series", ""), **facts)
+        parts.append(part.assign(origin=cohort.source.name, cohort=name))
     return pd.concat(parts, ignore_index=True)
 
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from ctvlp.data.columns import KNOWN_COLUMNS, tidy_name
+from ctvlp.data.columns import KNOWN_COLUMNS, expanded, tidy_name
 from ctvlp.data.delimited import Columns, columns_of, read_delimited, read_utf8
 from ctvlp.data.workbooks import read_workbook, write_workbook
 from ctvlp.errors import ManifestError, OutputError
@@ -34,7 +34,7 @@ def read_table(path: StrPath, *, expect: Collection[str] = KNOWN_COLUMNS) -> pd.
 
     `expect` lists names that the header may hold. They help to find it beneath a title; none is required.
     """
-    path = Path(path).expanduser()
+    path = expanded(path)
     suffix = path.suffix.lower()
     try:
         with path.open("rb") as file:
@@ -50,11 +50,14 @@ def read_table(path: StrPath, *, expect: Collection[str] = KNOWN_COLUMNS) -> pd.
         else:
             header, columns = read_delimited(path, expect)
             header, columns = _unguard(pa.array(header, pa.string())).to_pylist(), list(map(_unguard, columns))
+        return _frame(header, columns, path)
     except OSError as error:
         raise ManifestError(
             f"cannot be read ({error.strerror or error})", f"Give the path of a {_FORMATS} file.", source=path
         ) from None
-    return _frame(header, columns, path)
+    except (UnicodeError, RecursionError) as error:
+        cause = "is nested too deeply" if isinstance(error, RecursionError) else "holds bytes that are no text"
+        raise ManifestError(cause, "Export it again, with text or a number in each cell.", source=path) from None
 
 
 def write_table(frame: pd.DataFrame, path: StrPath, overwrite: bool = False) -> None:
@@ -174,6 +177,8 @@ def _read_json_lines(path: Path) -> Columns:
             except json.JSONDecodeError as error:
                 cause = f"line {number + error.lineno - 1} is not valid JSON ({error.msg})"
                 raise ManifestError(cause, remedy, source=path) from None
+            except ValueError:
+                raise ManifestError(f"line {number} holds too long a number", "Quote it.", source=path) from None
             found = value if whole else [value]
             if not all(isinstance(record, dict) for record in found):
                 raise ManifestError(f"line {number} is not a JSON object", remedy, source=path)

@@ -44,7 +44,7 @@ def read(
     rows["study"] = rows["name"].str.replace(r"_\d+$", "", regex=True)
     rows["patient"] = rows["study"].str.replace(r"_[^_]+$", "", regex=True)
     rows["split"] = np.where(rows["name"].str.startswith("train"), "train", "test")
-    reconstruction = rows["name"].str.replace(r"^.*_", "", regex=True).astype(int)
+    reconstruction = rows["name"].str.replace(r"^.*_", "", regex=True).map(float)
     rows = rows.iloc[np.lexsort([reconstruction, pd.factorize(rows["study"])[0]])]
     if blank := int((rows["report"] == "").sum()):
         job.notes.append(f"{blank} volume(s) have an empty report.")

@@ -20,11 +20,12 @@ def read(job: Job, *, validation: float = 0.1) -> pd.DataFrame:
     path = Path(job.require(r"dataset\.json", "dataset.json"))
     if path.parent != job.root and len(tasks := job.files(r"dataset\.json")) > 1:
         raise ManifestError(f"holds {len(tasks)} datasets", f"Give one, such as {path.parent}.", source=job.root)
+    content = read_utf8(path)
     try:
-        description = json.loads(read_utf8(path))
+        description = json.loads(content)
         rows, labels = _cases(description, path.parent), _label_names(description["labels"])
         modalities = [str(name).upper() for name in description.get("modality", {"0": "CT"}).values()]
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError) as error:
         remedy = "Expected 'labels', and 'training' as a list of {image, label}."
         raise ManifestError(f"is no Decathlon dataset.json ({error!r})", remedy, source=path) from None
     if not any("CT" in name.replace("/", " ").split() for name in modalities):

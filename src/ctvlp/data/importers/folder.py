@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 import pandas as pd
 
+from ctvlp.data.columns import expanded, printable
 from ctvlp.data.importers import dicom_export
 from ctvlp.data.importers.folder_reports import SCAN_SUFFIX, normal, pair, read_report_table, read_texts
 from ctvlp.data.importers.job import Job
@@ -13,7 +14,7 @@ from ctvlp.errors import ManifestError
 from ctvlp.files import StrPath
 from ctvlp.volumes.pictures import PICTURE_SUFFIXES
 
-_SCAN = re.compile(rf".+{SCAN_SUFFIX}", re.IGNORECASE)
+_SCAN = re.compile(rf".+{SCAN_SUFFIX}", re.IGNORECASE | re.DOTALL)
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 _COLUMNS = ("volume", "series", "patient", "study")
 
@@ -33,7 +34,7 @@ def read(
     if match not in (None, "name", "accession"):
         raise ManifestError(f"scans cannot be matched by {match!r}", "Choose name or accession.")
     report_column, body_part = ([value] if isinstance(value, str) else value for value in (report_column, body_part))
-    source = Path(reports).expanduser() if reports else _own_reports(job)
+    source = expanded(reports) if reports else _own_reports(job)
     if (id_column or report_column or patient_column) and (source is None or source.is_dir()):
         raise ManifestError("columns are named, but no table is", "Pass the table as --reports.")
     scans = _scans(job, body_part, all_series)
@@ -42,14 +43,15 @@ def read(
     if source is None or scans.empty:
         return scans
     if source.is_dir():
-        table = read_texts(source)
+        table = read_texts(source, job)
     else:
         by_accession = match != "name" and "accession" in scans and (scans["accession"] != "").any()
         table = read_report_table(source, id_column, report_column, patient_column, by_accession)
         if "report" not in table:
             job.notes.append(f"{source.name} has no column of reports; pass --report-column if one is.")
     found, way = _pairs(job, scans, table, match, loose=source.is_dir())
-    job.notes.append(f"Scans are paired with {source} by {'file name' if way == 'name' else 'accession number'}.")
+    by = "file name" if way == "name" else "accession number"
+    job.notes.append(printable(f"Scans are paired with {source} by {by}."))
     job.sidecar["matched_by"] = way
     return _joined(job, scans, table, found, own_patients=patient_column is None)
 
@@ -80,7 +82,7 @@ def _scans(job: Job, body_parts: Sequence[str], all_series: bool) -> pd.DataFram
         files += stacks
     if not files and not series:
         remedy = "Give a folder with DICOM, NIfTI, NRRD, MetaImage or NumPy files in it, at any depth."
-        raise ManifestError("holds no scans", remedy, source=job.root)
+        raise job.refusal("holds no scans", remedy)
     if body_parts:
         job.leave_out("not DICOM, so its body part is not stated", files)
     rows = dicom_export.choose(job, series, body_parts, all_series)

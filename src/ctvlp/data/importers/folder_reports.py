@@ -1,15 +1,17 @@
 """A user's reports, from a table or from text files, and the scan that each belongs to."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from ctvlp.data.columns import column_key
+from ctvlp.data.columns import column_key, require_distinct
 from ctvlp.data.delimited import read_utf8
-from ctvlp.data.importers.job import walk
+from ctvlp.data.identity import plain_id
+from ctvlp.data.importers.job import Job, walk
 from ctvlp.data.manifest import folder_of, with_absolute_paths, with_known_names
 from ctvlp.data.tables import read_table
 from ctvlp.errors import ManifestError
@@ -21,10 +23,10 @@ _REPORT_COLUMNS = ("report", "report text", "text", "findings", "impression", "i
 _PATIENT_COLUMNS = ("patient", "patient id", "mrn")
 
 
-def read_texts(folder: Path) -> pd.DataFrame:
+def read_texts(folder: Path, job: Job) -> pd.DataFrame:
     """A row for each .txt file. One called report.txt goes by its folder's name."""
     rows = []
-    for parent, names in walk(folder):
+    for parent, names in job.folders() if folder == job.root else walk(folder, job.leave_out):
         for path in (Path(parent, name) for name in names if name.lower().endswith(".txt")):
             name = path.relative_to(folder).with_suffix("")
             name = name.parent if name.name.lower() == "report" and name.parent.name else name
@@ -39,6 +41,7 @@ def read_report_table(
     ids = (_ACCESSION_COLUMNS + _NAME_COLUMNS) if by_accession else (_NAME_COLUMNS + _ACCESSION_COLUMNS)
     given = [name for name in (id_column, patient_column, *report_columns) if name]
     table = read_table(path, expect=[*given, *ids, *_REPORT_COLUMNS])
+    require_distinct(table.columns, path)
     spelled = {column_key(name): name for name in table.columns}
     header = f"Its header reads {', '.join(table.columns[:20])}."
     if absent := [name for name in given if column_key(name) not in spelled]:
@@ -62,8 +65,9 @@ def read_report_table(
 
 
 def normal(name: str) -> str:
-    """A name as it is compared: in lower case, with forward slashes and without a scan's suffix."""
-    return re.sub(rf"^\./|(?:{SCAN_SUFFIX}|\.dcm|/)$", "", name.strip().replace("\\", "/").lower())
+    """A name as it is compared: in lower case, with forward slashes, without a scan's suffix, and `12` for `12.0`."""
+    name = unicodedata.normalize("NFC", name).strip().replace("\\", "/").lower()
+    return "/".join(map(plain_id, re.sub(rf"^\./|(?:{SCAN_SUFFIX}|\.dcm|/)$", "", name).split("/")))
 
 
 def endings(name: str) -> list[str]:

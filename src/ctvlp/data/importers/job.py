@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ctvlp.data.columns import SPLITS, column_key
+from ctvlp.data.columns import SPLITS, column_key, printable, require_distinct
+from ctvlp.data.identity import plain_ids
 from ctvlp.data.splits import patient_draws
 from ctvlp.data.tables import read_table
 from ctvlp.errors import ManifestError
@@ -65,6 +66,11 @@ class Job:
         self.leave_out(reason, rows["name"][where].tolist())
         return rows[~where]
 
+    def refusal(self, cause: str, remedy: str = "") -> ManifestError:
+        """An error about the root, which says what was left out."""
+        reasons = "; ".join(f"{reason} ({len(names)}, such as {names[0]})" for reason, names in self.left_out.items())
+        return ManifestError(cause, f"{remedy} Left out: {reasons}.".strip() if reasons else remedy, source=self.root)
+
     def counting(self, items: Sequence[Any]) -> Iterator[Any]:
         for done, item in enumerate(items, 1):
             yield item
@@ -74,12 +80,12 @@ class Job:
     def folders(self) -> list[tuple[str, list[str]]]:
         """Each folder under the root with its files' names. The disk is walked once."""
         if self._listing is None:
-            self._listing = list(walk(self.root))
+            self._listing = list(walk(self.root, self.leave_out))
         return self._listing
 
     def files(self, pattern: str) -> list[str]:
         """The paths of the files whose whole name matches, in any case."""
-        matches = re.compile(pattern, re.IGNORECASE).fullmatch
+        matches = re.compile(pattern, re.IGNORECASE | re.DOTALL).fullmatch
         return [f"{folder}/{name}" for folder, names in self.folders() for name in names if matches(name)]
 
     def find(self, pattern: str) -> str | None:
@@ -89,19 +95,22 @@ class Job:
     def require(self, pattern: str, expected: str) -> str:
         if path := self.find(pattern):
             return path
-        raise ManifestError(f"has no {expected}", "Download it, or give the dataset's top folder.", source=self.root)
+        raise self.refusal(f"has no {expected}", "Download it, or give the dataset's top folder.")
 
     def scans(self, pattern: str, expected: str) -> pd.DataFrame:
         """The downloaded files that match: their path in `volume`, and in `name` their name without its suffix."""
         paths = self.files(pattern)
         if not paths:
-            raise ManifestError(f"has no scans like {expected}", "Check the layout and the folder.", source=self.root)
+            raise self.refusal(f"has no scans like {expected}", "Check the layout and the folder.")
         rows = pd.DataFrame({"volume": paths}, dtype=str)
         rows["name"] = base_names(rows["volume"])
-        return self.drop(rows, list(map(_is_placeholder, paths)), "a broken link or a Git LFS pointer, not the scan")
+        return self.drop(rows, list(map(_is_placeholder, paths)), "a Git LFS pointer, not the scan")
 
     def join(self, table: pd.DataFrame, scans: pd.DataFrame) -> pd.DataFrame:
-        """The table's rows that have a scan of their `name`, in the table's order."""
+        """The table's rows that have a scan of their `name`, in order. Case counts only to tell two scans apart."""
+        lower = scans["name"].drop_duplicates().pipe(lambda names: names.set_axis(names.str.lower()))
+        spelled = table["name"].str.lower().map(lower[~lower.index.duplicated(keep=False)])
+        table = table.assign(name=spelled.astype(str).where(spelled.notna(), table["name"].to_numpy()))
         table = self.drop(table, table["name"].duplicated(), "listed again")
         scans = self.drop(scans, scans["name"].duplicated(), "a second file of the same name")
         self.drop(scans, ~is_in(scans["name"], table["name"]), NOT_LISTED)
@@ -128,8 +137,8 @@ class Job:
         return rows.assign(split=rows["split"].mask(held, "validation"))
 
 
-def walk(root: Path) -> Iterator[tuple[str, list[str]]]:
-    """Folders and their files, in a fixed order, without hidden ones. A link is followed unless it leads back up."""
+def walk(root: Path, leave_out: Callable[[str, list[str]], None]) -> Iterator[tuple[str, list[str]]]:
+    """Folders and their files, in a fixed order, but for hidden ones and what cannot be followed or named."""
     pending = [str(root)]
     while pending:
         folder = pending.pop()
@@ -140,26 +149,44 @@ def walk(root: Path) -> Iterator[tuple[str, list[str]]]:
             raise ManifestError(
                 f"cannot be listed ({error.strerror})", "Check its permissions.", source=folder
             ) from None
-        below = [entry.path for entry in entries if entry.is_dir() and not (entry.is_symlink() and _loops(entry.path))]
-        pending += sorted(below, reverse=True)
-        yield folder.replace(os.sep, "/"), sorted(entry.name for entry in entries if not entry.is_dir())
+        below, names = [], []
+        for entry in sorted(entries, key=lambda entry: entry.name):
+            if reason := _flaw(entry):
+                leave_out(reason, [printable(os.path.relpath(entry.path, root))])
+            elif entry.is_dir():
+                below.append(entry.path)
+            else:
+                names.append(entry.name)
+        pending += reversed(below)
+        yield folder.replace(os.sep, "/"), names
+
+
+def _flaw(entry: os.DirEntry[str]) -> str | None:
+    if printable(entry.name) != entry.name:
+        return "its name is not UTF-8; rename it"
+    if entry.is_symlink() and not os.path.exists(entry.path):  # noqa: PTH110 (it never raises)
+        return "a link that leads nowhere"
+    if entry.is_dir():
+        return "a link back to a folder above it" if entry.is_symlink() and _loops(entry.path) else None
+    return None if entry.is_file() else "not a file or a folder"
 
 
 def read_columns(path: StrPath, *required: str, optional: Sequence[str] = ()) -> pd.DataFrame:
-    """A whole table, with the named columns under these spellings and stripped of outer spaces."""
+    """A whole table, with the named columns under these spellings, without outer spaces, and `12` for an id `12.0`."""
     wanted = {column_key(name): name for name in (*required, *optional)}
     table = read_table(path, expect=list(wanted.values()))
+    require_distinct([name for name in table.columns if column_key(name) in wanted], path)
     table = table.rename(columns=lambda name: wanted.get(column_key(name), name))
-    table = table.loc[:, ~table.columns.duplicated()]
     if absent := [name for name in required if name not in table]:
         remedy = f"Expected {', '.join(required)}; its header reads {', '.join(table.columns[:12])}."
         raise ManifestError(f"has no column {absent[0]!r}", remedy, source=path)
-    return table.assign(**{name: table[name].str.strip() for name in wanted.values() if name in table})
+    cells = {name: table[name].str.strip() for name in wanted.values() if name in table}
+    return table.assign(**{name: plain_ids(own) if name.lower().endswith("id") else own for name, own in cells.items()})
 
 
 def base_names(paths: pd.Series) -> pd.Series:
     """File names without their folder and their suffix."""
-    names = paths.str.strip().str.replace(r"^.*[/\\]", "", regex=True)
+    names = paths.str.strip().str.replace(r"(?s)^.*[/\\]", "", regex=True)
     return names.str.replace(rf"(?i)(?:{NIFTI}|\.np[yz])$", "", regex=True)
 
 

@@ -1,16 +1,18 @@
 """The table of layouts, and the steps that all imports share."""
 
 import inspect as signatures
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from ctvlp.data.columns import KNOWN_COLUMNS, SPLITS
+from ctvlp.data.columns import KNOWN_COLUMNS, PATH_COLUMNS, SPLITS
+from ctvlp.data.identity import written_paths
 from ctvlp.data.importers import bimcv_r, cc_ccii, ct_rate, decathlon, folder, inspect, rad_chestct
 from ctvlp.data.importers.job import Imported, Job
-from ctvlp.data.manifest import write_manifest
+from ctvlp.data.manifest import real_path, write_manifest
 from ctvlp.data.tables import require_table_suffix
 from ctvlp.errors import ManifestError
 from ctvlp.files import StrPath, require_free
@@ -49,7 +51,7 @@ def import_dataset(
     """
     options = {name: value for name, value in options.items() if value is not None}
     declared = {name: options.pop(name) for name in _DECLARATIONS if name in options}
-    layout, root = layout.lower().replace("_", "-"), Path(root).expanduser().resolve()
+    layout, root = layout.lower().replace("_", "-"), real_path(root)
     _check_request(layout, root, split, options)
     ScanFile(root, **declared)  # refuses what it cannot parse
     if out is not None:
@@ -58,11 +60,14 @@ def import_dataset(
 
     job = Job(root, progress)
     rows = LAYOUTS[layout](job, **options)
+    for column in rows.columns.intersection(PATH_COLUMNS):
+        paths = rows[column].fillna("").astype(str)
+        misread = (written_paths(paths) != paths.str.replace(os.sep, "/")) | paths.str.contains("\r", regex=False)
+        rows = job.drop(rows, misread, "a table would misread a backslash, quote or space in its name; rename it")
     if one_per_study and "study" in rows:
         rows = job.drop(rows, rows["study"].duplicated() & (rows["study"] != ""), "a further reconstruction")
     if rows.empty:
-        reasons = "; ".join(f"{reason} ({len(names)}, such as {names[0]})" for reason, names in job.left_out.items())
-        raise ManifestError("has no scan to import", f"Left out: {reasons}." if reasons else "", source=root)
+        raise job.refusal("has no scan to import")
     rows = rows.assign(**declared, **({"split": split} if split else {})).drop(columns="name").fillna("")
     known = [name for name in KNOWN_COLUMNS if name in rows and (name == "patient" or (rows[name] != "").any())]
     known.sort(key=lambda name: name != "volume")
@@ -77,7 +82,7 @@ def import_dataset(
 def _check_request(layout: str, root: Path, split: str | None, options: dict[str, Any]) -> None:
     if layout not in LAYOUTS:
         raise ManifestError(f"there is no layout {layout!r}", f"Choose one of {', '.join(LAYOUTS)}.")
-    if not root.is_dir():
+    if not os.path.isdir(root):  # noqa: PTH112 (it never raises)
         raise ManifestError("is not a folder", "Give the folder that the dataset was downloaded to.", source=root)
     if split not in (None, *SPLITS):
         raise ManifestError(f"there is no split {split!r}", f"Choose one of {', '.join(SPLITS)}.")
