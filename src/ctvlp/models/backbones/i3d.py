@@ -1,0 +1,88 @@
+"""An inflated ResNet (I3D), Merlin's vision tower."""
+
+from collections.abc import Iterator
+from dataclasses import field
+
+import torch
+from torch import Tensor, nn
+
+from ctvlp.models.backbones.base import FeatureInfo, VisionBackbone, VisionConfig
+from ctvlp.models.backbones.convolutions import GuardedConv3d
+
+EXPANSION = 4
+_IN_PLANE = (3, 4)
+
+
+class I3DConfig(VisionConfig):
+    """An inflated bottleneck ResNet, by default Merlin's ResNet-152. Its stem does not stride across slices.
+
+    Args:
+        depths: The blocks of each stage.
+        embedding_size: The stem's channels. The first stage has four times as many, and each later one doubles them.
+
+    Example:
+        >>> config = T3DConfig(vision_config=I3DConfig(depths=[3, 4, 6, 3]))
+    """
+
+    model_type = "ct_i3d"
+
+    depths: list[int] = field(default_factory=lambda: [3, 8, 36, 3])
+    embedding_size: int = 64
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        width = outputs // EXPANSION
+        self.conv1, self.bn1 = nn.Conv3d(inputs, width, 1, bias=False), nn.BatchNorm3d(width)
+        self.conv2, self.bn2 = GuardedConv3d(width, width, 3, stride, padding=1, bias=False), nn.BatchNorm3d(width)
+        self.conv3, self.bn3 = nn.Conv3d(width, outputs, 1, bias=False), nn.BatchNorm3d(outputs)
+        self.downsample: nn.Module = nn.Identity()
+        if inputs != outputs:
+            self.downsample = nn.Sequential(nn.Conv3d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm3d(outputs))
+
+    def forward(self, features: Tensor) -> Tensor:
+        branch = self.bn1(self.conv1(features)).relu_()
+        branch = self.bn2(self.conv2(branch)).relu_()
+        return self.bn3(self.conv3(branch)).add_(self.downsample(features)).relu_()
+
+
+class I3D(VisionBackbone):
+    """The stages are the stem and each group of blocks.
+
+    Inside, rows run to the patient's front and columns to their right, as Merlin was trained. Mirroring the kernels
+    would not do, since a stride would then pick the other half of the voxels. The maps are mirrored back.
+    """
+
+    config_class = I3DConfig
+
+    def __init__(self, config: I3DConfig) -> None:
+        super().__init__(config)
+        width = config.embedding_size
+        self.conv1 = GuardedConv3d(config.num_channels, width, (3, 7, 7), (1, 2, 2), padding=(1, 3, 3), bias=False)
+        self.bn1 = nn.BatchNorm3d(width)
+        self.pool = nn.MaxPool3d(3, stride=2, padding=1)
+        self.stages = nn.ModuleList()
+        infos = [FeatureInfo(width, (1, 2, 2))]
+        for index, depth in enumerate(config.depths):
+            outputs = EXPANSION * width * 2**index
+            first = Bottleneck(infos[-1].channels, outputs, stride=2 if index else 1)
+            self.stages.append(nn.Sequential(first, *(Bottleneck(outputs, outputs, 1) for _ in range(depth - 1))))
+            infos.append(FeatureInfo(outputs, tuple(2 * step for step in infos[-1].stride)))
+        self.feature_info = infos
+
+    def forward_stages(self, volumes: Tensor) -> Iterator[Tensor]:
+        # One small volume shrinks to a single value per channel, which has no batch statistics.
+        has_cells = any(size > step for size, step in zip(volumes.shape[2:], self.feature_info[-1].stride, strict=True))
+        self.stages.train(self.training and (len(volumes) > 1 or has_cells))
+        features = self.run(self._stem, volumes.flip(_IN_PLANE))
+        yield features.flip(_IN_PLANE)
+        features = self.pool(features)
+        for stage in self.stages:
+            for block in stage.children():
+                features = self.run(block, features)
+            yield features.flip(_IN_PLANE)
+
+    def _stem(self, volumes: Tensor) -> Tensor:
+        features = self.conv1(volumes.to(memory_format=torch.channels_last_3d))
+        return self.bn1(features.contiguous(memory_format=torch.channels_last_3d)).relu_()
