@@ -1,0 +1,156 @@
+"""From the makers' files to a ctvlp folder."""
+
+import json
+import logging
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import HTTPError
+from transformers import PreTrainedTokenizerBase
+from transformers.utils import cached_file
+
+from ctvlp.conversion.colipri import COLIPRI
+from ctvlp.conversion.merlin import MERLIN
+from ctvlp.conversion.release import Release
+from ctvlp.conversion.weights import Weights
+from ctvlp.core.registry import Registry
+from ctvlp.data.cache import cache_directory
+from ctvlp.errors import ModelError, OutputError, warn
+from ctvlp.files import StrPath, atomic_path, require_free
+from ctvlp.hub.bundles import sha256
+from ctvlp.hub.cards import new_card
+from ctvlp.hub.repos import CARD_FILE
+from ctvlp.models import ContrastiveModel
+from ctvlp.models.backbones.text import token_limit
+from ctvlp.models.base.repo_ids import is_on_hub
+from ctvlp.volumes import CTVolumeProcessor
+
+logger = logging.getLogger(__name__)
+
+RELEASES: Registry[Release] = Registry("released model", {"colipri": COLIPRI, "merlin": MERLIN})
+OWN_DEFAULT = "ctvlp/t3d"
+_TOKENIZER_FILES = ("config.json", "tokenizer*.json", "*_tokens*.json", "vocab.*", "merges.txt")
+
+
+def convert(
+    name: str, out: StrPath | None = None, *, weights: StrPath | None = None, tokenizer: StrPath | None = None
+) -> dict[str, Any]:
+    """Write a released model as a ctvlp folder: safetensors, config, processor and card.
+
+    Args:
+        name: "colipri" or "merlin".
+        out: The folder to write. By default, `name` in the current one.
+        weights: The makers' file of weights. By default it is downloaded.
+        tokenizer: The repo id or folder of the makers' text encoder. Only its tokenizer and its config are read.
+
+    Returns:
+        `model`, the folder `out`, the count of `parameters`, and the names of the file's `unused` tensors.
+
+    Example:
+        >>> folder = ctvlp.convert("colipri")["out"]
+        >>> pipeline("ct-zero-shot", folder)("scan.nii.gz", ["Emphysema"])
+    """
+    release, out = RELEASES.find(name := name.lower()), Path(out or name)
+    require_free(out)
+    if weights is not None and not Path(weights).is_file():
+        raise ModelError("is not a file", f"Give the makers' {release.filename}.", source=weights)
+    text_tokenizer, text_config = _read_tokenizer(release, str(tokenizer or release.tokenizer_id), name)
+    path = Path(weights or _download(release.repo_id, None, [release.filename], name, "--weights") / release.filename)
+    tensors = Weights(path, f"Give {release.filename} of {release.repo_id}, or a state dict with the same layers.")
+    model = _model(release, tensors, text_config)
+    unused = tensors.left_over(release.unused)
+
+    if (known := len(text_tokenizer)) > (rows := model.config.text_config.vocab_size):
+        cause = f"has {known} tokens, and the weights know {rows}"
+        raise ModelError(cause, f"Give the tokenizer of {release.tokenizer_id}.", source=tokenizer)
+    text_tokenizer.model_max_length = release.max_text_length
+    limit = token_limit(text_tokenizer, model.config.text_config)
+    processor = release.processor(CTVolumeProcessor(**release.volume_settings), text_tokenizer, max_text_length=limit)
+    origin = "a file that was given to it" if weights else f"their `{release.filename}`"
+    notice = f"{release.notice}\n\n`ctvlp convert` made this copy from {origin}, whose SHA-256 is `{sha256(path)}`."
+    with atomic_path(out) as folder:
+        model.save_pretrained(folder)
+        processor.save_pretrained(folder)
+        card = new_card(model.config, processor, release.sources, notice=notice)
+        (folder / CARD_FILE).write_text(str(card), encoding="utf-8")
+    return {"model": name, "out": out, "parameters": model.num_parameters(), "unused": unused}
+
+
+def default_model() -> str:
+    """The model of a pipeline that is given none: `ctvlp/t3d` where that resolves, or else COLIPRI, converted once."""
+    try:
+        cached_file(OWN_DEFAULT, "config.json")
+        return OWN_DEFAULT
+    except OSError:  # the Hub does not know a model that `publish --local` laid into the cache
+        if isinstance(cached := try_to_load_from_cache(OWN_DEFAULT, "config.json"), str):
+            return str(Path(cached).parent)
+    folder = cache_directory() / "models" / "colipri"
+    logger.warning("No model was given and %s was not found, so this is COLIPRI, for chest CT: %s", OWN_DEFAULT, folder)
+    if not (folder / "config.json").is_file():
+        try:
+            convert("colipri", folder)
+        except OutputError:
+            if not (folder / "config.json").is_file():  # unless another process got there first
+                raise
+    return str(folder)
+
+
+def hub_files(names: Iterable[str]) -> dict[str, tuple[str | None, Sequence[str]]]:
+    """What converting these models downloads: for each repo id, a revision and patterns of file names."""
+    files: dict[str, tuple[str | None, Sequence[str]]] = {}
+    for release in map(RELEASES.find, names):
+        files[release.repo_id] = None, [release.filename]
+        files[release.tokenizer_id] = release.tokenizer_revision, _TOKENIZER_FILES
+    return files
+
+
+def _model(release: Release, weights: Weights, text_config: dict[str, Any]) -> ContrastiveModel:
+    config = release.config(weights, text_config)
+    try:
+        with torch.device("meta"):
+            model = release.model(config)
+    except ValueError as error:
+        raise weights.misfit(f"its sizes make no model ({error})") from error
+    own = {"vision_model.is_trained": torch.tensor(True), "logit_scale": torch.tensor(-math.log(config.temperature))}
+    rest = {name: tensor for name, tensor in model.state_dict().items() if name not in own}
+    model.load_state_dict(own | weights.converted(rest, release.rules), assign=True)
+    return model
+
+
+def _read_tokenizer(release: Release, source: str, name: str) -> tuple[PreTrainedTokenizerBase, dict[str, Any]]:
+    """The tokenizer, and the `config.json` beside it if there is one."""
+    folder, remedy = Path(source), f"Give a folder with the tokenizer files of {release.tokenizer_id}."
+    if is_on_hub(source):
+        if not (is_theirs := source == release.tokenizer_id):
+            warn(f"The weights were trained with {release.tokenizer_id}. Another vocabulary gives meaningless scores.")
+        revision = release.tokenizer_revision if is_theirs else None
+        folder = _download(source, revision, _TOKENIZER_FILES, name, "--tokenizer")
+    if not any((folder / file).is_file() for file in ("tokenizer.json", "vocab.txt", "vocab.json")):
+        raise ModelError("holds no tokenizer", remedy, source=source)
+    try:
+        tokenizer = release.load_tokenizer(folder)
+        config = dict(json.loads(path.read_bytes())) if (path := folder / "config.json").is_file() else {}
+    except Exception as error:  # the tokenizers library raises a bare Exception
+        raise ModelError(f"its tokenizer cannot be read ({error})", remedy, source=source) from error
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise ModelError("holds another kind of tokenizer", remedy, source=source)
+    tokenizer.init_kwargs.pop("auto_map", None)  # it would name the makers' remote code
+    return tokenizer, config
+
+
+def _download(repo_id: str, revision: str | None, patterns: Sequence[str], name: str, option: str) -> Path:
+    """The folder in the Hub cache that holds a repo's matching files."""
+    logger.info("Fetching %s…", repo_id)
+    try:
+        return Path(snapshot_download(repo_id, revision=revision, allow_patterns=list(patterns)))
+    except (OSError, ValueError, RuntimeError, HTTPError) as error:
+        remedy = (
+            f"Check the connection. Without one, run `ctvlp fetch {name} --out BUNDLE` on another machine, "
+            f"or give a copy to `ctvlp convert {name} {option}`."
+        )
+        cause = f"cannot be downloaded ({str(error).strip().partition(chr(10))[0].partition('. ')[0]})"
+        raise ModelError(cause, remedy, source=repo_id) from error
