@@ -23,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error::ctvlp.errors.InputWarning")
 HU = body(12)
 STACK = {"spacing": "0.6 0.8 2", "orientation": "LPS"}
 ARRAY = {"spacing": "2 0.8 0.6", "orientation": "SPL"}
+IDENTITY = "TransformMatrix = 1 0 0 0 1 0 0 0 1\n"
 DIRECTIONS = "space: left-posterior-superior\nspace directions: (0.6,0,0) (0,0.8,0) (0,0,2)"
 
 
@@ -41,8 +42,8 @@ def nrrd(path, data, sizes="10 12 12", encoding="raw", endian="little", geometry
     return path
 
 
-def meta(path, data, sizes="10 12 12", extra="ElementSpacing = 0.6 0.8 2", source="LOCAL"):
-    header = f"NDims = 3\nDimSize = {sizes}\nElementType = MET_SHORT\n{extra}\nElementDataFile = {source}\n"
+def meta(path, data, sizes="10 12 12", extra="ElementSpacing = 0.6 0.8 2", source="LOCAL", axes=IDENTITY):
+    header = f"NDims = 3\nDimSize = {sizes}\nElementType = MET_SHORT\n{axes}{extra}\nElementDataFile = {source}\n"
     path.write_bytes(header.encode() + data)
     return path
 
@@ -112,6 +113,52 @@ def test_unusual_encodings(tmp_path):
         meta(tmp_path / "pattern.mhd", b"", source="s%02d.raw 0 11 1"),
     ):
         np.testing.assert_array_equal(load_volume(path).array, HU.T, err_msg=path.name)
+
+
+@pytest.mark.parametrize("encoding", ["raw", "gzip"])
+@pytest.mark.parametrize(("lines", "skipped"), [(2, 0), (0, 7), (1, 3)])
+def test_nrrd_skips_lines_before_it_decompresses_and_bytes_after(tmp_path, encoding, lines, skipped):
+    data = b"x" * skipped + HU.tobytes()
+    data = b"a line\n" * lines + (gzip.compress(data) if encoding == "gzip" else data)
+    geometry = f"{DIRECTIONS}\nline skip: {lines}\nbyte skip: {skipped}"
+    path = nrrd(tmp_path / "a.nrrd", data, encoding=encoding, geometry=geometry)
+    np.testing.assert_array_equal(load_volume(path).array, HU.T)
+
+
+@pytest.mark.parametrize(
+    ("axes", "expected"),
+    [
+        ("", "LPS"),
+        ("AnatomicalOrientation = ???\n", "LPS"),
+        ("AnatomicalOrientation = RAS\n", "LPI"),
+        ("AnatomicalOrientation = ASL\n", "PIR"),
+        (f"{IDENTITY}AnatomicalOrientation = LPI\n", "LPS"),
+    ],
+)
+def test_a_metaimages_guessed_orientation_draws_a_warning_until_it_is_declared(tmp_path, axes, expected):
+    path = meta(tmp_path / "a.mha", HU.tobytes(), axes=axes)
+    with pytest.warns(InputWarning, match=f"taken to be {expected}"):
+        volume = load_volume(path)
+    assert volume.orientation == expected and volume.spacing == pytest.approx((0.6, 0.8, 2))
+    assert load_volume(path, orientation="RAS").orientation == "RAS"
+
+
+@pytest.mark.parametrize("space", ["space dimension: 3", "space: scanner-xyz", "space: 3D-right-handed"])
+def test_a_nrrd_in_no_anatomical_space_draws_a_warning(tmp_path, space):
+    geometry = DIRECTIONS.replace("space: left-posterior-superior", space)
+    with pytest.warns(InputWarning, match="no anatomical space"):
+        load_volume(nrrd(tmp_path / "a.nrrd", HU.tobytes(), geometry=geometry))
+
+
+@pytest.mark.parametrize("space", ["LAS", "left-anterior-superior"])
+def test_a_nrrd_in_las_space_keeps_its_sides(tmp_path, space):
+    geometry = DIRECTIONS.replace("left-posterior-superior", space)
+    assert load_volume(nrrd(tmp_path / "a.nrrd", HU.tobytes(), geometry=geometry)).orientation == "LAS"
+
+
+def test_a_series_that_cannot_apply_draws_a_warning(tmp_path):
+    with pytest.warns(InputWarning, match="series applies only"):
+        load_volume(nrrd(tmp_path / "a.nrrd", HU.tobytes()), series=2)
 
 
 def test_geometry_is_never_guessed(tmp_path):

@@ -2,27 +2,42 @@
 
 import dataclasses
 import logging
+import os
 from collections.abc import Iterator
 
 import numpy as np
 
-from ctvlp.errors import VolumeError
+from ctvlp.errors import VolumeError, warn
 from ctvlp.volumes.dicom_frames import Frame
+from ctvlp.volumes.dicom_io.phases import (
+    ROUNDING_MM,
+    SAME_POSITION_MM,
+    between_earlier_slices,
+    is_even,
+    numbered_in_passes,
+)
 from ctvlp.volumes.dicom_pixels import decode_frames, require_complete, stored_dtype
-from ctvlp.volumes.dicom_series import SAME_POSITION_MM, Series, choose_series, warn
+from ctvlp.volumes.dicom_series import Series, choose_series
 from ctvlp.volumes.geometry import LPS_TO_RAS
 from ctvlp.volumes.scan_file import ScanFile
 from ctvlp.volumes.stream import SliceStream, check_shape, make_stream
 
 logger = logging.getLogger(__name__)
 
-_ROUNDING_MM = 0.11  # positions written with one decimal stray this far from an even grid
 _LARGEST_HOLE_MM = 20.0
 
 
 def open_dicom(file: ScanFile) -> SliceStream:
-    """Read a folder of DICOM files, or one multi-frame file. The index is (column, row, slice)."""
+    """Read a folder of DICOM files, a zip file, a DICOMDIR or a multi-frame file. The index is (column, row, slice)."""
     series = choose_series(file)
+    if series.other_units and not file.intensity:
+        remedy = 'Choose the CT series itself, or declare intensity "hu" if they are HU after all.'
+        warn(f"the values of {series} may not be HU: {series.other_units}. {remedy}", source=file.path)
+    return stack_series(series, file)[0]
+
+
+def stack_series(series: Series, file: ScanFile) -> tuple[SliceStream, list[Frame]]:
+    """The series as a volume, and the frames that went into it, in order."""
     first = series.frames[0].pixels
     check_shape((first.columns, first.rows, series.slices), file.path)
     for pixels in dict.fromkeys(frame.pixels for frame in series.frames):
@@ -40,17 +55,20 @@ def open_dicom(file: ScanFile) -> SliceStream:
         intercept=[frame.intercept for frame in frames],
     )
     # A declared spacing says that the positions are not to be trusted.
-    return stream if file.spacing or _is_even(heights) else _on_even_grid(stream, heights)
+    return stream if file.spacing or is_even(heights) else _on_even_grid(stream, heights), frames
 
 
 def _in_order(series: Series, file: ScanFile) -> tuple[list[Frame], np.ndarray]:
     """One frame for each position, in order along the normal."""
     order = np.argsort(series.heights, kind="stable")
+    if (between := between_earlier_slices(series.frames, series.heights)).any():
+        order = order[~between[order]]
+        warn(f"its acquisitions overlap; {between.sum()} slice(s) of the later are left out.", source=file.path)
     places = np.split(order, np.flatnonzero(np.diff(series.heights[order]) > SAME_POSITION_MM) + 1)
     kept = [min(place, key=lambda index: series.frames[index].instance) for place in places]
     if doubled := [[series.frames[index] for index in place] for place in places if len(place) > 1]:
         differing = sum(len({values.tobytes() for values in decode_frames(frames)}) > 1 for frames in doubled)
-        example = " and ".join(str(frame.pixels.path.relative_to(file.path)) for frame in doubled[0][:2])
+        example = " and ".join(os.path.relpath(frame.pixels.path, file.path) for frame in doubled[0][:2])
         if differing > max(1, len(places) // 4):
             raise VolumeError(
                 f"{series} has different images doubled at {differing} positions (such as {example}), so it mixes "
@@ -59,13 +77,12 @@ def _in_order(series: Series, file: ScanFile) -> tuple[list[Frame], np.ndarray]:
                 source=file.path,
             )
         outcome = f"{differing} differ, and the lower instance number is kept" if differing else "they are identical"
-        warn(file, f"{len(doubled)} slice(s) are doubled, with duplicates such as {example}; {outcome}")
-    return [series.frames[index] for index in kept], series.heights[kept]
-
-
-def _is_even(heights: np.ndarray) -> bool:
-    even, step = np.linspace(heights[0], heights[-1], len(heights), retstep=True)
-    return bool(np.abs(heights - even).max() <= min(step / 4, max(_ROUNDING_MM, step / 20)))
+        warn(f"{len(doubled)} slice(s) are doubled, with duplicates such as {example}; {outcome}", source=file.path)
+    frames, heights = [series.frames[index] for index in kept], series.heights[kept]
+    if numbered_in_passes(frames, heights):
+        doubt = "its instance numbers pass over the same anatomy twice, so its slices may alternate between two scans."
+        warn(f"{doubt} If they do, put each scan in a folder of its own.", source=file.path)
+    return frames, heights
 
 
 def _report_gaps(frames: list[Frame], heights: np.ndarray, file: ScanFile) -> None:
@@ -89,7 +106,7 @@ def _report_gaps(frames: list[Frame], heights: np.ndarray, file: ScanFile) -> No
     if missing[worst] > 3 and gaps[worst] > _LARGEST_HOLE_MM:
         remedy = "That is too much to fill in. Export the series again, or keep only the files on one side of the gap."
         raise VolumeError(where, remedy, source=file.path)
-    warn(file, f"{where}. They are interpolated from their neighbours")
+    warn(f"{where}. They are interpolated from their neighbours", source=file.path)
 
 
 def _lower_median(values: np.ndarray) -> float:
@@ -108,7 +125,7 @@ def _affine(frames: list[Frame], heights: np.ndarray, file: ScanFile) -> np.ndar
     in_plane = in_plane / np.linalg.norm(in_plane, axis=0)
     offsets = np.array([frame.position for frame in frames]) - first.position
     travel = offsets[-1]
-    if np.linalg.norm(drift := in_plane @ (travel @ in_plane)) < 1.5 * _ROUNDING_MM:
+    if np.linalg.norm(drift := in_plane @ (travel @ in_plane)) < 1.5 * ROUNDING_MM:
         travel = travel - drift
     expected = np.outer((heights - heights[0]) / np.ptp(heights), travel)
     if (stray := np.linalg.norm(offsets - expected, axis=1).max()) > max(0.5, *spacing) and file.spacing is None:
@@ -122,12 +139,12 @@ def _affine(frames: list[Frame], heights: np.ndarray, file: ScanFile) -> np.ndar
 def _even_count(heights: np.ndarray) -> int:
     """A grid about as fine as the smallest gap (a quarter of the usual one at most) that lands nearest the slices."""
     gaps, span = np.diff(heights), np.ptp(heights)
-    step = max(gaps[gaps < gaps.min() + 2 * _ROUNDING_MM].mean(), _lower_median(gaps) / 4)
+    step = max(gaps[gaps < gaps.min() + 2 * ROUNDING_MM].mean(), _lower_median(gaps) / 4)
     fewest = max(1, round(span / step))
 
     def miss(steps: int) -> float:
         places = (heights - heights[0]) * steps / span
-        return max(np.abs(places - places.round()).max() * span / steps, _ROUNDING_MM)
+        return max(np.abs(places - places.round()).max() * span / steps, ROUNDING_MM)
 
     return 1 + min(range(fewest, fewest + fewest // 4 + 1), key=miss)
 

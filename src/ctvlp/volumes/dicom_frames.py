@@ -2,14 +2,12 @@
 
 import hashlib
 import math
-import os
 import warnings
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, Any
 
 from pydicom.datadict import keyword_dict
 from pydicom.dataset import Dataset
@@ -18,7 +16,8 @@ from pydicom.tag import BaseTag
 from pydicom.uid import DeflatedExplicitVRLittleEndian
 
 from ctvlp.errors import VolumeError
-from ctvlp.files import StrPath
+from ctvlp.volumes.dicom_io.files import Entry
+from ctvlp.volumes.dicom_io.files import walk_files as walk_files
 
 UNDEFINED_LENGTH = 0xFFFFFFFF
 _PIXEL_DATA = 0x7FE00010
@@ -31,14 +30,26 @@ _FRAME_GROUPS = (
     "PixelValueTransformationSequence",
     "FrameContentSequence",
     "CTImageFrameTypeSequence",
+    "CardiacSynchronizationSequence",
+    "RespiratorySynchronizationSequence",
+    "CTReconstructionSequence",
+    "CTXRayDetailsSequence",
 )
+_PHASE_TAGS = [  # what may differ between the scans of one series
+    keyword_dict[keyword]
+    for keyword in (
+        *("NominalPercentageOfCardiacPhase", "NominalPercentageOfRespiratoryPhase", "NominalCardiacTriggerDelayTime"),
+        *("ConvolutionKernel", "KVP", "ContrastBolusAgent", "StackID", "ScanOptions", "ImageComments", "TriggerTime"),
+        "SliceThickness",
+    )
+]
 
 
 @dataclass(frozen=True, slots=True)
 class Pixels:
     """Where a file's pixel data lies and how it is encoded. `offset` is None if the whole file is deflated."""
 
-    path: Path
+    file: Entry
     syntax: str
     offset: int | None
     length: int
@@ -51,6 +62,10 @@ class Pixels:
     signed: bool
     big_endian: bool
     padding: int | None
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,25 +92,15 @@ class Frame:
     index: int
     instance: float
     acquisition: tuple[float, ...]
+    time: str
+    phase: tuple[object, ...]
     image_type: str
     position: tuple[float, ...]
     directions: tuple[float, ...]
     pixel_spacing: tuple[float, ...]
     slope: float
     intercept: float
-
-
-def walk_files(folder: StrPath) -> Iterator[Path]:
-    """The files at any depth, in a fixed order, without hidden ones. Links are followed, each folder once."""
-    seen = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
-        base = Path(parent)
-        yield from (base / name for name in sorted(names) if not name.startswith("."))
+    rescale_type: str
 
 
 def is_dicom(path: Path) -> bool:
@@ -109,21 +114,22 @@ def is_dicom(path: Path) -> bool:
         return False
 
 
-def read_frames(path: Path) -> list[Frame] | None:
+def read_frames(source: Path | Entry) -> list[Frame] | None:
     """A file's images: none for a report or a directory record, and None for a file that is not DICOM."""
-    start = b""
+    entry, start = source if isinstance(source, Entry) else Entry(source), b""
+    path = entry.path
     try:
-        if not path.is_file():
+        if not (entry.member or path.is_file()):
             return None
-        with path.open("rb") as file, warnings.catch_warnings():
+        with entry.open() as file, warnings.catch_warnings():
             if not _starts_as_dicom(start := file.read(_USUAL_HEADER_BYTES)):
                 return None
             warnings.simplefilter("ignore")  # pydicom's remarks on conformance
             with suppress(Exception):  # parsing from memory is quicker; a longer header is parsed again below
-                if frames := _parse(path, BytesIO(start)):
+                if frames := _parse(entry, BytesIO(start)):
                     return frames
             file.seek(0)
-            return _parse(path, file)
+            return _parse(entry, file)
     except Exception as error:  # pydicom has no error class of its own for a damaged file
         if start and start[128:132] != b"DICM":
             return None
@@ -141,7 +147,9 @@ class _Fields:
 
     def __init__(self, *datasets: Dataset) -> None:
         self.dataset = datasets[0]
-        self.elements = {int(tag): element for dataset in datasets for tag, element in dataset.items()}
+        self.elements: dict[int, Any] = {}
+        for dataset in datasets:
+            self.elements.update(zip(map(int, dataset.keys()), dataset.values(), strict=True))
 
     def with_groups(self, *groups: Dataset) -> "_Fields":
         """These values, overridden by those in a multi-frame file's functional groups."""
@@ -151,6 +159,11 @@ class _Fields:
     def raw(self, keyword: str) -> object:
         element = self.elements.get(keyword_dict[keyword])
         return None if element is None else element.value
+
+    def marks(self, tags: list[int]) -> tuple[object, ...]:
+        """Values that are only ever compared, and so are not decoded."""
+        values = [None if element is None else element.value for element in map(self.elements.get, tags)]
+        return tuple([value if value is None or type(value) is bytes else str(value) for value in values])
 
     def text(self, keyword: str) -> str:
         value = self.raw(keyword)
@@ -179,7 +192,7 @@ class _Fields:
         return value if isinstance(value, int) else default
 
 
-def _parse(path: Path, file: BinaryIO) -> list[Frame]:
+def _parse(entry: Entry, file: IO[bytes]) -> list[Frame]:
     found: list[tuple[str | None, int]] = []
 
     def at_pixels(tag: BaseTag, vr: str | None, length: int) -> bool:
@@ -199,7 +212,7 @@ def _parse(path: Path, file: BinaryIO) -> list[Frame]:
     header = 8 if vr is None else 12  # the tag and the length, with or without a VR between them
     bits = fields.integer("BitsAllocated")
     pixels = Pixels(
-        path=path,
+        file=entry,
         syntax=syntax,
         offset=None if syntax == DeflatedExplicitVRLittleEndian else file.tell() + header,
         length=length,
@@ -251,10 +264,13 @@ def _frame(pixels: Pixels, labels: Labels, fields: _Fields, index: int | None) -
             fields.integer("FrameAcquisitionNumber"),
             fields.integer("TemporalPositionIndex"),
         ),
+        time=fields.text("AcquisitionTime" if index is None else "FrameAcquisitionDateTime"),
+        phase=fields.marks(_PHASE_TAGS),
         image_type=(fields.text("FrameType") or fields.text("ImageType")).upper(),
         position=fields.numbers("ImagePositionPatient", 3) if placed else (),
         directions=fields.numbers("ImageOrientationPatient", 6),
         pixel_spacing=fields.numbers("PixelSpacing", 2),
         slope=fields.number("RescaleSlope", 1, invalid=math.nan),
         intercept=fields.number("RescaleIntercept", 0, invalid=math.nan),
+        rescale_type=fields.text("RescaleType").upper(),
     )

@@ -1,6 +1,8 @@
 """DICOM pixel data, plain or compressed, decoded a frame at a time."""
 
 import struct
+import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from io import BytesIO
 
@@ -15,6 +17,7 @@ from ctvlp.volumes.dicom_frames import UNDEFINED_LENGTH, Frame, Pixels
 
 AIR_HU = -1024
 _TOP_HU = 3071
+_DAMAGE = (OSError, ValueError, RuntimeError, IndexError, EOFError, struct.error, zlib.error, zipfile.BadZipFile)
 
 
 def stored_dtype(pixels: Pixels) -> np.dtype:
@@ -29,7 +32,7 @@ def require_complete(pixels: Pixels) -> None:
     if pixels.length == UNDEFINED_LENGTH:
         return
     claimed = pixels.frames * pixels.rows * pixels.columns * stored_dtype(pixels).itemsize
-    held = pixels.length if pixels.offset is None else min(pixels.length, pixels.path.stat().st_size - pixels.offset)
+    held = pixels.length if pixels.offset is None else min(pixels.length, pixels.file.size - pixels.offset)
     if held < claimed:
         cause = f"is cut short: it claims {claimed:,} bytes of pixels and holds {held:,}"
         raise VolumeError(cause, "Copy or export it again.", source=pixels.path)
@@ -41,7 +44,7 @@ def decode_frames(frames: Sequence[Frame]) -> Iterator[np.ndarray]:
     for frame in frames:
         pixels = frame.pixels
         try:
-            if pixels.length != UNDEFINED_LENGTH and pixels.offset is not None:
+            if pixels.length != UNDEFINED_LENGTH and pixels.offset is not None and not pixels.file.member:
                 size = pixels.rows * pixels.columns * pixels.bits_allocated // 8
                 with pixels.path.open("rb") as file:
                     file.seek(pixels.offset + frame.index * size)
@@ -51,21 +54,20 @@ def decode_frames(frames: Sequence[Frame]) -> Iterator[np.ndarray]:
                     loaded, chunks = pixels, _chunks(pixels)
                 data = chunks[frame.index]
             values = _keep_stored_bits(_decode(data, pixels), pixels)
-        except (OSError, ValueError, RuntimeError, IndexError, EOFError, struct.error) as error:
+        except _DAMAGE as error:
             remedy = "Copy it again, or export it uncompressed."
             raise VolumeError(f"its pixels cannot be decoded ({error})", remedy, source=pixels.path) from error
         yield _pad_with_air(values, frame)
 
 
 def _chunks(pixels: Pixels) -> list[bytes]:
-    """The bytes of each frame of a compressed or deflated file."""
-    if pixels.offset is None:
-        data = pydicom.dcmread(pixels.path, force=True).PixelData
-        size = pixels.rows * pixels.columns * pixels.bits_allocated // 8
-        return [data[index * size : (index + 1) * size] for index in range(pixels.frames)]
-    with pixels.path.open("rb") as file:
-        file.seek(pixels.offset)
-        return list(generate_frames(BytesIO(file.read()), number_of_frames=pixels.frames))
+    """The bytes of each frame of a file that is compressed, deflated or in a zip file."""
+    with pixels.file.open() as file:
+        data = pydicom.dcmread(file, force=True).PixelData if pixels.offset is None else file.read()[pixels.offset :]
+    if pixels.length == UNDEFINED_LENGTH:
+        return list(generate_frames(BytesIO(data), number_of_frames=pixels.frames))
+    size = pixels.rows * pixels.columns * pixels.bits_allocated // 8
+    return [data[index * size : (index + 1) * size] for index in range(pixels.frames)]
 
 
 def _decode(data: bytes, pixels: Pixels) -> np.ndarray:

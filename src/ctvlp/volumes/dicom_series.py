@@ -2,31 +2,43 @@
 
 import hashlib
 import logging
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from ctvlp.errors import InputWarning, VolumeError
-from ctvlp.volumes.dicom_frames import Frame, Labels, read_frames, walk_files
+from ctvlp.errors import VolumeError, warn
+from ctvlp.volumes.dicom_frames import Frame, Labels, read_frames
+from ctvlp.volumes.dicom_io.files import Entry, export_files, is_zip
+from ctvlp.volumes.dicom_io.phases import ROUNDING_MM, SAME_POSITION_MM, group_indices, split_phases
 from ctvlp.volumes.scan_file import ScanFile
 
 logger = logging.getLogger(__name__)
 
-SAME_POSITION_MM = 0.01
-RULE = "CT, then at least 10 slices, then axial, then original, then most slices, then lowest series number"
+RULE = "CT in HU, then at least 10 slices, then axial, then original, then most slices, then lowest series number"
+SINGLE_SLICE = "a single slice"
 _UNSTATED_MODALITIES = ("", "OT")
+_MAPS = {  # the ImageType values of derived images that hold another quantity
+    *("PERFUSION", "RCBF", "RCBV", "CBF", "CBV", "MTT", "TTP", "TMAX", "SUBTRACTION"),
+    *("EFF_ATOMIC_NUM", "ZEFF", "Z_EFF", "ELECTRON_DENSITY", "MAT_SPECIFIC", "MAT_FRACTIONAL", "VALUE_BASED"),
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """Images of one series that share a size, a direction and an acquisition, and so can be stacked."""
+    """Images of one series that share a size, a direction and an acquisition, and so can be stacked.
+
+    Attributes:
+        variant: What tells it from the other scans of its acquisition, if there are any.
+        rejoined: Whether each of its slices came with a series UID of its own.
+    """
 
     frames: list[Frame]
+    variant: tuple = ()
+    rejoined: bool = False
 
     @property
     def labels(self) -> Labels:
@@ -53,11 +65,26 @@ class Series:
     @cached_property
     def flaw(self) -> str | None:
         """Why these images are no volume, if they are not."""
-        return _flaw(self.frames[0]) or ("a single slice" if self.slices < 2 else None)
+        return _flaw(self.frames[0]) or (SINGLE_SLICE if self.slices < 2 else None)
 
     @property
     def may_be_ct(self) -> bool:
         return self.labels.modality in ("CT", *_UNSTATED_MODALITIES)
+
+    @property
+    def other_units(self) -> str | None:
+        """What the header says, if it says that the values are not HU."""
+        units, kinds = self.frames[0].rescale_type, self.frames[0].image_type.split("\\")
+        derived = kinds[0] == "DERIVED"
+        if derived and _MAPS.intersection(kinds):
+            return f"its ImageType is {self.frames[0].image_type}"
+        if units == "US" and not (derived and len(kinds) > 2):  # "unspecified", which GDCM writes on any CT
+            return None
+        return f"its RescaleType is {units}" if units and not units.startswith(("HU", "HOUNSFIELD")) else None
+
+    def acquisitions(self) -> list["Series"]:
+        groups = group_indices((frame.acquisition, frame.labels) for frame in self.frames)
+        return [Series([self.frames[index] for index in group]) for group in groups]
 
     @cached_property
     def key(self) -> str:
@@ -67,7 +94,8 @@ class Series:
         names = labels.patient, labels.study_uid, labels.accession, labels.number, labels.description, labels.kernel
         facts = *names, *first.acquisition, *first.position, *first.directions, *first.pixel_spacing, first.pixels.rows
         folder = "" if self.labels.series_uid else first.pixels.path.resolve().parent.name
-        digest = hashlib.sha256(repr((*facts, labels.modality, labels.body_part, folder)).encode()).hexdigest()
+        recipe = *facts, labels.modality, labels.body_part, folder, *self.variant
+        digest = hashlib.sha256(repr(recipe).encode()).hexdigest()
         return f"{self.labels.series_uid or 'series'}#{digest[:8]}"
 
     def name_among(self, others: Sequence["Series"]) -> str:
@@ -91,7 +119,7 @@ class Contents:
     not_images: int
 
 
-def sort_files(paths: Iterable[Path]) -> Contents:
+def sort_files(paths: Iterable[Path | Entry]) -> Contents:
     contents = Contents([], [], 0)
     stacks: defaultdict[tuple, list[list[Frame]]] = defaultdict(list)
     for path in paths:
@@ -108,7 +136,8 @@ def sort_files(paths: Iterable[Path]) -> Contents:
                 candidates.append([frame])
             else:
                 stack.append(frame)
-    contents.series = [part for group in stacks.values() for stack in group for part in _acquisitions(Series(stack))]
+    found = _rejoin([Series(stack) for group in stacks.values() for stack in group])
+    contents.series = [part for series in found for part in _phases(series)]
     return contents
 
 
@@ -117,23 +146,31 @@ def preference(series: Series) -> tuple:
     labels = series.labels
     return (
         labels.modality != "CT",
+        series.other_units is not None,
         series.slices < 10,
         abs(series.normal[2]) < 0.8,
         series.frames[0].image_type.startswith("DERIVED"),
         -series.slices,
         int(labels.number) if labels.number.isdecimal() else float("inf"),
         series.frames[0].acquisition,
+        min((frame.time, frame.instance) for frame in series.frames) if series.variant else (),
         series.key,
     )
 
 
 def choose_series(file: ScanFile) -> Series:
     """The series that the user named, or else the best by `RULE`. What is passed over is announced."""
-    contents = sort_files(walk_files(file.path) if file.path.is_dir() else [file.path])
+    files = export_files(file.path)
+    contents = sort_files(files)
     if not contents.series:
         if contents.damaged:
             raise contents.damaged[0]
-        raise VolumeError("holds no DICOM images", "Give a scan's file, or the folder of its slices.", source=file.path)
+        remedy = "Give a scan's file, or the folder of its slices."
+        if is_zip(file.path):
+            remedy = "Only DICOM is read from a zip file. Unpack it, and give the scan inside."
+        elif zipped := [entry.path.name for entry in files if is_zip(entry.path)]:
+            remedy = f"If the scan is in {zipped[0]}, give that file."
+        raise VolumeError("holds no DICOM images", remedy, source=file.path)
     candidates = _volumes(_named(contents.series, file) if file.series else contents.series, file)
     chosen, *others = sorted(candidates, key=preference)
     if len(patients := {series.labels.patient for series in candidates}) > 1:
@@ -144,14 +181,17 @@ def choose_series(file: ScanFile) -> Series:
             source=file.path,
         )
     if contents.damaged:
-        warn(file, f"left out {len(contents.damaged)} damaged DICOM file(s), the first being {contents.damaged[0]}")
+        damaged = contents.damaged
+        warn(f"left out {len(damaged)} damaged DICOM file(s), the first being {damaged[0]}", source=file.path)
+    if chosen.rejoined:
+        warn(f"each of its {chosen.slices} slices has its own series UID; they are read as one.", source=file.path)
     if others:
         studies = len({series.labels.study_uid for series in candidates})
         warn(
-            file,
             f"holds {len(candidates)} series{f' from {studies} studies' if studies > 1 else ''}; reading {chosen}, "
             f"by the rule: {RULE}. For another, set series to its number, its description or the id here: "
             f"{_listing(others, contents.series)}",
+            source=file.path,
         )
     if not file.series:
         left_out = Counter(series.flaw or "not CT" for series in contents.series if series not in candidates)
@@ -159,10 +199,6 @@ def choose_series(file: ScanFile) -> Series:
         if summary := ", ".join(f"{reason} (× {count})" for reason, count in left_out.items() if count):
             logger.info("%s: left out %s", file.path, summary)
     return chosen
-
-
-def warn(file: ScanFile, message: str) -> None:
-    warnings.warn(f"{file.path}: {message}", InputWarning, stacklevel=3)
 
 
 def _flaw(frame: Frame) -> str | None:
@@ -193,15 +229,45 @@ def _parallel(a: Frame, b: Frame) -> bool:
     )
 
 
-def _acquisitions(series: Series) -> list[Series]:
-    """Part a series whose acquisitions cover the same anatomy (phases, kernels). Those that abut stay together."""
-    if series.flaw:
+def _phases(series: Series) -> list[Series]:
+    parts = [] if series.flaw else split_phases(series.frames, series.heights)
+    if len(parts) < 2:
         return [series]
-    groups = defaultdict(list)
-    for frame in series.frames:
-        groups[frame.acquisition, frame.labels].append(frame)
-    parts = [Series(frames) for frames in groups.values()]
-    return parts if sum(np.ptp(part.heights) for part in parts) > 1.25 * np.ptp(series.heights) else [series]
+    acquisitions = group_indices((frame.acquisition, frame.labels) for frame in series.frames)
+    scans = []
+    for part in parts:
+        frames = [series.frames[index] for index in part]
+        first = min(frames, key=lambda frame: (frame.position, frame.instance))
+        variant = (
+            () if part in acquisitions else (first.phase, first.image_type, first.time, first.instance, first.index)
+        )
+        scans.append(replace(series, frames=frames, variant=variant))
+    return scans
+
+
+def _rejoin(found: list[Series]) -> list[Series]:
+    """Stack lone slices that lie evenly: some anonymisers give each a new series UID, number or even study UID."""
+    for blanked in (["series_uid"], ["series_uid", "number"], ["series_uid", "number", "study_uid"]):
+        lone = [series for series in found if len(series.frames) == 1 and series.flaw == SINGLE_SLICE]
+        blanks = dict.fromkeys(blanked, "")
+        frames = [replace(one.frames[0], labels=replace(one.labels, **blanks)) for one in lone]
+        kinds = (
+            (
+                frame.labels,
+                frame.pixels.path.parent if "study_uid" in blanks else None,
+                (frame.pixels.rows, frame.pixels.columns),
+                tuple(round(value, 3) for value in frame.directions + frame.pixel_spacing),
+            )
+            for frame in frames
+        )
+        for group in group_indices(kinds):
+            joined = Series([frames[index] for index in group], rejoined=True)
+            gaps = np.diff(np.sort(joined.heights))
+            gaps = np.sort(gaps[gaps > SAME_POSITION_MM])
+            if len(gaps) > 1 and np.mean(np.abs(gaps - gaps[len(gaps) // 2]) <= ROUNDING_MM) > 0.5:
+                used = {lone[index] for index in group}
+                found = [*(series for series in found if series not in used), joined]
+    return found
 
 
 def _named(found: list[Series], file: ScanFile) -> list[Series]:
@@ -210,6 +276,8 @@ def _named(found: list[Series], file: ScanFile) -> list[Series]:
     described = [(series, " ".join(series.labels.description.casefold().split())) for series in found]
     matches = (
         [series for series in found if wanted in (series.labels.series_uid, series.key)]
+        # A manifest may name one acquisition of a scan that has several.
+        or [part for series in found if "#" in wanted for part in series.acquisitions() if part.key == wanted]
         or [series for series in found if series.labels.number.lstrip("0") == wanted.lstrip("0") != ""]
         or [series for series, description in described if description == words]
         # A number that matches no series must not match the "3" of "Chest 3.0".

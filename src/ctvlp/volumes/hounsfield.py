@@ -85,10 +85,14 @@ def _check_hu(stream: SliceStream, values: Values) -> None:
     if diagnosis := _diagnose(values, wide=bool(wide), in_bytes=bool(in_bytes)):
         cause, remedy = diagnosis
         raise VolumeError(f"its values ({span}) are not HU: {cause}", remedy, source=stream.file.path)
-    if (values.low >= 0 and values.share(255, math.inf) > 0.02) or _shifted_up(values):
+    if values.low == values.high and (wide or values.low < -900):  # a small crop may hold one tissue
+        doubt = "are all alike, so it shows nothing. Export the scan again."
+    elif (values.low >= 0 and values.share(255, math.inf) > 0.02) or _shifted_up(values):
         doubt = "may not be HU, as they show no air. If they are raw, declare the intercept (often -1024)."
     elif wide and -500 < values.low < values.high and values.share(values.low, values.low + 1) > 0.1:
         doubt = "seem to be cut to a narrow window, which hides air and lung. Prefer the original scan."
+    elif wide and _is_masked_map(values):
+        doubt = "may not be HU: inside a flat background none is negative, as in a perfusion or iodine map."
     else:
         return
     warnings.warn(f"{stream.file.path}: its values ({span}) {doubt} {TRUST}", InputWarning, stacklevel=2)
@@ -140,6 +144,14 @@ def _never_negative(values: Values, *, wide: bool) -> bool:
         or values.share(850, 1200) > 0.7
         or values.share(2000, math.inf) > 0.5
     )
+
+
+def _is_masked_map(values: Values) -> bool:
+    """A body has fat, and skin that blends into air. A map of another quantity starts at 0, and piles up there."""
+    inside = values.sample[values.sample > values.low]
+    if values.low > -900 or not inside.size or not 0 <= inside.min() < 1:
+        return False
+    return len(np.unique(inside)) > 20 and np.mean(inside < 1) > 0.02
 
 
 def _shifted_up(values: Values) -> bool:

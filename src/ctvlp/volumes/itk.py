@@ -11,25 +11,35 @@ import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import SimpleITK as sitk
+from nibabel import aff2axcodes
 
-from ctvlp.errors import VolumeError
-from ctvlp.volumes.geometry import LPS_TO_RAS, compose_affine
+from ctvlp.errors import VolumeError, warn
+from ctvlp.volumes.geometry import LPS_TO_RAS, compose_affine, directions_of
 from ctvlp.volumes.packed import packed_slices, reading_as, require_room
 from ctvlp.volumes.scan_file import ScanFile
 from ctvlp.volumes.stream import SliceStream, check_shape, make_stream, stream_array
 
 _LONGEST_HEADER = 1 << 22
 _MM_IN = {"m": 1000.0, "cm": 10.0, "um": 0.001, "microns": 0.001}
+_ANATOMICAL_SPACE = re.compile(r"(ras|las|lps)t?|(left|right)\W?(anterior|posterior)\W?superior.*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class _Storage:
-    """Where a header says that its voxels are. A `plain` layout is one run of binary values, perhaps compressed."""
+    """Where a header says that its voxels are. A `plain` layout is one run of binary values, perhaps compressed.
+
+    Attributes:
+        skip: The bytes before the voxels, once decompressed.
+        orientation: Where the axes run to, if the header says so only in a way that SimpleITK ignores.
+        doubt: Why the orientation is a guess, if it is.
+    """
 
     files: list[Path]
     offset: int
@@ -40,11 +50,22 @@ class _Storage:
     oriented: bool
     spaced: bool
     mm_per_unit: float = 1.0
+    skip: int = 0
+    orientation: str | None = None
+    doubt: str | None = None
 
 
 def open_itk(file: ScanFile) -> SliceStream:
     """Read a .nrrd, .nhdr, .mha or .mhd file."""
-    path, kind = file.path, "NRRD" if _is_nrrd(file.path) else "MetaImage"
+    layers = open_layers(file)
+    if len(layers) != 1:
+        raise VolumeError(f"has {len(layers)} values a voxel, not one", "Save the one that you want.", source=file.path)
+    return layers[0]
+
+
+def open_layers(file: ScanFile) -> list[SliceStream]:
+    """A stream for each of the values that a voxel has."""
+    path, kind = file.path, "NRRD" if is_nrrd(file.path) else "MetaImage"
     with reading_as(kind, path):
         storage = _storage(path)
         if absent := [data for data in storage.files if not data.is_file()]:
@@ -53,35 +74,49 @@ def open_itk(file: ScanFile) -> SliceStream:
         reader.SetImageIO("NrrdImageIO" if kind == "NRRD" else "MetaImageIO")
         reader.SetFileName(str(path))
         reader.ReadImageInformation()
-        shape = _shape(reader.GetSize(), reader.GetNumberOfComponents(), path)
+        shape, layers = check_shape(reader.GetSize(), path), reader.GetNumberOfComponents()
         dtype = sitk.GetArrayViewFromImage(sitk.Image([1, 1], reader.GetPixelID(), 1)).dtype
         held = sum(data.stat().st_size for data in storage.files) - storage.offset
-        require_room(shape, 1 if storage.text else dtype.itemsize, held, path, deflated=bool(storage.compression))
+        size = layers * (1 if storage.text else dtype.itemsize)
+        require_room(shape, size, held, path, deflated=bool(storage.compression))
     if storage.compression and not storage.plain:
         raise VolumeError(
             "is compressed in a way that is not supported", "Save it as one file, with gzip.", source=path
         )
 
-    def read() -> Iterator[np.ndarray]:
+    def read(layer: int) -> Iterator[np.ndarray]:
         with reading_as(kind, path):
             if not storage.plain:
-                yield from sitk.GetArrayFromImage(reader.Execute()).reshape(shape[::-1])
+                yield from sitk.GetArrayFromImage(reader.Execute()).reshape(*shape[::-1], layers)[..., layer]
                 return
             with storage.files[0].open("rb") as data:
                 data.seek(storage.offset)
+                unpacked = _unpacked(data, storage.compression)
+                if storage.skip:
+                    unpacked.seek(storage.skip, io.SEEK_CUR)
                 stored = dtype.newbyteorder(">" if storage.big_endian else "<")
-                yield from packed_slices(_unpacked(data, storage.compression), shape[::-1], stored)
+                for values in packed_slices(unpacked, (shape[2], shape[1], shape[0] * layers), stored):
+                    yield values[:, layer::layers]
 
     affine = _affine(reader)
     affine[:3] *= storage.mm_per_unit
-    return make_stream(
-        file,
-        shape=shape,
-        affine=affine if storage.oriented and storage.spaced else None,
-        spacing=reader.GetSpacing()[:3] if storage.spaced else None,
-        dtype=dtype,
-        read=read,
-    )
+    if storage.orientation:
+        affine = compose_affine(directions_of(storage.orientation), reader.GetSpacing()[:3], affine[:3, 3])
+    streams = [
+        make_stream(
+            file,
+            shape=shape,
+            affine=affine if storage.oriented and storage.spaced else None,
+            spacing=reader.GetSpacing()[:3] if storage.spaced else None,
+            dtype=dtype,
+            read=partial(read, layer),
+        )
+        for layer in range(layers)
+    ]
+    if storage.doubt and not file.orientation:
+        guess = f"its orientation is taken to be {''.join(aff2axcodes(affine))}"
+        warn(f"{storage.doubt}, so {guess}. Check left and right, and declare the orientation.", source=path)
+    return streams
 
 
 def from_sitk(image: sitk.Image, file: ScanFile) -> SliceStream:
@@ -107,12 +142,12 @@ def _affine(image: Any) -> np.ndarray:
     return LPS_TO_RAS @ compose_affine(directions, image.GetSpacing()[:3], image.GetOrigin()[:3])
 
 
-def _is_nrrd(path: Path) -> bool:
+def is_nrrd(path: Path) -> bool:
     return path.suffix.lower() in (".nrrd", ".nhdr")
 
 
 def _storage(path: Path) -> _Storage:
-    nrrd = _is_nrrd(path)
+    nrrd = is_nrrd(path)
     separator, last = (": ", "datafile") if nrrd else ("=", "elementdatafile")
     fields: dict[str, str] = {}
     with path.open("rb") as header:
@@ -145,7 +180,15 @@ def _numbered(folder: Path, named: str) -> list[Path]:
 
 def _nrrd_storage(fields: dict[str, str], files: list[Path], offset: int) -> _Storage:
     encoding = fields.get("encoding", "").lower()
-    whole = len(files) == 1 and fields.get("byteskip", "0") == fields.get("lineskip", "0") == "0"
+    lines, skip = int(fields.get("lineskip", 0)), int(fields.get("byteskip", 0))
+    kinds = fields.get("kinds", "").split()
+    interleaved = "none" not in fields.get("spacedirections", "")[1:] and "list" not in kinds[1:]
+    whole = len(files) == 1 and skip >= 0 and (interleaved or fields.get("sizes", "").endswith(" 1"))
+    if whole and lines and files[0].is_file():
+        with files[0].open("rb") as data:
+            data.seek(offset)
+            offset += sum(map(len, islice(data, lines)))
+    anatomical = _ANATOMICAL_SPACE.fullmatch(fields.get("space", ""))
     unit = fields.get("spaceunits", "").replace('"', " ").split()[:1]
     return _Storage(
         files,
@@ -157,6 +200,8 @@ def _nrrd_storage(fields: dict[str, str], files: list[Path], offset: int) -> _St
         oriented="spacedirections" in fields,
         spaced="spacedirections" in fields or "spacings" in fields,
         mm_per_unit=_MM_IN.get("".join(unit), 1.0),
+        skip=skip,
+        doubt=None if anatomical else "its header names no anatomical space",
     )
 
 
@@ -165,6 +210,7 @@ def _meta_storage(fields: dict[str, str], files: list[Path], offset: int) -> _St
         return fields.get(name, default)[:1].lower() in ("t", "1")
 
     binary = is_true("binarydata", "true")
+    orientation, doubt = _meta_orientation(fields)
     return _Storage(
         files,
         offset,
@@ -172,9 +218,26 @@ def _meta_storage(fields: dict[str, str], files: list[Path], offset: int) -> _St
         plain=binary and len(files) == 1 and fields.get("headersize", "0") == "0",
         text=not binary,
         big_endian=is_true("binarydatabyteordermsb") or is_true("elementbyteordermsb"),
-        oriented=True,  # the format's default is LPS
+        oriented=True,
         spaced="elementspacing" in fields or "elementsize" in fields,
+        orientation=orientation,
+        doubt=doubt,
     )
+
+
+def _meta_orientation(fields: dict[str, str]) -> tuple[str | None, str | None]:
+    """AnatomicalOrientation names where each axis runs from, so RAI is LPS. Not every program that writes it agrees."""
+    letters = fields.get("anatomicalorientation", "").upper()
+    valid = len(letters) == 3 and all(len(set(letters) & set(pair)) == 1 for pair in ("LR", "AP", "SI"))
+    matrix = next((fields[name] for name in ("transformmatrix", "rotation", "orientation") if name in fields), None)
+    if matrix is not None:
+        is_default = np.array_equal(np.array(matrix.split(), float), np.eye(3).ravel())
+        contradicted = is_default and valid and letters != "RAI"
+        return None, f"its TransformMatrix contradicts its AnatomicalOrientation ({letters})" if contradicted else None
+    if not valid:
+        return None, "its header gives no TransformMatrix"
+    doubt = None if letters == "RAI" else f"its header gives only an AnatomicalOrientation ({letters})"
+    return letters.translate(str.maketrans("LRAPSI", "RLPAIS")), doubt
 
 
 class _Inflater(io.RawIOBase):

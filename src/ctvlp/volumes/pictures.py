@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image, ImageSequence
 
 from ctvlp.errors import InputWarning, VolumeError
-from ctvlp.volumes.dicom_frames import is_dicom, walk_files
+from ctvlp.volumes.dicom_frames import is_dicom
+from ctvlp.volumes.dicom_io.files import walk_files
 from ctvlp.volumes.packed import reading_as
 from ctvlp.volumes.scan_file import ScanFile
 from ctvlp.volumes.stream import SliceStream, check_shape, make_stream

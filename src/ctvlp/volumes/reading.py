@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Union
 import numpy as np
 from nibabel.spatialimages import SpatialImage
 
-from ctvlp.errors import InputWarning, VolumeError
+from ctvlp.errors import InputWarning, VolumeError, warn
 from ctvlp.files import StrPath
 from ctvlp.volumes import nifti
-from ctvlp.volumes.geometry import voxel_spacing
+from ctvlp.volumes.geometry import LPS_TO_RAS, voxel_spacing
 from ctvlp.volumes.hounsfield import hu_slices
 from ctvlp.volumes.scan_file import ScanFile
 from ctvlp.volumes.stream import SliceStream, stream_array
@@ -34,8 +34,9 @@ def load_volume(scan: Scan, **options: Any) -> Volume:
     """Read a scan as float32 HU on its own grid.
 
     Args:
-        scan: A path (NIfTI, NRRD, MetaImage, DICOM, npz, npy, a folder of images), a `ScanFile`, a `Volume`, a nibabel
-            or SimpleITK image, or a bare array with `spacing` and `orientation`.
+        scan: A path (NIfTI, NRRD, MetaImage, DICOM, a zip file of DICOM, npz, npy, a folder of images), a `ScanFile`,
+            a `Volume`, a nibabel, SimpleITK or TorchIO image, a MONAI `MetaTensor`, or a bare array with `spacing`
+            and `orientation`.
         **options: `series`, `slope`, `intercept`, `spacing`, `orientation` and `intensity`, as in `ScanFile`.
     """
     stream = open_scan(scan, **options)
@@ -53,6 +54,8 @@ def gather(stream: SliceStream, slices: Iterable[np.ndarray], dtype: type[np.gen
 def open_scan(scan: Scan, **options: Any) -> SliceStream:
     """Read a scan's header, leaving its voxels for later where the format allows."""
     stream = _open(scan, {name: value for name, value in options.items() if value is not None})
+    if stream.file.series and not _may_hold_several(scan, stream.file.path):
+        warn("series applies only to DICOM and npz files, so it is ignored.", source=stream.file.path)
     spacing = voxel_spacing(stream.affine)
     if spacing.min() < PLAUSIBLE_SPACING_MM[0] or spacing.max() > PLAUSIBLE_SPACING_MM[1]:
         warnings.warn(
@@ -80,14 +83,47 @@ def _open(scan: Any, options: dict[str, Any]) -> SliceStream:
         from ctvlp.volumes import itk
 
         return itk.from_sitk(scan, ScanFile("<SimpleITK image>", **options))
-    if (torch := sys.modules.get("torch")) and isinstance(scan, torch.Tensor):
-        scan = (scan.float() if scan.is_floating_point() else scan).numpy(force=True)
+    if _is_a(scan, "monai.data.meta_tensor", "MetaTensor"):
+        if scan.pending_operations:
+            raise VolumeError("A MetaTensor has lazy transforms pending", "Apply them first, with ApplyPending.")
+        file = ScanFile("<MetaTensor>", **options)
+        return _open_tensor(scan.as_tensor(), scan.affine.numpy(force=True), file, lps=scan.meta.get("space") == "LPS")
+    if is_torchio_image(scan):
+        return _open_tensor(scan.data, np.asarray(scan.affine), ScanFile("<TorchIO image>", **options))
+    if _is_a(scan, "torch", "Tensor"):
+        scan = _numpy(scan)
     if isinstance(scan, np.ndarray):
         return stream_array(ScanFile("<array>", **options), scan)
     raise VolumeError(
         f"A {type(scan).__name__} is not a scan",
-        "Give a path, a Volume, a nibabel or SimpleITK image, or an array with its spacing and orientation.",
+        "Give a path, a Volume, a nibabel, SimpleITK or TorchIO image, a MetaTensor, or an array with its spacing and "
+        "orientation.",
     )
+
+
+def is_torchio_image(scan: Any) -> bool:
+    """Such an image is a `dict`, and must not be taken for a manifest's row."""
+    return _is_a(scan, "torchio", "Image")
+
+
+def _is_a(value: Any, module: str, name: str) -> bool:
+    """`isinstance`, without importing the library: whoever has one of its objects has imported it."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _numpy(tensor: Any) -> np.ndarray:
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
+
+
+def _open_tensor(tensor: Any, affine: np.ndarray, file: ScanFile, *, lps: bool = False) -> SliceStream:
+    """MONAI and TorchIO put channels, and a batch, before (i, j, k)."""
+    while tensor.ndim > 3 and tensor.shape[0] == 1:
+        tensor = tensor[0]
+    affine = affine[0] if affine.shape == (1, 4, 4) else affine
+    if np.array_equal(affine, np.eye(4)) and not (file.spacing and file.orientation):
+        doubt = "its affine is the identity, which is what an image without one is given."
+        warn(f"{doubt} Unless it is 1 mm and RAS, declare its spacing and orientation.", source=file.path)
+    return stream_array(file, _numpy(tensor), LPS_TO_RAS @ affine if lps and affine.shape == (4, 4) else affine)
 
 
 def _open_file(file: ScanFile) -> SliceStream:
@@ -111,6 +147,15 @@ def _open_file(file: ScanFile) -> SliceStream:
     from ctvlp.volumes import dicom
 
     return dicom.open_dicom(file)
+
+
+def _may_hold_several(scan: Scan, path: Path) -> bool:
+    if not isinstance(scan, ScanFile | str | os.PathLike):
+        return False
+    from ctvlp.volumes.pictures import is_image_stack
+
+    single = (*NIFTI_SUFFIXES, *ITK_SUFFIXES, ".hdr", ".npy")
+    return not (is_image_stack(path) or (path.name.lower().endswith(single) and path.is_file()))
 
 
 def _has_pair(path: Path) -> bool:

@@ -1,0 +1,1 @@
+"""DICOM exports as archives send them, and results to send back."""
