@@ -1,5 +1,6 @@
 """`ctvlp import`."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,10 +9,18 @@ import typer
 from ctvlp_cli.console import JsonFlag, OverwriteFlag, note, out, print_json, print_table, progress_bar
 
 _EXAMPLES = 3
+_KINDS = 10
+_RULES = "folder: which DICOM series. Repeat an option to allow several values, the best first"
+_CHOICE = ("volume", "series", "series_description", "kernel", "thickness", "phase")
 
 
 def _option(help: str, panel: str, *names: str) -> Any:
     return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False)
+
+
+def _kind(row: dict[Any, str]) -> str:
+    facts = row.get("kernel"), row.get("thickness") and f"{row['thickness']} mm", row.get("phase")
+    return ", ".join(filter(None, [row["series_description"] or "no description", *facts]))
 
 
 def import_(
@@ -39,8 +48,15 @@ def import_(
     id_column: Annotated[str | None, _option("The column of file names or accession numbers.", "folder")] = None,
     report_column: Annotated[list[str] | None, _option("The column of text; repeat to join.", "folder")] = None,
     patient_column: Annotated[str | None, _option("The column of patient ids, over PatientID.", "folder")] = None,
-    body_part: Annotated[list[str] | None, _option("Keep DICOM of this body part; may be repeated.", "folder")] = None,
-    all_series: Annotated[bool | None, _option("Keep every CT series of a study.", "folder", "--all-series")] = None,
+    body_part: Annotated[list[str] | None, _option("Such as chest, which a combined exam counts as.", _RULES)] = None,
+    description: Annotated[list[str] | None, _option("Text that its description has.", _RULES)] = None,
+    exclude_description: Annotated[list[str] | None, _option("Text that its description lacks.", _RULES)] = None,
+    thickness: Annotated[list[str] | None, _option('In mm: "1.25", "0.5:2" or ":3".', _RULES)] = None,
+    kernel: Annotated[list[str] | None, _option("Text that its kernel has, such as B40.", _RULES)] = None,
+    phase: Annotated[
+        list[str] | None, _option("non-contrast, contrast, arterial, venous, delayed, or such as 75%.", _RULES)
+    ] = None,
+    all_series: Annotated[bool | None, _option("Keep every one, not a study's best.", _RULES, "--all-series")] = None,
     overwrite: OverwriteFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -70,17 +86,29 @@ def import_(
             report_column=report_column or None,
             patient_column=patient_column,
             body_part=body_part or None,
+            description=description or None,
+            exclude_description=exclude_description or None,
+            thickness=thickness or None,
+            kernel=kernel or None,
+            phase=phase or None,
             all_series=all_series,
         )
         progress(len(imported.frame), len(imported.frame))
     summary = imported.summary()
     for line in imported.notes:
         note(line)
+    rows = imported.frame if "series_description" in imported.frame and "series" in imported.frame else None
+    chosen = [] if rows is None else rows[rows["series"] != ""].filter(_CHOICE).to_dict("records")
+    kinds = Counter(map(_kind, chosen))
+    for kind, count in kinds.most_common(_KINDS):
+        note(f"Chose {count:,}: {kind}")
+    if len(kinds) > _KINDS:
+        note(f"... and {len(kinds) - _KINDS:,} other kinds of series (--json lists all)")
     for reason, names in imported.left_out.items():
         examples = ", ".join(names[:_EXAMPLES]) + (", ... (--json lists all)" if len(names) > _EXAMPLES else "")
         note(f"Left out {len(names):,}: {reason}: {examples}", style="yellow")
     if as_json:
-        print_json({"manifest": manifest, **summary})
+        print_json({"manifest": manifest, **summary, "chosen": chosen})
         return
     out.print(f"Wrote {summary['volumes']:,} volumes to {manifest}", soft_wrap=True)
     if summary["splits"]:
