@@ -16,6 +16,12 @@ def label(
         list[str] | None, typer.Option(help="A finding to label; repeat it for more. Default: CT-RATE's 18.")
     ] = None,
     vocabulary: Annotated[Path | None, typer.Option(help="A YAML file that extends or replaces the words.")] = None,
+    labeller: Annotated[
+        str | None,
+        typer.Option(
+            "--with", metavar="NAME_OR_MODEL", help="A labeller's name, or a text classifier. Default: rules."
+        ),
+    ] = None,
     existing: Annotated[
         Literal["refuse", "keep", "replace"], typer.Option(help="What to do with labels that the table already has.")
     ] = "refuse",
@@ -34,6 +40,7 @@ def label(
             out,
             findings=finding,
             vocabulary=vocabulary,
+            labeller=labeller,
             existing=existing,
             unmentioned=unmentioned,
             overwrite=overwrite,
@@ -44,4 +51,4 @@ def label(
     else:
         rows = ([name, *counts.values()] for name, counts in summary.findings.items())
         print_table(["Finding", "Present", "Absent", "Uncertain", "Blank"], rows)
-    note(f"Wrote {summary.rows} rows to {out}. The labels come from rules: check a sample before you rely on them.")
+    note(f"Wrote {summary.rows} rows to {out}, labelled by {summary.labeller}. Check a sample before you rely on them.")

@@ -1,17 +1,21 @@
 """Which columns are findings, and their values."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from datasets import ClassLabel, Dataset, DatasetDict
 
 from ctvlp.data.columns import KNOWN_COLUMNS, MISSING, column_key
 from ctvlp.data.problems import Problem, problem
 from ctvlp.reports import CT_RATE_FINDINGS
 
+if TYPE_CHECKING:  # `ctvlp label` starts without it
+    from datasets import Dataset, DatasetDict
+
 FINDING_CLASSES = ["absent", "present"]
 UNKNOWN = -1
+_NOT_FINDINGS = (*KNOWN_COLUMNS, "thickness", "age")  # an import may fill these with nothing but 1
 _STRAY = -2
 _STRAY_SHARE = 0.05
 
@@ -23,22 +27,29 @@ _WORDS = {
 _NUMBER = r"[+-]?[01](?:[.,]0+)?(?:e[+-]?0+)?"
 
 
-def finding_names(dataset: Dataset | DatasetDict) -> list[str]:
-    """The finding columns of what `load_studies` returned, or of one of its splits, in order."""
-    if isinstance(dataset, DatasetDict):
-        return list(dict.fromkeys(name for split in dataset.values() for name in finding_names(split)))
-    return [
-        name
-        for name, feature in dataset.features.items()
-        if isinstance(feature, ClassLabel) and feature.names == FINDING_CLASSES
-    ]
+def finding_names(dataset: "Dataset | DatasetDict") -> list[str]:
+    """The finding columns of a dataset.
+
+    Args:
+        dataset: What `load_studies` returned, or one of its splits.
+
+    Returns:
+        Their names, in order.
+
+    Example:
+        >>> finding_names(load_studies("manifest.csv"))
+        ['Emphysema', 'Lung nodule']
+    """
+    splits = dataset.values() if isinstance(dataset, dict) else [dataset]
+    features = [item for split in splits for item in split.features.items()]
+    return list(dict.fromkeys(name for name, kind in features if getattr(kind, "names", None) == FINDING_CLASSES))
 
 
 def read_findings(
     frame: pd.DataFrame, declared: Sequence[str] | None, source: str
 ) -> tuple[dict[str, np.ndarray], list[Problem]]:
     """The values (1, 0, -1) of the `declared` columns, or else of each column that looks like a finding."""
-    candidates = [name for name in frame.columns if name not in KNOWN_COLUMNS and not name.startswith("Unnamed: ")]
+    candidates = [name for name in frame.columns if name not in _NOT_FINDINGS and not name.startswith("Unnamed: ")]
     findings, problems = {}, []
     for name in candidates if declared is None else declared:
         values = _values(frame[name])

@@ -17,7 +17,7 @@ from ctvlp.data.tables import require_table_suffix
 from ctvlp.errors import ManifestError
 from ctvlp.files import StrPath, require_free
 from ctvlp.progress import Progress
-from ctvlp.volumes import ScanFile
+from ctvlp.volumes.scan_file import ScanFile
 
 LAYOUTS: dict[str, Callable[..., pd.DataFrame]] = {
     "ct-rate": ct_rate.read,

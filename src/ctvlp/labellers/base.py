@@ -1,0 +1,138 @@
+"""What every labeller is."""
+
+import hashlib
+from collections.abc import Sequence
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ctvlp.errors import ReportError
+from ctvlp.progress import Progress
+from ctvlp.reports import CT_RATE_FINDINGS
+
+
+class Assertion(IntEnum):
+    """What a report says of a finding. The first three are a manifest's 1, 0 and -1, as in CheXpert."""
+
+    PRESENT = 1
+    ABSENT = 0
+    UNCERTAIN = -1
+    UNMENTIONED = 2
+    UNREAD = 3
+    """The labeller has no answer, as for a report in another language. It never counts as absent."""
+
+
+class Labeller:
+    """Reads findings out of reports, for `ctvlp label`, the statement loss and the clinical F1.
+
+    A subclass writes `label`; the rest has defaults. Callers use `read`.
+
+    Args:
+        source: What the user named, if `accepts` took it: a file, a model or an address. `None` if they gave the
+            labeller's registered name.
+        device: Where a model should run, if there is one.
+
+    Attributes:
+        default_findings: What it labels when the user names no finding.
+        takes_any_finding: False if it can label only those.
+        batch_size: The most reports in one call of `label`.
+
+    Example:
+        >>> class Keywords(Labeller):
+        ...     def label(self, texts, findings):
+        ...         return [[name.lower() in text.lower() for name in findings] for text in texts]
+        >>> Keywords().read(["Mild emphysema."], ["Emphysema", "Atelectasis"])
+        array([[1, 0]], dtype=int8)
+    """
+
+    default_findings: Sequence[str] = CT_RATE_FINDINGS
+    takes_any_finding = True
+    batch_size = 256
+
+    def __init__(self, source: Any = None, *, device: Any = None) -> None:
+        self.source, self.device = source, device
+
+    def label(self, texts: Sequence[str], findings: Sequence[str]) -> ArrayLike:
+        """Label some reports. None is empty or comes twice.
+
+        Args:
+            texts: The reports.
+            findings: The findings' names.
+
+        Returns:
+            An `Assertion` for each, (texts, findings). `True` and `False` serve for present and absent.
+        """
+        raise NotImplementedError
+
+    @classmethod
+    def accepts(cls, source: str) -> bool:
+        """Whether this kind of labeller should open `source`, which is no labeller's registered name."""
+        return False
+
+    @property
+    def description(self) -> str:
+        """How results name it. It holds no path or address."""
+        return f"the labeller {type(self).__name__}"
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """What a labelled manifest's sidecar records of it."""
+        return {"with": self.description}
+
+    def knows(self, finding: str) -> bool:
+        """False for a finding that it can only guess at. It raises for one that it cannot label at all."""
+        return True
+
+    def notes(self, texts: Sequence[str], findings: Sequence[str]) -> list[str]:
+        """What a reader of its labels for these reports should know."""
+        return []
+
+    def read(self, texts: Sequence[str], findings: Sequence[str], progress: Progress | None = None) -> NDArray[np.int8]:
+        """`label` in batches, with its answers checked and remembered, so that no report is labelled twice.
+
+        Args:
+            texts: Any number of reports. One without a letter or a digit is `UNREAD`.
+            findings: The findings' names.
+            progress: Told how many of the new reports are done.
+
+        Returns:
+            The value of an `Assertion` for each, (texts, findings).
+        """
+        answers = self._answers.setdefault(findings := tuple(findings), {})
+        keys = [hashlib.blake2b(text.encode(errors="replace"), digest_size=16).digest() for text in texts]
+        new = {key: text for key, text in zip(keys, texts, strict=True) if key not in answers}
+        waiting = [key for key, text in new.items() if findings and any(map(str.isalnum, text))]
+        for start in range(0, len(waiting), self.batch_size):
+            batch = waiting[start : start + self.batch_size]
+            rows = self._checked(self.label([new[key] for key in batch], findings), (len(batch), len(findings)))
+            answers.update(zip(batch, (row.tobytes() for row in rows), strict=True))
+            if progress:
+                progress(start + len(batch), len(waiting))
+        unread = bytes([Assertion.UNREAD] * len(findings))
+        rows = np.frombuffer(bytearray().join(answers.get(key, unread) for key in keys), np.int8)
+        return rows.reshape(len(keys), len(findings))
+
+    @cached_property
+    def _answers(self) -> dict[tuple[str, ...], dict[bytes, bytes]]:
+        return {}
+
+    def _checked(self, answer: ArrayLike, shape: tuple[int, int]) -> NDArray[np.int8]:
+        rows = np.array(answer, dtype=object)
+        if rows.shape != shape or not np.isin(rows, list(Assertion)).all():
+            cause = f"{self.description} did not give an Assertion for each of {shape[0]} reports × {shape[1]} findings"
+            raise ReportError(cause, "Its `label` must return a row for each report, and no probabilities.")
+        return rows.astype(np.int8)
+
+
+def as_labels(assertions: NDArray[np.int8], unmentioned_is_absent: bool = True) -> NDArray[np.int64]:
+    """Training targets of the same shape: 1 for present, 0 for absent, and -1 where a report gives no answer."""
+    absent = (assertions == Assertion.ABSENT) | (unmentioned_is_absent & (assertions == Assertion.UNMENTIONED))
+    return np.where(assertions == Assertion.PRESENT, 1, np.where(absent, 0, -1))
+
+
+def names_a_finding(assertions: NDArray[np.int8]) -> NDArray[np.bool_]:
+    """Whether each report speaks of any of the findings, (texts,)."""
+    return np.asarray(np.isin(assertions, [Assertion.PRESENT, Assertion.ABSENT, Assertion.UNCERTAIN]).any(axis=1))

@@ -1,0 +1,88 @@
+"""A Hugging Face text classifier, as a labeller."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import AutoModelForSequenceClassification
+
+from ctvlp.errors import InputError, ModelError, warn
+from ctvlp.evaluation.text.readers import Device, Reader
+from ctvlp.files import StrPath
+from ctvlp.labellers.base import Labeller
+from ctvlp.reports.schema import name_key
+
+
+class ClassifierLabeller(Labeller):
+    """A sequence classifier whose labels are findings. A long report has every label that any piece of it has.
+
+    Args:
+        source: A folder or a repo id.
+        multi_label: Whether each label has its own sigmoid. By default the config's `problem_type` says.
+        threshold: The probability from which such a label is present.
+        device: By default a GPU, if there is one.
+
+    Example:
+        >>> labeller = ClassifierLabeller("my-radbert", multi_label=True)
+        >>> labeller.read(["Mild emphysema."], labeller.default_findings)
+    """
+
+    takes_any_finding = False
+
+    def __init__(
+        self,
+        source: StrPath | None = None,
+        *,
+        multi_label: bool | None = None,
+        threshold: float = 0.5,
+        device: Device = None,
+    ) -> None:
+        if source is None:
+            raise ModelError("no classifier is named", "Give its folder or repo id as the labeller.")
+        if not 0 < threshold < 1:
+            raise InputError(f"the threshold is {threshold}", "Give a probability between 0 and 1.")
+        self._reader, self.threshold = Reader(AutoModelForSequenceClassification, source, device), threshold
+        config = self._reader.model.config
+        self.labels: tuple[str, ...] = tuple(config.id2label[index] for index in range(config.num_labels))
+        self.default_findings = self.labels
+        if multi_label is None:
+            multi_label = config.problem_type == "multi_label_classification" or config.num_labels == 1
+            if not multi_label and config.problem_type is None:
+                warn(
+                    f"{source} has no problem_type, so its labels are taken to exclude each other. If a report can "
+                    "have several, pass ClassifierLabeller(source, multi_label=True)."
+                )
+        self.multi_label = multi_label
+
+    def label(self, texts: Sequence[str], findings: Sequence[str]) -> NDArray[np.bool_]:
+        columns = list(map(self._column, findings))
+        pieces = list(map(self._reader.pieces, texts))
+        owners = np.repeat(np.arange(len(texts)), list(map(len, pieces)))
+        present = np.zeros((len(texts), len(self.labels)), bool)
+        for batch, output in self._reader.run([piece for own in pieces for piece in own]):
+            rows, found = self._decide(output.logits).cpu().numpy().nonzero()
+            present[owners[batch][rows], found] = True
+        return present[:, columns]
+
+    @property
+    def description(self) -> str:
+        return f"the classifier {self._reader.name}"
+
+    def knows(self, finding: str) -> bool:
+        return self._column(finding) >= 0
+
+    def notes(self, texts: Sequence[str], findings: Sequence[str]) -> list[str]:
+        return self._reader.notes_on_length(sum(len(self._reader.pieces(text)) > 1 for text in set(texts)))
+
+    def _decide(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.multi_label:
+            return logits.sigmoid() >= self.threshold
+        return torch.nn.functional.one_hot(logits.argmax(1), len(self.labels))
+
+    def _column(self, finding: str) -> int:
+        known = {name_key(label): index for index, label in enumerate(self.labels)}
+        if name_key(finding) not in known:
+            remedy = f"Choose findings among {', '.join(self.labels)}, or name its labels in the config's id2label."
+            raise ModelError(f"has no label {finding!r}", remedy, source=self._reader.name)
+        return known[name_key(finding)]

@@ -1,0 +1,61 @@
+"""ctvlp's report parser, as a labeller."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ctvlp.files import StrPath
+from ctvlp.labellers.base import Assertion, Labeller
+from ctvlp.reports import CT_RATE_FINDINGS, Finding, Vocabulary, parse_report
+
+
+class RuleLabeller(Labeller):
+    """Labels with `parse_report`. A report that it does not recognise is `UNREAD` for every finding.
+
+    Args:
+        source: A `Vocabulary` or its YAML file. By default English chest CT.
+        device: Not used.
+
+    Example:
+        >>> RuleLabeller().read(["Effusion cannot be excluded."], ["Pleural effusion", "Emphysema"])
+        array([[-1,  2]], dtype=int8)
+    """
+
+    def __init__(self, source: Vocabulary | StrPath | None = None, *, device: Any = None) -> None:
+        default = Vocabulary.default()
+        self.vocabulary = source if isinstance(source, Vocabulary) else Vocabulary.load(source) if source else default
+        self.default_findings = self.vocabulary.findings
+        if all(map(self.vocabulary.knows, CT_RATE_FINDINGS)):  # CT-RATE's, and whichever the user's vocabulary adds
+            added = (name for name in self.vocabulary.findings if not default.knows(name))
+            self.default_findings = (*CT_RATE_FINDINGS, *added)
+
+    def label(self, texts: Sequence[str], findings: Sequence[str]) -> list[list[Assertion]]:
+        reports = (parse_report(text, findings, self.vocabulary, organs=()) for text in texts)
+        return [
+            [_assertion(report.findings[name]) if report.recognised else Assertion.UNREAD for name in findings]
+            for report in reports
+        ]
+
+    @classmethod
+    def accepts(cls, source: str) -> bool:
+        return source.lower().endswith((".yaml", ".yml"))
+
+    @property
+    def description(self) -> str:
+        return "ctvlp's report parser"
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        return super().provenance | {"vocabulary": self.vocabulary.fingerprint}
+
+    def knows(self, finding: str) -> bool:
+        return self.vocabulary.knows(finding)
+
+    def notes(self, texts: Sequence[str], findings: Sequence[str]) -> list[str]:
+        unknown = ", ".join(name for name in findings if not self.knows(name))
+        return [f"Not in the parser's vocabulary, so matched by their own words: {unknown}."] if unknown else []
+
+
+def _assertion(finding: Finding) -> Assertion:
+    if finding.uncertain:
+        return Assertion.UNCERTAIN
+    return Assertion(finding.present) if finding.mentioned else Assertion.UNMENTIONED
