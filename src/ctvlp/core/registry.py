@@ -1,12 +1,26 @@
 """A table of things that can be added by name, from other packages too."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
-from ctvlp.errors import InputError, ModelError, did_you_mean
+from ctvlp.errors import InputError, ModelError, did_you_mean, warn
 
 T = TypeVar("T")
+
+PLUGIN_GROUPS = ("ctvlp.plugins", "ctvlp.methods")
+
+
+@cache
+def load_plugins() -> None:
+    """Import each module that an installed package lists under one of ctvlp's entry points."""
+    for entry in (entry for group in PLUGIN_GROUPS for entry in entry_points(group=group)):
+        try:
+            entry.load()
+        except Exception as error:  # one broken package must not take the library down
+            warn(f"The plugin {entry.name} could not be imported: {error!r}")
 
 
 class Registry(Mapping[str, T]):
@@ -29,6 +43,8 @@ class Registry(Mapping[str, T]):
 
     def find(self, name: str, *, source: str | None = None) -> T:
         """The entry for a name that a user gave."""
+        if name not in self:
+            load_plugins()
         if name not in self:
             remedy = did_you_mean(name, self) or f"Use one of {', '.join(self)}, or import the package that adds it."
             raise self._error(f"{name!r} is no {self.kind}", remedy, source=source)

@@ -1,0 +1,61 @@
+from .data import load_studies as load_studies
+from .data.collator import StudyCollator as StudyCollator
+from .data.preparation import prepare as prepare
+from .errors import InputError as InputError, InputWarning as InputWarning
+from .evaluation.modules import load_metric as load_metric, metric_path as metric_path
+from .evaluation.text import export_pairs as export_pairs, score_reports as score_reports
+from .hub import publish as publish
+from .inference.classification import Classifier as Classifier
+from .inference.explaining import write_explanations as write_explanations
+from .inference.heat_maps import Explainer as Explainer
+from .inference.indexing import build_index as build_index
+from .inference.planes import draw_planes as draw_planes
+from .inference.search import ScanIndex as ScanIndex
+from .models import (
+    ContrastiveModel as ContrastiveModel,
+    ContrastiveProcessor as ContrastiveProcessor,
+    register_method as register_method,
+)
+from .models.backbones import ResNet3DConfig as ResNet3DConfig, ViT3DConfig as ViT3DConfig
+from .models.baselines import (
+    CTCLIPConfig as CTCLIPConfig,
+    CTCLIPModel as CTCLIPModel,
+    CTSigLIPConfig as CTSigLIPConfig,
+    CTSigLIPModel as CTSigLIPModel,
+)
+from .models.contrastive.configuration_contrastive import ContrastiveConfig as ContrastiveConfig
+from .models.heads.classifier import (
+    CTClassifierConfig as CTClassifierConfig,
+    CTClassifierModel as CTClassifierModel,
+    CTClassifierProcessor as CTClassifierProcessor,
+)
+from .models.heads.reporter import (
+    CTReporterConfig as CTReporterConfig,
+    CTReporterModel as CTReporterModel,
+    CTReporterProcessor as CTReporterProcessor,
+)
+from .models.heads.segmenter import (
+    CTSegmenterConfig as CTSegmenterConfig,
+    CTSegmenterModel as CTSegmenterModel,
+    CTSegmenterProcessor as CTSegmenterProcessor,
+)
+from .models.scale_vlp import (
+    ScaleVLPConfig as ScaleVLPConfig,
+    ScaleVLPModel as ScaleVLPModel,
+    ScaleVLPProcessor as ScaleVLPProcessor,
+)
+from .models.spectrum import (
+    SpectrumConfig as SpectrumConfig,
+    SpectrumModel as SpectrumModel,
+    SpectrumProcessor as SpectrumProcessor,
+)
+from .models.t3d import T3DConfig as T3DConfig, T3DModel as T3DModel, T3DProcessor as T3DProcessor
+from .reports import parse_report as parse_report
+from .volumes import (
+    CTVolumeProcessor as CTVolumeProcessor,
+    Volume as Volume,
+    load_mask as load_mask,
+    load_volume as load_volume,
+)
+
+__version__: str
