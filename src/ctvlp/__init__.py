@@ -7,7 +7,8 @@ Importing this makes them known to transformers' Auto classes and `pipeline`. Th
 from importlib import import_module as _import_module
 from importlib.metadata import version as _version
 
-from ctvlp.core import lazy as _lazy, registry as _registry
+from ctvlp.core import lazy as _lazy
+from ctvlp.core import registry as _registry
 
 __version__ = _version("ctvlp")
 __getattr__, __dir__, __all__ = _lazy.lazy_package(__name__, __file__)
