@@ -42,6 +42,7 @@ def evaluate(
 ) -> None:
     """Measure classification, retrieval, reports and masks, with intervals and baselines."""
     from ctvlp import evaluation
+    from ctvlp.files import contents
     from ctvlp.inference.zero_shot import written_prompts
 
     results = evaluation.evaluate(
@@ -68,7 +69,7 @@ def evaluate(
         print((out / "metrics.json").read_text(encoding="utf-8"))
     else:
         show_results(results)
-    note(f"Wrote {', '.join(sorted(path.name for path in out.iterdir()))} to {out}.")
+    note(f"Wrote {', '.join(sorted(path.name for path in contents(out)))} to {out}.")
 
 
 def show_results(results: dict[str, dict[str, Any]]) -> None:

@@ -1,7 +1,9 @@
 """The command table, and the one place where errors and warnings become messages."""
 
+import io
 import logging
 import os
+import sys
 import warnings
 from functools import cache, partial
 
@@ -9,7 +11,7 @@ import typer
 
 from ctvlp_cli.check import check
 from ctvlp_cli.classify import classify
-from ctvlp_cli.console import note
+from ctvlp_cli.console import discard, note
 from ctvlp_cli.demo import demo
 from ctvlp_cli.evaluate import evaluate
 from ctvlp_cli.explain import explain
@@ -64,10 +66,20 @@ def _off_stdout(record: logging.LogRecord) -> bool:
     return False
 
 
+def _flush_results() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        discard(sys.stdout)
+        raise
+
+
 def main(args: list[str] | None = None) -> None:
     """Run a command. Bad input exits 2 with its message and no traceback."""
     for library in ("HUB", "DATASETS"):  # their bars would tear ours
         os.environ.setdefault(f"HF_{library}_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a path need not be text in the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger, handler = logging.getLogger("ctvlp"), _NoteHandler()
     tell_once = cache(partial(note, style="yellow"))
     logging.getLogger("DeepSpeed").addFilter(_off_stdout)
@@ -76,7 +88,18 @@ def main(args: list[str] | None = None) -> None:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: tell_once(f"Warning: {message}")
-            app(args, prog_name="ctvlp")
+            try:
+                app(args, prog_name="ctvlp")
+            finally:
+                _flush_results()
+    except BrokenPipeError:
+        raise SystemExit(1) from None
+    except OSError as error:
+        if error.errno is None:
+            raise
+        place = f"{error.filename}: " if error.filename else ""
+        note(f"Error: {place}{error.strerror}. Check the path, your permissions and the free space.", style="red")
+        raise SystemExit(2) from None
     except ValueError as error:
         from ctvlp.errors import InputError
 

@@ -1,5 +1,6 @@
 """`ctvlp report`."""
 
+import math
 from typing import Annotated
 
 import typer
@@ -29,6 +30,8 @@ def report(
     """Draft a report for each scan."""
     if stream and (as_json or beams > 1):
         raise typer.BadParameter("It cannot go with --json or --beams.", param_hint="--stream")
+    if not math.isfinite(temperature) or 0 < temperature < 1e-4:
+        raise typer.BadParameter("Give 0, or a finite number from 0.0001 up.", param_hint="--temperature")
     from transformers import TextStreamer, set_seed
 
     from ctvlp.inference import load_config, load_model

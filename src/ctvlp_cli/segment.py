@@ -27,14 +27,16 @@ def segment(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a scan's mask on the scan's own grid, and print each label's volume."""
+    from ctvlp.files import locked
     from ctvlp.inference import load_model
     from ctvlp.inference.segmentation import require_mask_path
     from ctvlp.pipelines.segmentation import CTSegmentationPipeline
 
     require_mask_path(out, scan, overwrite=overwrite)
-    pipeline = CTSegmentationPipeline(load_model(model), overlap=overlap, stages=progress_bar)
-    result = pipeline(scan, **reading(series, spacing, orientation, slope, intercept, intensity))
-    result["mask"].save(out, overwrite=overwrite)
+    with locked(out, is_folder=False):
+        pipeline = CTSegmentationPipeline(load_model(model), overlap=overlap, stages=progress_bar)
+        result = pipeline(scan, **reading(series, spacing, orientation, slope, intercept, intensity))
+        result["mask"].save(out, overwrite=overwrite)
     if as_json:
         print_json({"volume": scan, **result, "mask": str(out)})
     else:

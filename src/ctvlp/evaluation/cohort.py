@@ -1,6 +1,6 @@
 """The rows that are evaluated, with their truth and their subgroups."""
 
-import difflib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,11 +15,12 @@ from ctvlp.data import finding_names, load_studies
 from ctvlp.data.columns import PATH_COLUMNS, column_key
 from ctvlp.data.labelling import STATUS_COLUMN
 from ctvlp.data.sidecar import read_sidecar
-from ctvlp.errors import ManifestError
+from ctvlp.errors import ManifestError, did_you_mean
 from ctvlp.evaluation.metrics import one_hot
 from ctvlp.evaluation.options import Options
 from ctvlp.evaluation.retrieval import POOL_SIZES
 from ctvlp.files import StrPath
+from ctvlp.inference.names import class_key, require_one_spelling
 from ctvlp.reports import Vocabulary
 
 EVERY_SPLIT = "all"
@@ -116,16 +117,19 @@ def load_cohort(data: Sequence[StrPath], options: Options) -> Cohort:
     rows = concatenate_datasets(list(splits.values())) if split == EVERY_SPLIT else splits[split]
     columns = [_column_to_divide(rows, name, source) for name in options.by]
     sidecars = [read_sidecar(manifest) for manifest in data]
-    merged = {name: own for sidecar in sidecars for name, own in sidecar.get("scored_as", {}).items()}
+    merged = {column_key(name): own for sidecar in sidecars for name, own in sidecar.get("scored_as", {}).items()}
     labels = {
-        name: list(merged.get(name, [name]))
+        name: list(merged.get(column_key(name), [name]))
         for name in finding_names(rows)
         # `sex` as 1 and 0 looks like a finding.
         if name not in columns or options.findings or Vocabulary.default().knows(name)
     }
     cohort = Cohort(data, split, rows, labels)
     if "class" in rows.column_names and any(name not in (None, "") for name in rows["class"][:]):
-        cohort.classes = sorted({str(name) for part in splits.values() for name in part["class"][:] if name != ""})
+        cohort.classes = sorted(
+            {str(name) for part in splits.values() for name in part["class"][:] if name not in (None, "")}
+        )
+        require_one_spelling(cohort.classes, ManifestError, source)
     if labels and split not in ("validation", EVERY_SPLIT):
         cohort.validation = splits.get("validation")
     cohort.own_labels = _own_labels(cohort, sidecars)
@@ -138,8 +142,7 @@ def load_cohort(data: Sequence[StrPath], options: Options) -> Cohort:
 def _column_to_divide(rows: Dataset, name: str, source: str) -> str:
     column = next((column for column in rows.column_names if column_key(column) == column_key(name)), None)
     if column is None:
-        close = difflib.get_close_matches(name, rows.column_names, n=1)
-        remedy = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(rows.column_names)}."
+        remedy = did_you_mean(name, rows.column_names) or f"It has {', '.join(rows.column_names)}."
         raise ManifestError(f"has no column {name!r} to break results down by", remedy, source=source)
     if column_key(column) in _INDIVIDUAL or len(set(map(str, rows[column][:]))) > MAX_SUBGROUPS:
         remedy = f"Give --by a column with up to {MAX_SUBGROUPS} values, such as the scanner or bands of age."
@@ -149,7 +152,9 @@ def _column_to_divide(rows: Dataset, name: str, source: str) -> str:
 
 def _subgroups(cohort: Cohort, column: str, show_patients: bool) -> dict[str, NDArray[np.bool_]]:
     blanks = (None, -1) if column in finding_names(cohort.rows) else (None,)
-    values = np.array([("" if cell in blanks else str(cell).strip()) or _BLANK for cell in cohort.rows[column][:]])
+    cells = [("" if cell in blanks else str(cell).strip()) or _BLANK for cell in cohort.rows[column][:]]
+    commonest = {class_key(cell): cell for cell, _ in reversed(Counter(cells).most_common())}
+    values = np.array([commonest[class_key(cell)] for cell in cells])
     groups = {str(value): values == value for value in np.unique(values)}
     if show_patients:
         return groups

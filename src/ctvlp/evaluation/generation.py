@@ -1,5 +1,6 @@
 """Generated reports, measured beside those that the same model writes for other patients' scans."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from ctvlp.evaluation.bootstrap import Figures, Floats, Key, Sample
 from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.options import Options
 from ctvlp.evaluation.systems import System
-from ctvlp.evaluation.text import DEFAULT_METRICS, TextScores, score_reports
+from ctvlp.evaluation.text import DEFAULT_METRICS, TextScores, find_wordnet, score_reports
 from ctvlp.evaluation.text.bertscore import as_scorer
 from ctvlp.evaluation.text.labellers import ParserLabeller, as_labeller
 from ctvlp.evaluation.text.scores import chosen_metrics
@@ -49,6 +50,8 @@ class ReportJudge:
         self.cohort, self.options, self.stages = cohort, options, stages
         # What cannot be loaded should fail now, not after the reports are written.
         self.metrics = chosen_metrics([*DEFAULT_METRICS, *options.report_metrics], options.bertscore_model)
+        if cohort.reports and os.environ.get("CTVLP_WORDNET"):
+            find_wordnet()
         self.labeller = as_labeller(options.labeller)
         self.scorer = as_scorer(options.bertscore_model) if "bertscore" in self.metrics else None
 

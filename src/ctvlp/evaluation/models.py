@@ -22,6 +22,7 @@ from ctvlp.files import StrPath
 from ctvlp.inference import Embedder, ZeroShotScorer, load_model, load_processor
 from ctvlp.inference.classification import Classifier
 from ctvlp.inference.generation import ReportWriter
+from ctvlp.inference.names import class_key
 from ctvlp.inference.scans import map_scans
 from ctvlp.inference.segmentation import Segmenter
 from ctvlp.inference.sharding import map_sharded
@@ -67,10 +68,10 @@ def require_truth(source: StrPath, config: Any, cohort: Cohort) -> None:
         holds = "segmentation" in cohort.rows.column_names and any(cohort.rows["segmentation"][:])
         needed, remedy = "no masks", "Add a `segmentation` column with the path of each scan's label map."
     elif config.exclusive:
-        holds = set(cohort.classes) & set(config.labels)
+        holds = set(map(class_key, cohort.classes)) & set(map(class_key, config.labels))
         needed, remedy = "none of its classes", f"Add a `class` column that holds {', '.join(config.labels)}."
     else:
-        holds, needed = sources_of(cohort, config.labels), "none of its findings"
+        holds, needed = sources_of(cohort, config.labels, source), "none of its findings"
         remedy = f"It scores {', '.join(config.labels)}. {_ADD_FINDINGS}"
     if not holds:
         cause = f"the split {cohort.split!r} has {needed} to measure {source} against"

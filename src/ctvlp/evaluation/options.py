@@ -1,5 +1,6 @@
 """What can be asked of `evaluate`."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -42,6 +43,9 @@ class Options:
     report_metrics: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        for name in ("findings", "predictions", "by", "pools", "report_metrics"):
+            if isinstance(value := getattr(self, name), str | os.PathLike | int):
+                object.__setattr__(self, name, [value])
         if self.prompts is not None:
             prompt_pairs(self.prompts)
         if not 0 <= self.resamples <= MAX_RESAMPLES:

@@ -2,7 +2,7 @@
 
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,9 @@ from ctvlp.data.manifest import folder_of, with_absolute_paths, written_paths
 from ctvlp.data.tables import read_table
 from ctvlp.errors import ManifestError
 from ctvlp.evaluation.cohort import Cohort
-from ctvlp.evaluation.systems import CLASSES_SUFFIX, System, sources_of
+from ctvlp.evaluation.systems import CLASSES_SUFFIX, System, find_column, sources_of
 from ctvlp.files import StrPath
+from ctvlp.inference.names import class_key
 from ctvlp.reports import CT_RATE_FINDINGS
 
 REPORT_COLUMN = "generated_report"
@@ -51,7 +52,7 @@ def read_predictions(source: StrPath, cohort: Cohort, taken: Sequence[str]) -> l
         table, stem = _read_ct_clip(path), (path if path.is_dir() else path.parent).absolute().name
     else:
         table, stem = read_table(path, expect=[*_ID_COLUMNS, *cohort.labels]), path.stem
-    model = _column(table, ["model"])
+    model = _column(table, ["model"], path)
     systems: list[System] = []
     for given, own in table.groupby(table[model].str.strip(), sort=False) if model else [(stem, table)]:
         names = [*taken, *(system.name for system in systems)]
@@ -89,22 +90,25 @@ def _fill(system: System, table: pd.DataFrame, cohort: Cohort, path: Path) -> No
             system.warn(f"The scores of {system.name} are not all from 0 to 1, so they are read as {scale}.")
         return values / 100 if high > 1 and not are_logits else values, are_logits
 
-    if sources := sources_of(cohort, table.columns):
+    if sources := sources_of(cohort, table.columns, path):
         used = list(dict.fromkeys(column for own in sources.values() for column in own))
         is_known = {name: cohort.truth([name])[:, 0] >= 0 for name in sources}
         needed = [np.any([is_known[name] for name, own in sources.items() if column in own], 0) for column in used]
         system.add_findings("classification", cohort, *numbers(dict(zip(used, used, strict=True)), np.array(needed).T))
-    classes = {name: column for name in cohort.classes if (column := _column(table, [_CLASS_PREFIX + name, name]))}
+    # Classes such as `ER` and `ER-` differ only by what a column's name may drop.
+    key = column_key if len(set(map(column_key, cohort.classes))) == len(cohort.classes) else class_key
+    classes = {name: own for name in cohort.classes if (own := _column(table, [_CLASS_PREFIX + name, name], path, key))}
     if len(classes) > 1:
         values, are_logits = numbers(classes, (cohort.table["class"] != "").to_numpy()[:, None])
         system.add_classes("classification", cohort, values.fillna(0), are_logits)
-    if cohort.reports and (column := _column(table, _REPORT_COLUMNS)):
+    if cohort.reports and (column := _column(table, _REPORT_COLUMNS, path)):
         system.reports = table[column].iloc[lines[cohort.reported]].tolist()
 
 
-def _column(table: pd.DataFrame, names: Sequence[str]) -> str | None:
-    spelled = {column_key(column): column for column in table.columns}
-    return next((spelled[key] for key in map(column_key, names) if key in spelled), None)
+def _column(
+    table: pd.DataFrame, names: Sequence[str], path: Path, key: Callable[[str], str] = column_key
+) -> str | None:
+    return next(filter(None, (find_column(table.columns, name, path, key) for name in names)), None)
 
 
 def _numbers(cells: pd.Series, path: Path) -> np.ndarray:
@@ -118,7 +122,7 @@ def _numbers(cells: pd.Series, path: Path) -> np.ndarray:
 
 def _lines_for(table: pd.DataFrame, cohort: Cohort, path: Path) -> np.ndarray:
     """For each of `cohort.with_validation`, its line in the table or -1: by path, by file name, or by study."""
-    if not (column := _column(table, _ID_COLUMNS)):
+    if not (column := _column(table, _ID_COLUMNS, path)):
         remedy = "Add a `volume` column with each scan's path or file name, or a `study` column."
         raise ManifestError(f"names no scans; its columns are {', '.join(table.columns[:12])}", remedy, source=path)
     rows, ids = cohort.with_validation, written_paths(table[column])
@@ -128,7 +132,7 @@ def _lines_for(table: pd.DataFrame, cohort: Cohort, path: Path) -> np.ndarray:
     # A name that several files share, such as image.nii.gz, tells nothing.
     names = _file_names(volumes)
     ways.append((_file_names(ids), names.where(volumes.groupby(names).transform("nunique") == 1, volumes)))
-    if (series := _column(table, ["series"])) and "series" in rows.column_names:
+    if (series := _column(table, ["series"], path)) and "series" in rows.column_names:
         theirs, ours = table[series].str.strip(), pd.Series(rows["series"][:], dtype=str)
         ways = [(given + "|" + theirs, wanted + "|" + ours) for given, wanted in ways]
     ways.append((ids, studies))

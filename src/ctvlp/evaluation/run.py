@@ -1,14 +1,16 @@
 """`ctvlp evaluate`: from models and manifests to metrics.json, predictions.csv, report.html and the tables."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from ctvlp.core.distributed import barrier, is_main_process
 from ctvlp.data.tables import write_table
-from ctvlp.errors import InputError
+from ctvlp.errors import InputError, warn
 from ctvlp.evaluation.cohort import Cohort, load_cohort
 from ctvlp.evaluation.export import as_latex, as_markdown
 from ctvlp.evaluation.generation import ReportJudge
@@ -17,11 +19,12 @@ from ctvlp.evaluation.models import require_truth, run_model
 from ctvlp.evaluation.options import Options
 from ctvlp.evaluation.predictions import predictions_table, read_predictions
 from ctvlp.evaluation.results import Measured, prepare, results_of
+from ctvlp.evaluation.seen_patients import read_record
 from ctvlp.evaluation.systems import System
 from ctvlp.evaluation.tables import PROTOCOLS, Results, result_notes, result_tables
 from ctvlp.evaluation.text import export_pairs
-from ctvlp.files import StrPath, atomic_path, require_free
-from ctvlp.inference import load_config
+from ctvlp.files import StrPath, atomic_path, locked, require_free
+from ctvlp.inference import load_config, load_model, load_processor
 from ctvlp.inference.sharding import join_processes
 from ctvlp.progress import Stages, unwatched
 
@@ -39,25 +42,33 @@ def evaluate(
     options, device = Options(**settings), join_processes()
     if not models and not options.predictions:
         raise InputError("there is nothing to evaluate", "Give a model, or --predictions FILE.")
-    with barrier():
-        require_free(out)
-        names = _short_names(models, options.show_patients)
-        configs = [load_config(model) for model in models]
-        cohort = load_cohort(data, options)
-        for model, config in zip(models, configs, strict=True):
-            require_truth(model, config, cohort)
-        files: list[System] = []
-        for source in options.predictions:
-            files += read_predictions(source, cohort, [*names, *(system.name for system in files)])
-        judge = ReportJudge(cohort, options, stages)
-    systems = [run_model(*named, cohort, options, device, stages) for named in zip(names, models, strict=True)]
-    return measure_and_write(systems + files, cohort, options, out, judge, stages) if is_main_process() else {}
+    models, data = ([given] if isinstance(given, str | os.PathLike) else given for given in (models, data))
+    with ExitStack() as held:
+        with barrier():
+            require_free(out)
+            if is_main_process():
+                held.enter_context(locked(out))
+        with barrier():
+            names = _short_names(models, options.show_patients)
+            configs = [load_config(model) for model in models]
+            cohort = load_cohort(data, options)
+            for model, config in zip(models, configs, strict=True):
+                require_truth(model, config, cohort)
+            for model in models[1:]:  # a damaged one must not come to light after the first has run
+                load_model(model), load_processor(model), read_record(model)
+            files: list[System] = []
+            for source in options.predictions:
+                files += read_predictions(source, cohort, [*names, *(system.name for system in files)])
+            judge = ReportJudge(cohort, options, stages)
+        systems = [run_model(*named, cohort, options, device, stages) for named in zip(names, models, strict=True)]
+        return measure_and_write(systems + files, cohort, options, out, judge, stages) if is_main_process() else {}
 
 
 def measure_and_write(
     systems: Sequence[System], cohort: Cohort, options: Options, out: StrPath, judge: ReportJudge, stages: Stages
 ) -> Results:
     """All that follows the encoding of the scans."""
+    _warn_of_unused(options, systems)
     generations = [None if system.reports is None else judge.measure(system.reports, systems) for system in systems]
     with stages("Measuring") as progress:
         all_measured: list[Measured] = []
@@ -82,7 +93,7 @@ def measure_and_write(
     with atomic_path(out) as folder:
         folder.mkdir()
         for name, text in texts.items():
-            (folder / name).write_text(text, encoding="utf-8")
+            (folder / name).write_text(text, encoding="utf-8", errors="replace")
         if options.show_patients:
             write_table(predictions_table(systems, cohort), folder / "predictions.csv")
             for number, (system, generation) in enumerate(zip(systems, generations, strict=True), 1):
@@ -90,6 +101,20 @@ def measure_and_write(
                     own = re.sub(r"\W+", "-", f"{number} {system.name}")[:64] if len(systems) > 1 else ""
                     export_pairs(system.reports, generation.references, folder / "pairs" / own)
     return results
+
+
+def _warn_of_unused(options: Options, systems: Sequence[System]) -> None:
+    needs = {
+        "a zero-shot model": (("prompts",), any(system.volumes is not None for system in systems)),
+        "retrieval": (("pools",), any(system.texts is not None for system in systems)),
+        "generated reports": (
+            ("labeller", "bertscore_model", "report_metrics"),
+            any(system.reports is not None for system in systems),
+        ),
+    }
+    for need, (names, is_met) in needs.items():
+        if not is_met and (given := [name for name in names if getattr(options, name)]):
+            warn(f"Not used: {', '.join(given)}. That is for {need}, which this evaluation lacks.")
 
 
 def _short_names(models: Sequence[StrPath], may_show_paths: bool) -> list[str]:

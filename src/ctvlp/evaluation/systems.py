@@ -10,11 +10,13 @@ import pandas as pd
 from scipy.special import expit, softmax
 
 from ctvlp.data.columns import column_key
-from ctvlp.errors import InputWarning
+from ctvlp.errors import InputWarning, ManifestError
 from ctvlp.evaluation.classification import DEFAULT_THRESHOLD, Scored
 from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.ranking import best_f1_threshold
 from ctvlp.evaluation.retrieval import Vectors
+from ctvlp.files import StrPath
+from ctvlp.inference.names import class_key
 from ctvlp.volumes import CTVolumeProcessor
 
 CLASSES_SUFFIX = "_classes"
@@ -84,6 +86,10 @@ class System:
         """`values` has a column for each of the system's classes. Beside findings, the task takes a suffix."""
         given = values.to_numpy(np.float64)[: len(cohort.rows)]
         scores = pd.DataFrame(softmax(given, axis=1) if are_logits else given, columns=values.columns)
+        spelled = {class_key(name): name for name in cohort.classes}
+        scores = scores.rename(
+            columns=lambda name: name if spelled.get(class_key(name)) in scores else spelled.get(class_key(name), name)
+        )
         if lacking := [name for name in cohort.classes if name not in scores and (cohort.table["class"] == name).any()]:
             self.warn(f"{self.name} never answers {', '.join(lacking)}, so those scans count as errors.")
         names = [*scores.columns, *lacking]
@@ -92,13 +98,24 @@ class System:
         self.scored[key] = Scored(names, cohort.class_truth(names), filled, exclusive=True)
 
 
-def sources_of(cohort: Cohort, labels: Iterable[str]) -> dict[str, list[str]]:
+def find_column(
+    columns: Iterable[str], name: str, source: StrPath | None, key: Callable[[str], str] = column_key
+) -> str | None:
+    """The column that is spelled like `name`, if any. Two of them are refused."""
+    found = [column for column in columns if key(column) == key(name)]
+    if len(found) > 1:
+        cause = f"has both {found[0]!r} and {found[1]!r}, which are one name"
+        raise ManifestError(cause, "Remove or rename one of them.", source=source)
+    return found[0] if found else None
+
+
+def sources_of(cohort: Cohort, labels: Iterable[str], source: StrPath | None = None) -> dict[str, list[str]]:
     """For each of the cohort's findings that a system can score: those of its `labels` that stand for it."""
-    spelled, sources = {column_key(label): label for label in labels}, {}
+    labels, sources = list(labels), {}
     for name, own in cohort.labels.items():
         for wanted in (own, [name]):
-            if all(column_key(label) in spelled for label in wanted):
-                sources[name] = [spelled[column_key(label)] for label in wanted]
+            if len(found := [own for label in wanted if (own := find_column(labels, label, source))]) == len(wanted):
+                sources[name] = found
                 break
     return sources
 

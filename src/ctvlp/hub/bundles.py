@@ -16,7 +16,7 @@ from huggingface_hub import HfApi, hf_hub_download
 
 from ctvlp.errors import InputWarning, ModelError, OutputError
 from ctvlp.evaluation.text import HOW_TO_GET_WORDNET, copy_wordnet
-from ctvlp.files import StrPath, atomic_path, require_free
+from ctvlp.files import StrPath, atomic_path, locked, require_free, require_writable
 from ctvlp.hub.repos import CARD_FILE, SETTINGS, WEIGHTS, cached_repo, hub_errors, matches
 from ctvlp.progress import Stages, unwatched
 
@@ -29,6 +29,9 @@ _TERMS = (CARD_FILE, "LICENSE*", "USE_POLICY*")
 _WORDNET = "wordnet"
 _CONVERTER = "SFconvertbot"
 
+Selection = tuple[str | None, Sequence[str]]
+"""A revision, or None for the newest, and the patterns of the files to take from it."""
+
 
 @dataclass
 class _Download:
@@ -37,20 +40,33 @@ class _Download:
 
 
 def write_bundle(
-    repo_ids: Sequence[str], out: StrPath, *, wordnet: bool = False, stages: Stages = unwatched
+    repo_ids: Sequence[str],
+    out: StrPath,
+    *,
+    wordnet: bool = False,
+    stages: Stages = unwatched,
+    only: Mapping[str, Selection] | None = None,
 ) -> dict[str, Any]:
     """Put models into a new bundle, or add those that an existing one lacks. Returns each model's revision and size.
 
     They come by way of the Hub cache, so a download that was cut short goes on where it stopped. With `wordnet`,
-    this machine's copy of METEOR's synonyms goes along.
+    this machine's copy of METEOR's synonyms goes along. `only` names the repos of which to take just a `Selection`.
     """
-    out = Path(out)
+    require_writable(out)
+    with locked(out):
+        return _fill(repo_ids, Path(out), wordnet, stages, only or {})
+
+
+def _fill(
+    repo_ids: Sequence[str], out: Path, wordnet: bool, stages: Stages, only: Mapping[str, Selection]
+) -> dict[str, Any]:
     held = _read_index(out)
     downloads, pending = {}, list(repo_ids)
     while pending:
-        if (name := pending.pop(0)) not in downloads and not _is_whole(out, name, held.get(name)):
-            downloads[name] = _download(name, stages)
-            pending += _read_on_loading(downloads[name])
+        name = pending.pop(0)
+        if name not in downloads and not _is_whole(out, name, held.get(name), needs_weights=name not in only):
+            downloads[name] = _download(name, stages, only.get(name))
+            pending += [] if name in only else _read_on_loading(downloads[name])
     with nullcontext(out) if (out / INDEX_FILE).exists() else atomic_path(out) as folder:
         folder.mkdir(exist_ok=True)
         if wordnet and not (folder / _WORDNET).exists() and not copy_wordnet(folder / _WORDNET):
@@ -66,6 +82,8 @@ def _read_index(out: Path) -> dict[str, Any]:
     try:
         index = json.loads(path.read_text(encoding="utf-8"))
         is_newer, models = index["format_version"] > FORMAT_VERSION, dict(index["models"])
+        for entry in () if is_newer else models.values():
+            entry.update(revision=str(entry["revision"]), bytes=int(entry["bytes"]), sha256=dict(entry["sha256"]))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise OutputError("is not a bundle's index", "Choose another --out.", source=path) from error
     if is_newer:
@@ -73,22 +91,26 @@ def _read_index(out: Path) -> dict[str, Any]:
     return models
 
 
-def _is_whole(out: Path, repo_id: str, entry: Mapping[str, Any] | None) -> bool:
-    return entry is not None and all((_snapshot(out, repo_id, entry) / name).is_file() for name in entry["sha256"])
+def _is_whole(out: Path, repo_id: str, entry: Mapping[str, Any] | None, needs_weights: bool) -> bool:
+    if entry is None or (needs_weights and not any(matches(name, WEIGHTS) for name in entry["sha256"])):
+        return False
+    files = [_snapshot(out, repo_id, entry) / name for name in entry["sha256"]]
+    return all(map(Path.is_file, files)) and sum(path.stat().st_size for path in files) == entry["bytes"]
 
 
 def _snapshot(out: Path, repo_id: str, entry: Mapping[str, Any]) -> Path:
     return cached_repo(out, repo_id) / "snapshots" / entry["revision"]
 
 
-def _download(repo_id: str, stages: Stages) -> _Download:
+def _download(repo_id: str, stages: Stages, only: Selection | None) -> _Download:
+    pinned, patterns = only or (None, WEIGHTS + SETTINGS)
     refused = "Check the name. For a gated or private model, accept its terms on the Hub and run `hf auth login`."
     with hub_errors(ModelError, repo_id, refused=refused, failed="Check the connection, and run the command again."):
         api = HfApi(library_name="ctvlp")
-        revision = str(api.model_info(repo_id).sha)
+        revision = str(api.model_info(repo_id, revision=pinned).sha)
         names = api.list_repo_files(repo_id, revision=revision)
-        wanted = {name: revision for name in names if matches(name, WEIGHTS + SETTINGS + _TERMS)}
-        if not any(matches(name, WEIGHTS) for name in names):
+        wanted = {name: revision for name in names if matches(name, (*patterns, *_TERMS))}
+        if not only and not any(matches(name, WEIGHTS) for name in names):
             wanted |= _converted_weights(api, repo_id, revision)
         files: dict[str, Path] = {}
         with stages(f"Fetching {repo_id}") as progress:

@@ -31,3 +31,16 @@ ct_siglip:
   title: Sigmoid Loss for Language Image Pre-Training
   author: Zhai and others
   arxiv: "2303.15343"
+colipri:
+  name: COLIPRI
+  summary: COLIPRI aligns chest CT scans with their reports, with a 3D vision transformer and a BERT.
+  key: colipri
+  title: Comprehensive language-image pre-training for 3D medical image understanding
+  author: Wald and others
+  arxiv: "2510.15042"
+merlin:
+  name: Merlin
+  summary: Merlin aligns abdominal CT scans with their reports, with an inflated ResNet and a Longformer.
+  key: merlin
+  title: "Merlin: a computed tomography vision-language foundation model and dataset"
+  author: Blankemeier and others

@@ -97,6 +97,8 @@ def _own_metrics(path: Path, model: StrPath) -> dict[str, Any]:
         raise InputError("was written by a newer ctvlp", "Upgrade ctvlp.", source=path)
     if "models" not in metrics:
         return metrics
+    if not isinstance(models := metrics["models"], dict) or not all(isinstance(own, dict) for own in models.values()):
+        raise InputError("is not an evaluation's result", remedy, source=path)
     for name in (str(model), Path(model).absolute().name):
         if name in metrics["models"]:
             return metrics["models"][name]

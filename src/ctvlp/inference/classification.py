@@ -11,7 +11,7 @@ from torch.utils.data import StackDataset
 
 from ctvlp.data.collator import StudyCollator
 from ctvlp.inference.loading import require_kind
-from ctvlp.inference.scans import batch_size_for, map_scans, pixel_values_of
+from ctvlp.inference.scans import batch_size_for, map_scans, pixel_values_of, require_finite
 from ctvlp.inference.sharding import map_sharded
 from ctvlp.models.heads.classifier import CTClassifierModel, CTClassifierProcessor
 from ctvlp.models.heads.classifier.calibration import DEFAULT_THRESHOLD, calibrate, calibrated_scores
@@ -44,7 +44,8 @@ class Classifier:
 
     def logits(self, scans: Sequence[Resampled]) -> Tensor:
         with self.model.evaluating():
-            return self.model(pixel_values_of(scans, self.model, self.processor), return_dict=True).logits.cpu()
+            logits = self.model(pixel_values_of(scans, self.model, self.processor), return_dict=True).logits
+        return require_finite(logits.cpu(), self.model)
 
     def scores(self, scans: Sequence[Resampled]) -> Tensor:
         """Calibrated probabilities, in float64 so that sure scores do not tie."""

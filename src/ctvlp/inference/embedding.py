@@ -1,19 +1,23 @@
 """Unit vectors for scans and text."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from datasets import Dataset
 from torch import Tensor
 
-from ctvlp.inference.scans import map_scans, pixel_values_of
+from ctvlp.errors import InputError
+from ctvlp.inference.scans import map_scans, pixel_values_of, require_finite
 from ctvlp.models import ContrastiveModel, ContrastiveProcessor
 from ctvlp.models.contrastive.losses import unit
 from ctvlp.progress import Stages, unwatched
 from ctvlp.volumes import Resampled
 
 TEXT_BATCH_SIZE = 64
+_ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "scaling")
+"""What peft changes in a layer without touching a weight."""
 
 
 @dataclass
@@ -30,7 +34,7 @@ class Embedder:
 
     def rows(self, rows: Dataset, stages: Stages = unwatched) -> Tensor:
         """Each row's scan, through the cache."""
-        return torch.stack(map_scans(self.scans, rows, self.model, self.processor, stages))
+        return require_finite(torch.stack(map_scans(self.scans, rows, self.model, self.processor, stages)), self.model)
 
     def texts(self, texts: Sequence[str]) -> Tensor:
         """Each distinct text is encoded once, among others of its length."""
@@ -39,7 +43,37 @@ class Embedder:
         with self.model.evaluating():
             for start in range(0, len(distinct), TEXT_BATCH_SIZE):
                 batch = distinct[start : start + TEXT_BATCH_SIZE]
-                inputs = self.processor(text=batch, return_tensors="pt").to(self.model.device)
+                inputs = self.tokenize(batch).to(self.model.device)
                 features = self.model.get_text_features(**inputs, return_dict=True).pooler_output
                 vectors.update(zip(batch, unit(features).cpu(), strict=True))
-        return torch.stack([vectors[text] for text in texts])
+        return require_finite(torch.stack([vectors[text] for text in texts]), self.model)
+
+    def tokenize(self, texts: Sequence[str]) -> Any:
+        """The text side's inputs, as tensors."""
+        return self.processor(text=list(map(require_text, texts)), return_tensors="pt")
+
+    def fingerprint(self, *, text_only: bool = False) -> Hashable:
+        """A value that changes with the weights, the config and the active adapters. It costs one read of the weights.
+
+        Version counters would be cheaper, but they miss writes through `.data`, which is how adapters are merged.
+        """
+        parts: list[Hashable] = [self.model.config.to_json_string(use_diff=False)]
+        for name, module in self.model.named_modules():
+            if text_only and "vision_model" in name.split("."):
+                continue
+            parts += [name, repr([vars(module).get(switch) for switch in _ADAPTER_SWITCHES])]
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                rows = torch.atleast_2d(tensor.detach()).flatten(1).float()
+                with torch.autocast(rows.device.type, enabled=False):
+                    sums = rows @ torch.linspace(1, 2, rows.shape[1], device=rows.device)
+                parts.append(hash(sums.numpy(force=True).tobytes()))
+        return tuple(parts)
+
+
+def require_text(text: str) -> str:
+    """Refuse the stray bytes that a terminal in another encoding leaves in an argument. No tokenizer takes them."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{text[:80]!a} is not valid text", "Set the terminal or the file to UTF-8.") from None
+    return text

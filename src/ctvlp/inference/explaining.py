@@ -4,18 +4,24 @@ import json
 import logging
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ctvlp.errors import InputError
-from ctvlp.files import StrPath, atomic_path, require_free
+from nibabel.affines import apply_affine
+
+from ctvlp.errors import InputError, InputWarning
+from ctvlp.files import StrPath, atomic_path, locked, require_free
 from ctvlp.inference.heat_maps import Explainer
-from ctvlp.inference.planes import draw_planes
+from ctvlp.inference.planes import Cuts
+from ctvlp.inference.scans import warn_if_strange
 from ctvlp.inference.zero_shot import Prompts
 from ctvlp.models.base.experience import PHANTOM_WARNING
 from ctvlp.progress import Stages, unwatched
-from ctvlp.volumes import Scan, load_volume
+from ctvlp.volumes import Scan
+from ctvlp.volumes.hounsfield import hu_slices
+from ctvlp.volumes.reading import open_scan
 
 logger = logging.getLogger(__name__)
 
@@ -35,12 +41,24 @@ def write_explanations(
 ) -> list[dict[str, Any]]:
     """Write a NIfTI heat map and a PNG for each label, and `explanation.json`, into the new folder `out`.
 
-    Returns each label's `label`, `score`, `peak_voxel`, `peak_ras_mm`, and the paths `heat_map` and `picture`.
+    The scan is read, and each map is written, a slice at a time. So memory does not grow with the scan.
 
     Args:
         model: A folder, a repo id or an `Explainer`.
+        scan: A path, or anything else that `load_volume` takes.
+        labels: Findings in words, or a classifier's labels.
+        out: A new or empty folder.
+        prompts: Other wording, with {} for the label.
         window: The HU from black to white in the picture. By default the model's.
-        reading: The keywords of `load_volume`.
+        stages: Opens a progress callback for each label.
+        **reading: The keywords of `load_volume`.
+
+    Returns:
+        For each label: `label`, `score`, `peak_voxel`, `peak_ras_mm`, and the paths `heat_map` and `picture`.
+
+    Example:
+        >>> write_explanations("ctvlp-demo/model", "scan.nii.gz", ["Emphysema"], "explained")[0]["picture"]
+        'explained/emphysema.png'
     """
     require_free(out)
     if window is not None and not float("-inf") < window[0] < window[1] < float("inf"):
@@ -49,22 +67,28 @@ def write_explanations(
     given = [labels] if isinstance(labels, str) else labels
     if not (names := list(dict.fromkeys(explainer.label(label, prompts) for label in given))):
         raise InputError("there is no label to explain", "Name a finding in words.")
-    volume = load_volume(scan, **reading)
+    grid = explainer.processor.feature_extractor
     results: list[dict[str, Any]] = []
     note = PHANTOM_WARNING if explainer.model.config.trained_on.get("only_phantoms") else ""
-    with atomic_path(out) as folder:
+    with locked(out), atomic_path(out) as folder:
         folder.mkdir()
+        seen = grid.resample(scan, **reading)
+        warn_if_strange(explainer.model, seen, scan)
         for label, stem in zip(names, _stems(names), strict=True):
-            with stages(f"Explaining {label}") as progress:
-                found = explainer.explain(volume, label, prompts, progress)
-            if found.score < 0.5:
-                logger.info("%s scores only %.2f, so its peak need not mark anything of the kind.", label, found.score)
+            with stages(f"Explaining {label}") as progress, warnings.catch_warnings():
+                stream = open_scan(scan, **reading)
+                score, heat = explainer.evidence(seen, stream.shape, stream.affine, label, prompts, progress)
+                cuts = Cuts(stream.shape, stream.affine, heat.peak)
+                warnings.simplefilter("ignore", InputWarning)  # the first reading has drawn them
+                hu = cuts.sample_slices(hu_slices(stream), stream.axes)
+            if score < 0.5:
+                logger.info("%s scores only %.2f, so its peak need not mark anything of the kind.", label, score)
             files = {"heat_map": f"{stem}.nii.gz", "picture": f"{stem}.png"}
-            found.heat.save(folder / files["heat_map"])
-            picture = draw_planes(found, window or explainer.processor.feature_extractor.window, note)
+            heat.save(folder / files["heat_map"])
+            picture = cuts.draw(hu, heat.on_model_grid(), label, score, window or grid.window, note)
             picture.save(folder / files["picture"], optimize=True)
-            place = {"peak_voxel": found.peak, "peak_ras_mm": found.peak_mm}
-            results.append({"label": label, "score": found.score, **place, **files})
+            peak_mm = heat.peak and tuple(apply_affine(heat.affine, heat.peak).tolist())
+            results.append({"label": label, "score": score, "peak_voxel": heat.peak, "peak_ras_mm": peak_mm, **files})
         name = os.fspath(scan) if isinstance(scan, str | os.PathLike) else None
         record = {"format_version": FORMAT_VERSION, "volume": name, "findings": results}
         (folder / "explanation.json").write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")

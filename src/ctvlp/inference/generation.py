@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ctvlp.errors import InputError, InputWarning
+from ctvlp.inference.embedding import require_text
 from ctvlp.inference.scans import pixel_values_of
 from ctvlp.models.heads.reporter import CTReporterModel, CTReporterProcessor
 from ctvlp.volumes import Resampled
@@ -31,6 +32,7 @@ class ReportWriter:
 
         Keywords are those of `generate`.
         """
+        prompt = require_text(prompt) if isinstance(prompt, str) else prompt
         prompts = {name: ids.to(self.model.device) for name, ids in self.processor.prompts(len(scans), prompt).items()}
         pixel_values = pixel_values_of(scans, self.model, self.processor)
         try:

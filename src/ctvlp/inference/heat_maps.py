@@ -7,15 +7,15 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from scipy import ndimage
 from torch import Tensor
 
 from ctvlp.errors import InputError, InputWarning, ModelError
 from ctvlp.files import StrPath
 from ctvlp.inference.attribution import LogOdds, blurred, integrated_gradients, sparing_memory
 from ctvlp.inference.classification import Classifier
-from ctvlp.inference.embedding import Embedder
+from ctvlp.inference.embedding import Embedder, require_text
 from ctvlp.inference.loading import load_config, load_model, load_processor, require_kind
+from ctvlp.inference.overlays import HeatMap, Overlay
 from ctvlp.inference.scans import pixel_values_of, warn_if_strange
 from ctvlp.inference.sharding import join_processes
 from ctvlp.inference.zero_shot import Prompts, ZeroShotScorer
@@ -25,7 +25,6 @@ from ctvlp.models.heads.classifier import CTClassifierConfig, CTClassifierModel
 from ctvlp.progress import Progress
 from ctvlp.volumes import Resampled, Scan, Volume, load_volume
 from ctvlp.volumes.geometry import voxel_spacing
-from ctvlp.volumes.grid import Frame
 
 STEPS = 3
 BASELINE_BLUR = 1 / 4
@@ -87,12 +86,36 @@ class Explainer:
         progress: Progress = lambda _done, _total: None,
         **reading: Any,
     ) -> Explanation:
-        """`reading` holds the keywords of `load_volume`."""
-        label, log_odds = self.label(label, prompts), self.log_odds(label, prompts)
+        """One finding's map, in memory. It takes 8 bytes for each voxel of the scan; `write_explanations` does not.
+
+        Args:
+            scan: A path, or anything else that `load_volume` takes.
+            label: A finding in words, or one of a classifier's labels.
+            prompts: Other wording, with {} for the label.
+            progress: Called with the steps done and their total.
+            **reading: The keywords of `load_volume`.
+
+        Returns:
+            The score, and the heat map on the scan's own grid.
+        """
+        label = self.label(label, prompts)
         volume = scan if isinstance(scan, Volume) and scan.trusted and not reading else load_volume(scan, **reading)
         seen = self.processor.feature_extractor.resample(volume)
         warn_if_strange(self.model, seen, scan)
-        spacing = voxel_spacing(seen.affine)[::-1]
+        score, heat = self.evidence(seen, volume.array.shape, volume.affine, label, prompts, progress)
+        return Explanation(label, score, volume, heat.volume(), heat.peak, seen)
+
+    def evidence(
+        self,
+        seen: Resampled,
+        shape: tuple[int, ...],
+        affine: np.ndarray,
+        label: str,
+        prompts: Prompts | None,
+        progress: Progress,
+    ) -> tuple[float, HeatMap]:
+        """The score and the map of a label, for a scan that came with this `shape` and `affine`."""
+        log_odds, spacing = self.log_odds(label, prompts), voxel_spacing(seen.affine)[::-1]
         with torch.inference_mode(False), self.model.evaluating():
             pixels = pixel_values_of([seen], self.model, self.processor)
             score = self._score(seen, label) if self._is_classifier else log_odds(pixels).sigmoid().item()
@@ -100,11 +123,10 @@ class Explainer:
                 shares = self.attribute(log_odds, pixels[0, 0], spacing, progress)
         if not shares.isfinite().all():
             raise ModelError("its gradients are not finite", "Check its weights, and load it in float32.")
-        heat = on_own_grid(blurred(shares.cpu(), spacing, SMOOTHING, "constant").numpy(), seen, volume)
-        peak = _normalise(heat)
-        if peak is None:
+        heat = HeatMap(blurred(shares.cpu(), spacing, SMOOTHING, "constant").numpy(), seen.affine, shape, affine)
+        if heat.peak is None:
             warnings.warn(f"Nothing in the scan raises the score of {label}.", InputWarning, stacklevel=2)
-        return Explanation(label, score, volume, heat, peak, seen)
+        return score, heat
 
     def attribute(self, log_odds: LogOdds, pixels: Tensor, spacing: np.ndarray, progress: Progress) -> Tensor:
         """Each voxel's share of the log-odds."""
@@ -119,7 +141,7 @@ class Explainer:
         if not isinstance(label, str) or not label.strip():
             raise InputError(f"cannot be {label!r}", "Name a finding in words.", source="label")
         if not self._is_classifier:
-            return label
+            return require_text(label)
         if prompts is not None:
             raise InputError("a trained classifier uses no prompts", "Leave them out.")
         known = self.model.config.labels
@@ -156,18 +178,4 @@ class Explainer:
 
 def on_own_grid(values: np.ndarray, seen: Resampled, like: Volume) -> Volume:
     """Values on a model's grid, interpolated onto a scan's. They fade to 0 where the model's grid ends."""
-    frame, result = Frame.of(like.array.shape, like.affine), np.zeros_like(like.array, np.float32)
-    to_model = np.linalg.inv(seen.affine) @ frame.affine
-    ndimage.affine_transform(values.T, to_model, output=frame.turn(result), order=1, mode="grid-constant")
-    return Volume(result, like.affine)
-
-
-def _normalise(heat: Volume) -> tuple[int, ...] | None:
-    """Keep what is positive and scale it to 1, in place. Gives the peak."""
-    values = heat.array.clip(min=0, out=heat.array)
-    if not values.any():
-        return None
-    values /= values.max()
-    # Of equal peaks, the same one must win whatever order the file is stored in.
-    tied = np.argwhere(values == 1)
-    return tuple(tied[np.lexsort((heat.affine[:3, :3] @ tied.T).round(3))[0]].tolist())
+    return Volume(Overlay(values, seen.affine, like.array.shape, like.affine).array(), like.affine)

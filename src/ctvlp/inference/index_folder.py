@@ -50,6 +50,7 @@ class IndexFolder:
         if version is None or not (
             all(isinstance(record.get(name), kind) for name, kind in _FIELDS.items())
             and "weights" in record["identity"]
+            and all(isinstance(location, str) for location in record["locations"])
         ):
             raise InputError("is not the record of a ctvlp index", _REBUILD, source=self.record_path)
         return record
@@ -66,7 +67,7 @@ class IndexFolder:
 
     def parts(self) -> list[Path]:
         """Oldest first."""
-        return sorted(self.pending.glob("[0-9]*.parquet"))
+        return sorted(self.pending.glob("[0-9]" * 9 + ".parquet"))
 
     def files(self) -> list[Path]:
         """Everything that holds vectors. Of a scan in several, the last counts."""
@@ -75,7 +76,7 @@ class IndexFolder:
     def clear_up(self) -> None:
         """Remove what a killed run or a power cut left half written. Those scans are simply encoded again."""
         for folder in (self.path, self.pending):
-            for partial in folder.glob(f"{PARTIAL_PREFIX}*"):
+            for partial in filter(Path.is_file, folder.glob(f"{PARTIAL_PREFIX}*")):
                 partial.unlink()
         for part in self.parts():
             try:

@@ -27,7 +27,7 @@ from ctvlp.data.stamps import source_of
 from ctvlp.data.studies import gather_studies
 from ctvlp.data.workers import Failure, default_workers, file_rows, run_each
 from ctvlp.errors import InputWarning, ManifestError, OutputError, VolumeError
-from ctvlp.files import PARTIAL_PREFIX, StrPath
+from ctvlp.files import StrPath, contents, require_writable, writing
 from ctvlp.inference.embedding import Embedder
 from ctvlp.inference.identity import as_embedder, identity_of
 from ctvlp.inference.index_folder import IndexFolder
@@ -138,7 +138,8 @@ def _entry(row: Row) -> _Entry:
 
 
 def _require_index_or_room(folder: IndexFolder) -> None:
-    names = [path.name for path in folder.path.glob("*") if not path.name.startswith((PARTIAL_PREFIX, ".lock"))]
+    require_writable(folder.path)
+    names = [path for path in contents(folder.path) if path != folder.lock_path]
     if folder.path.is_file() or (names and not folder.record_path.exists()):
         raise OutputError("already exists, and is not an index", "Choose another path.", source=folder.path)
 
@@ -148,14 +149,12 @@ def _locked(folder: IndexFolder) -> Iterator[None]:
     """Waiting is done in short turns, so that the other processes of a launch do not time out."""
 
     def acquire(timeout: float) -> bool:
-        try:
-            folder.path.mkdir(parents=True, exist_ok=True)
-            held.enter_context(FileLock(folder.lock_path, timeout))
-        except Timeout:
-            return False
-        except OSError as error:
-            remedy = "Check your permissions there, or choose another path."
-            raise OutputError(f"cannot be written ({error.strerror or error})", remedy, source=folder.path) from error
+        with writing(folder.path):
+            try:
+                folder.path.resolve().mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(folder.lock_path, timeout))
+            except Timeout:
+                return False
         return True
 
     with ExitStack() as held:

@@ -1,8 +1,10 @@
 """A heat map over its scan in three planes, as radiologists view them: the patient's right is on the viewer's left."""
 
+from collections.abc import Iterable
 from itertools import product
 
 import numpy as np
+from nibabel.affines import apply_affine
 from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
@@ -21,32 +23,68 @@ _LEGEND_WIDTH = 120
 
 
 def draw_planes(explanation: Explanation, window: tuple[float, float] = (-1000, 1000), note: str = "") -> Image.Image:
-    """Cuts along the patient's axes through the peak, at one scale. `window` is the HU from black to white."""
+    """Draw axial, coronal and sagittal cuts through a heat map's peak, at one scale.
+
+    Args:
+        explanation: From `Explainer.explain`.
+        window: The HU from black to white.
+        note: Words to add to the caption.
+
+    Returns:
+        An RGB picture.
+
+    Example:
+        >>> draw_planes(explainer.explain("scan.nii.gz", "Lung nodule"), window=(-1350, 150)).save("nodule.png")
+    """
     scan = explanation.scan
-    corners = np.array([[*corner, 1] for corner in product(*((-0.5, side - 0.5) for side in scan.array.shape))])
-    box = (corners @ scan.affine.T)[:, :3]
-    centre, step = box.mean(0), np.ptp(box, axis=0).max() / TILE
-    focus = centre if explanation.peak_mm is None else np.array(explanation.peak_mm)
-    picture = Image.new("RGB", (3 * TILE + 4 * GAP, HEADER + TILE + FOOTER), (24, 24, 24))
-    for number, (name, sides) in enumerate(VIEWS.items()):
-        axes = np.array([DIRECTIONS[sides[1]], DIRECTIONS[sides[3]]])  # rightwards, and downwards
-        offset = axes @ (focus - centre)
+    cuts = Cuts(scan.array.shape, scan.affine, explanation.peak)
+    hu = cuts.sample_slices(np.moveaxis(scan.array, 2, 0), (2, 0, 1))
+    return cuts.draw(hu, explanation.heat, explanation.label, explanation.score, window, note)
+
+
+class Cuts:
+    """Where the pixels of the three views lie, in a scan of this `shape` and `affine`."""
+
+    def __init__(self, shape: tuple[int, ...], affine: np.ndarray, peak: tuple[int, ...] | None) -> None:
+        box = apply_affine(affine, list(product(*((-0.5, side - 0.5) for side in shape))))
+        centre, step = box.mean(0), np.ptp(box, axis=0).max() / TILE
+        focus = centre if peak is None else apply_affine(affine, peak)
         across = (np.arange(TILE) - (TILE - 1) / 2) * step
-        points = focus + (np.stack(np.meshgrid(across, across), axis=-1) - offset) @ axes
-        grey = np.interp(_sample(scan, points, window[0]), window, (0, 255))
-        tile = Image.fromarray(_overlay(grey, _sample(explanation.heat, points, 0)))
-        _annotate(tile, name, sides, None if explanation.peak is None else offset / step + (TILE - 1) / 2)
-        picture.paste(tile, (GAP + number * (TILE + GAP), HEADER))
-    _caption(picture, explanation, note)
-    return picture
+        points, self._marks = [], []
+        for sides in VIEWS.values():
+            axes = np.array([DIRECTIONS[sides[1]], DIRECTIONS[sides[3]]])  # rightwards, and downwards
+            offset = axes @ (focus - centre)
+            points.append(focus + (np.stack(np.meshgrid(across, across), axis=-1) - offset) @ axes)
+            self._marks.append(None if peak is None else offset / step + (TILE - 1) / 2)
+        self._points, self._has_peak = np.stack(points), peak is not None
+        indices, last = apply_affine(np.linalg.inv(affine), self._points), np.array(shape) - 1
+        self._inside = ((indices >= -0.501) & (indices <= last + 0.501)).all(-1)
+        self._indices = indices.clip(0, last).reshape(-1, 3)
 
+    def sample_slices(self, slices: Iterable[np.ndarray], axes: tuple[int, ...]) -> np.ndarray:
+        """(views, rows, columns), from the scan's slices along `axes[0]`, whose own axes are the other two."""
+        along, within = self._indices[:, axes[0]], self._indices[:, list(axes[1:])]
+        values = np.zeros(len(along))
+        for number, pixels in enumerate(slices):
+            near = np.flatnonzero((along > number - 1) & (along < number + 1))
+            found = ndimage.map_coordinates(pixels, within[near].T, np.float32, order=1, mode="nearest")
+            values[near] += found * (1 - np.abs(along[near] - number))
+        return values.reshape(self._inside.shape)
 
-def _sample(volume: Volume, points: np.ndarray, outside: float) -> np.ndarray:
-    inverse = np.linalg.inv(volume.affine)
-    indices = points @ inverse[:3, :3].T + inverse[:3, 3]
-    inside = ((indices >= -0.501) & (indices <= np.array(volume.array.shape) - 0.499)).all(-1)
-    values = ndimage.map_coordinates(volume.array, np.moveaxis(indices, -1, 0), np.float32, order=1, mode="nearest")
-    return np.where(inside, values, outside)
+    def draw(
+        self, hu: np.ndarray, heat: Volume, label: str, score: float, window: tuple[float, float], note: str
+    ) -> Image.Image:
+        """`hu` comes from `sample_slices`. `heat` may lie on any grid."""
+        indices = np.moveaxis(apply_affine(np.linalg.inv(heat.affine), self._points), -1, 0)
+        warmth = ndimage.map_coordinates(heat.array, indices, np.float32, order=1, mode="grid-constant")
+        views = _overlay(np.interp(hu, window, (0, 255)) * self._inside, warmth * self._inside)
+        picture = Image.new("RGB", (3 * TILE + 4 * GAP, HEADER + TILE + FOOTER), (24, 24, 24))
+        for number, (name, sides) in enumerate(VIEWS.items()):
+            tile = Image.fromarray(views[number])
+            _annotate(tile, name, sides, self._marks[number])
+            picture.paste(tile, (GAP + number * (TILE + GAP), HEADER))
+        _caption(picture, label, score, self._has_peak, note)
+        return picture
 
 
 def _overlay(grey: np.ndarray, heat: np.ndarray) -> np.ndarray:
@@ -66,13 +104,13 @@ def _annotate(tile: Image.Image, name: str, sides: str, peak: np.ndarray | None)
     draw.text((5, 9), name, "silver", font, "lm", stroke_width=1, stroke_fill="black")
 
 
-def _caption(picture: Image.Image, explanation: Explanation, note: str) -> None:
+def _caption(picture: Image.Image, label: str, score: float, has_peak: bool, note: str) -> None:
     draw, font, top = ImageDraw.Draw(picture), ImageFont.load_default(13), HEADER + TILE
-    label = " ".join(explanation.label.split())
-    title = f"{label if len(label) <= 70 else label[:67] + '...'}: score {explanation.score:.2f}"
+    label = " ".join(label.split())
+    title = f"{label if len(label) <= 70 else label[:67] + '...'}: score {score:.2f}"
     draw.text((GAP, HEADER // 2), title, "white", ImageFont.load_default(17), "lm")
     meaning = "Colour is evidence for the finding, relative to the marked peak. Even a low score has a peak."
-    draw.text((GAP, top + 13), meaning if explanation.peak else "Nothing raises the score.", "silver", font, "lm")
+    draw.text((GAP, top + 13), meaning if has_peak else "Nothing raises the score.", "silver", font, "lm")
     draw.text((GAP, top + 31), f"For research only, not for diagnosis. {note}", "silver", font, "lm")
     ramp = np.tile(np.linspace(0, 1, _LEGEND_WIDTH), (10, 1))
     left = picture.width - _LEGEND_WIDTH - 4 * GAP

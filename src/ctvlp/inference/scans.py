@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+import numpy as np
 import torch
 from datasets import Dataset
 from torch import Tensor
@@ -12,13 +13,14 @@ from torch import Tensor
 from ctvlp.core.distributed import barrier
 from ctvlp.data import VolumeCache, fill_cache
 from ctvlp.data.preparation import without_failures
-from ctvlp.errors import InputWarning
+from ctvlp.errors import InputWarning, ModelError
 from ctvlp.inference.sharding import map_sharded, own_indices
 from ctvlp.models.base.experience import unfamiliar
 from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor
 from ctvlp.progress import Stages, unwatched
 from ctvlp.volumes import Resampled, Scan
+from ctvlp.volumes.geometry import voxel_spacing
 
 VOXELS_PER_BATCH = 2**23
 
@@ -32,8 +34,28 @@ def pixel_values_of(scans: Sequence[Resampled], model: ScanModel, processor: Sca
 
 
 def strangeness(model: ScanModel, scan: Resampled) -> str | None:
-    """How a scan lies far outside the spacing and field of view that the model was trained on, if it does."""
-    return unfamiliar(model.config.trained_on, scan.source_spacing, scan.source_extent)
+    """How a scan lies far outside what the model was trained on, if it does: blank, or of another size."""
+    return _blankness(scan) or unfamiliar(model.config.trained_on, scan.source_spacing, scan.source_extent)
+
+
+def _blankness(scan: Resampled) -> str | None:
+    """The air that pads a small scan to the grid does not count."""
+    voxels = np.asarray(scan.voxels)
+    sides = np.array(voxels.shape)
+    padding = (sides - np.divide(scan.source_extent, voxel_spacing(scan.affine)[::-1])) / 2
+    margins = np.where(padding > 0.01, np.minimum(np.ceil(padding + 0.5), (sides - 1) // 2), 0).astype(int)
+    own = voxels[tuple(slice(margin, side - margin) for margin, side in zip(margins, sides, strict=True))]
+    if own.size > 1 and own.min() == own.max():
+        return f"it is blank, since every voxel that the model sees is {own.min()} HU"
+    return None
+
+
+def require_finite(outputs: Tensor, model: ScanModel) -> Tensor:
+    """Give `outputs` back, unless they hold a NaN or an infinity, which no later step would notice."""
+    if not outputs.isfinite().all():
+        remedy = "Its training may have diverged. Check its weights, and load it in float32."
+        raise ModelError("the model's outputs are not finite", remedy, source=model.name_or_path or None)
+    return outputs
 
 
 def warn_if_strange(model: ScanModel, scan: Resampled, source: Scan) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Hashable
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
@@ -40,6 +41,7 @@ class ScanIndex:
         if self.folder.parts():
             message = f"{path}: the scans of an unfinished run cannot be found yet. {remedy}"
             warnings.warn(message, InputWarning, stacklevel=2)
+        self._given = model if isinstance(model, Embedder) else None
         if model is not None:
             self.embedder = self._checked(model)
         self._names, self.vectors = self.folder.load()
@@ -65,6 +67,8 @@ class ScanIndex:
     def search(self, text: str | None = None, *, scan: Scan | None = None, top: int = 10, **reading: Any) -> list[Hit]:
         """The `top` best matches of a text or of a scan. `reading` holds the keywords of `load_volume`."""
         require_query(text, scan, top, reading)
+        if self._given and self._given.fingerprint() != self._fingerprint:  # its owner may have trained it since
+            self._checked(self._given)
         if scan is None:
             self.embedder.model.warn_if_only_phantoms()
             return self.nearest(self.embedder.texts([str(text)])[0].numpy(), top)
@@ -92,6 +96,7 @@ class ScanIndex:
     def _checked(self, model: StrPath | Embedder) -> Embedder:
         embedder = as_embedder(model, join_processes())
         self.folder.require_model(identity_of(embedder), embedder.model.name_or_path, _GIVE_MODEL)
+        self._fingerprint: Hashable = self._given and self._given.fingerprint()
         return embedder
 
 

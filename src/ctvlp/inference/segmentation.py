@@ -1,17 +1,19 @@
 """A mask for a whole scan, on the grid that the scan came on."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ctvlp.errors import OutputError
-from ctvlp.files import StrPath, require_free
+from ctvlp.files import StrPath, require_free, require_writable
 from ctvlp.inference.loading import require_kind
-from ctvlp.inference.scans import warn_if_strange
+from ctvlp.inference.scans import require_finite, warn_if_strange
 from ctvlp.inference.windows import on_grid, slide
 from ctvlp.models.heads.segmenter import CTSegmenterModel, CTSegmenterProcessor
 from ctvlp.models.heads.segmenter.processing_segmenter import checked_overlap
@@ -55,6 +57,7 @@ class Segmenter:
     def _probabilities(self, windows: Tensor) -> Tensor:
         pixel_values = self.processor.feature_extractor.scale(windows)
         logits = self.model(pixel_values).logits
+        require_finite(logits.sum(dtype=torch.float32), self.model)
         if not self.processor.settings.average_turns:
             return _softmax(logits)
         turned = (self.model(pixel_values.flip(axes)).logits.flip(axes) for axes in _HALF_TURNS)
@@ -74,8 +77,9 @@ def millilitres(mask: Volume, ids: Iterable[int]) -> list[float]:
 def require_mask_path(path: StrPath, scan: StrPath, *, overwrite: bool = False) -> None:
     """Refuse, before the work is done, a path that the scan's mask could not be saved to."""
     path = Path(path)
+    require_writable(path)
     if not path.name.lower().endswith(NIFTI_SUFFIXES) or path.is_dir():
         raise OutputError("a mask is saved as one NIfTI file", "Give a name that ends in .nii.gz or .nii.", source=path)
-    if path.exists() and Path(scan).exists() and path.samefile(scan):
+    if path.exists() and os.path.exists(scan) and path.samefile(scan):  # noqa: PTH110 (it never raises)
         raise OutputError("is the scan itself", "Choose another path for the mask.", source=path)
     require_free(path, overwrite=overwrite)

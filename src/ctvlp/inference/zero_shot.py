@@ -1,12 +1,14 @@
 """Scores for findings named in words."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from ctvlp.errors import InputError
+from ctvlp.errors import InputError, warn
 from ctvlp.inference.embedding import Embedder
+from ctvlp.inference.names import require_one_spelling
+from ctvlp.inference.scans import require_finite
 from ctvlp.models.contrastive.statements import PHRASINGS, fill, prompt_pair
 
 BURDEN_PROMPTS = (("Severe {}.", "Mild {}."), ("Large {}.", "Small {}."), ("Extensive {}.", "Minimal {}."))
@@ -38,30 +40,36 @@ class ZeroShotScorer:
 
     def __init__(self, embedder: Embedder) -> None:
         self.embedder = embedder
-        self._directions: dict[tuple[object, ...], Tensor] = {}
+        self._directions: dict[Hashable, Tensor] = {}
+        self._fingerprint: Hashable = None
 
     def labels(self, given: str | Sequence[str] | None) -> list[str]:
         """The labels to score: those given, or else the model's own findings."""
         labels = (
             [given] if isinstance(given, str) else self.embedder.processor.settings.findings if given is None else given
         )
-        labels = list(dict.fromkeys(labels))
+        labels = list(labels) if isinstance(labels, Iterable) else [labels]
         if not labels or not all(isinstance(label, str) and label.strip() for label in labels):
             raise InputError(f"cannot be {labels!r}", "Name one or more findings in words.", source="candidate_labels")
-        return labels
+        return list(dict.fromkeys(labels))
 
     def logits(self, image_embeds: Tensor, labels: Sequence[str], prompts: Prompts | None = None) -> Tensor:
         """(scans, labels): the log-odds of "present" against "absent", in float64 so that sure scores do not tie."""
-        return self.embedder.model.scale.item() * image_embeds.double() @ self.directions(labels, prompts).T
+        model = self.embedder.model
+        return require_finite(model.scale.item() * image_embeds.double() @ self.directions(labels, prompts).T, model)
 
     def directions(self, labels: Sequence[str], prompts: Prompts | None = None) -> Tensor:
         """(labels, dim): "present" less "absent". Several pairs are averaged, and so are their log-odds."""
         pairs = prompt_pairs(self.embedder.processor.settings.prompts if prompts is None else prompts)
+        if (fingerprint := self.embedder.fingerprint(text_only=True)) != self._fingerprint:
+            self._directions, self._fingerprint = {}, fingerprint
         return torch.stack([self._direction(labels, pair) for pair in pairs]).mean(0)
 
     def scores(
         self, image_embeds: Tensor, labels: Sequence[str], prompts: Prompts | None = None, exclusive: bool = False
     ) -> Tensor:
+        if exclusive:
+            _check_classes(labels)
         logits = self.logits(image_embeds, labels, prompts)
         return logits.softmax(-1) if exclusive else logits.sigmoid()
 
@@ -78,12 +86,19 @@ class ZeroShotScorer:
         return self.scores(image_embeds, labels, BURDEN_PROMPTS)
 
     def _direction(self, labels: Sequence[str], pair: tuple[str, str]) -> Tensor:
-        # The text projection moves whenever the model trains, so its sum tells when remembered prompts are stale.
-        key = (*labels, pair, self.embedder.model.text_projection.weight.sum(dtype=torch.float32).item())
+        sentences = [fill(template, label) for template in pair for label in labels]
+        # By tokens and not by words, since the tokenizer may have changed too.
+        key = tuple((ids.shape, ids.numpy().tobytes()) for ids in self.embedder.tokenize(sentences).values())
         if key not in self._directions:
             if len(self._directions) == _REMEMBERED:
                 self._directions.clear()
-            sentences = [fill(template, label) for template in pair for label in labels]
             present, absent = self.embedder.texts(sentences).double().chunk(2)
             self._directions[key] = present - absent
         return self._directions[key]
+
+
+def _check_classes(labels: Sequence[str]) -> None:
+    """Two spellings of a class would split its probability between them."""
+    require_one_spelling(labels, InputError, "candidate_labels")
+    if len(labels) == 1:
+        warn(f"{labels[0]!r} is the only class, so it scores 1 in every scan. Name the others, or leave out exclusive.")

@@ -1,10 +1,14 @@
 """What the pipelines share: which inputs they take, and how they batch them."""
 
+import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
+from numbers import Integral
 from typing import Any
 
 from datasets import Column, Dataset, IterableDataset
@@ -15,17 +19,44 @@ from transformers.pipelines import PIPELINE_REGISTRY
 
 from ctvlp.data import scan_of
 from ctvlp.data.columns import READING_COLUMNS
-from ctvlp.errors import InputError, ModelError
+from ctvlp.errors import InputError, ModelError, did_you_mean, warn
 from ctvlp.files import StrPath
-from ctvlp.inference import Embedder, load_processor
+from ctvlp.inference import Embedder, load_config, load_processor
 from ctvlp.inference.loading import require_kind
 from ctvlp.inference.scans import warn_if_strange
 from ctvlp.models import ContrastiveModel
 from ctvlp.models.base.modeling_base import ScanModel
+from ctvlp.models.base.processing_base import ScanProcessor
 from ctvlp.volumes import Resampled
 
 _COLLECTIONS = (list, tuple, Dataset, Column, TorchDataset)
 _STREAMS = (Iterator, IterableDataset)
+_PARTS = ("tokenizer", "feature_extractor", "image_processor", "video_processor")
+
+
+class _UnlessBareModel:
+    """A `_load_processor` that lets every failure through but that of a model object, which names no processor.
+
+    transformers reads the flag again while it handles a failure. With True, a model object could not be served; with
+    None, a misspelt `processor=` would give way to the model's own without a word.
+    """
+
+    def __bool__(self) -> bool:
+        return type(sys.exception()) not in (Exception, TypeError)
+
+
+@dataclass
+class _DefaultModel:
+    """Stands for a task's (model, revision), which transformers unpacks only when it is given no model."""
+
+    task: str
+    find: Callable[[], str | None]
+
+    def __iter__(self) -> Iterator[str]:
+        if (name := self.find()) is None:
+            remedy = f'Give one: pipeline("{self.task}", model=FOLDER). `ctvlp train` writes such a folder.'
+            raise ModelError(f"{self.task} has no default model here", remedy)
+        return iter((name, "main"))
 
 
 class ScanPipeline(Pipeline):
@@ -39,14 +70,20 @@ class ScanPipeline(Pipeline):
     options: tuple[str, ...] = ()
     """The keywords of `_forward`."""
 
-    _load_processor = None  # try, and leave a failure to __init__, which can also serve a bare model object
+    _load_processor: Any = _UnlessBareModel()
     _load_tokenizer = _load_feature_extractor = _load_image_processor = _load_video_processor = False
 
     def __init__(self, model: PreTrainedModel, processor: Any = None, **kwargs: Any) -> None:
         require_kind(model.config, self.model_class)
         if processor is None and not model.name_or_path:
             raise ModelError("a model that was never saved has no processor to load", "Pass processor=... as well.")
-        processor = processor or load_processor(model.name_or_path)
+        if processor is None or isinstance(processor, str | os.PathLike):
+            processor = load_processor(processor or model.name_or_path)
+        if not isinstance(processor, ScanProcessor):
+            raise ModelError(f"a {type(processor).__name__} is no ctvlp processor", "Pass the model's own processor.")
+        for name in _PARTS:
+            if (part := kwargs.pop(name, None)) is not None and part is not getattr(processor, name, None):
+                warn(f"{name}= is not used. Put it into a processor, and pass that as processor=.")
         kwargs.pop("local_files_only", None)
         super().__init__(model, processor=processor, **kwargs)
 
@@ -59,21 +96,20 @@ class ScanPipeline(Pipeline):
         )
         is_many = isinstance(inputs, _COLLECTIONS + _STREAMS)
         workers = self._num_workers if num_workers is None else num_workers
+        size = self._batch_size if batch_size is None else batch_size
+        for name, count in (("batch_size", size), ("num_workers", workers)):
+            if count is not None and not (isinstance(count, Integral) and count >= 0):
+                raise InputError(f"cannot be {count!r}", "Give a whole number that is not negative.", source=name)
         items = _read_ahead(partial(self.preprocess, **reading), inputs if is_many else [inputs], workers or 0)
-        results = self._in_batches(items, batch_size or self._batch_size or 1, forward)
+        results = self._in_batches(items, size or 1, forward)
         return results if isinstance(inputs, _STREAMS) else list(results) if is_many else next(results)
 
-    @cached_property
+    @property
     def embedder(self) -> Embedder:
         return Embedder(self.model, self.processor)
 
     def preprocess(self, item: Any, **reading: Any) -> Resampled | str:
-        if isinstance(item, Mapping):
-            if "volume" not in item:
-                raise InputError(
-                    f"an input with the keys {list(item)} is no scan", "Give a scan, or a row with `volume`."
-                )
-            item = scan_of(item)
+        item = as_scan(item)
         scan = self.processor.feature_extractor.resample(item, **reading)
         warn_if_strange(self.model, scan, item)
         return scan
@@ -89,7 +125,8 @@ class ScanPipeline(Pipeline):
     def _sanitize_parameters(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         reading = {name: kwargs.pop(name) for name in READING_COLUMNS if name in kwargs}
         if unknown := [name for name in kwargs if name not in self.options]:
-            remedy = f"It takes {', '.join([*self.options, 'batch_size', 'num_workers', *READING_COLUMNS])}."
+            known = [*self.options, "batch_size", "num_workers", *READING_COLUMNS]
+            remedy = did_you_mean(unknown[0], known) or f"It takes {', '.join(known)}."
             raise InputError(f"{self.task or 'this pipeline'} has no option {unknown[0]!r}", remedy)
         return reading, kwargs, {}
 
@@ -98,6 +135,15 @@ class ScanPipeline(Pipeline):
             with self.device_placement():
                 results = self._forward(batch, **options)
             yield from results
+
+
+def as_scan(item: Any) -> Any:
+    """A manifest's row stands for its scan."""
+    if not isinstance(item, Mapping):
+        return item
+    if "volume" not in item:
+        raise InputError(f"an input with the keys {list(item)} is no scan", "Give a scan, or a row with `volume`.")
+    return scan_of(item)
 
 
 def best_first(labels: Sequence[str], columns: Mapping[str, Tensor]) -> list[list[dict[str, Any]]]:
@@ -111,9 +157,25 @@ def best_first(labels: Sequence[str], columns: Mapping[str, Tensor]) -> list[lis
     ]
 
 
-def register(task: str, pipeline: type[ScanPipeline], default: str | None = "ctvlp/t3d") -> None:
-    model = {"model": (default, "main")} if default else None
-    PIPELINE_REGISTRY.register_pipeline(task, pipeline, AutoModel, model, "multimodal")
+def register(task: str, pipeline: type[ScanPipeline], default: Callable[[], str | None] = lambda: None) -> None:
+    """Add a task to `transformers.pipeline`. `default` names the model for a call that gives none."""
+    PIPELINE_REGISTRY.register_pipeline(
+        task, pipeline, AutoModel, {"model": _DefaultModel(task, default)}, "multimodal"
+    )
+
+
+def if_found(name: str) -> str | None:
+    """`name`, if a model can be loaded by it."""
+    try:
+        load_config(name)
+    except ModelError:
+        return None
+    return name
+
+
+def pretrained_model() -> str | None:
+    """The default of the tasks that need no trained head."""
+    return if_found("ctvlp/t3d")
 
 
 def _read_ahead(read: Callable[[Any], Any], items: Iterable[Any], workers: int) -> Iterator[Any]:

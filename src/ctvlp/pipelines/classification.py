@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -31,7 +30,7 @@ class CTClassificationPipeline(ScanPipeline):
             kwargs["candidate_labels"] = self._own_labels(candidate_labels)
         return super().__call__(inputs, **kwargs)
 
-    @cached_property
+    @property
     def classifier(self) -> Classifier:
         return Classifier(self.model, self.processor)
 

@@ -5,7 +5,7 @@ from transformers import GenerationConfig
 
 from ctvlp.inference.generation import ReportWriter, as_draft
 from ctvlp.models.heads.reporter import CTReporterModel
-from ctvlp.pipelines.base import ScanPipeline, register
+from ctvlp.pipelines.base import ScanPipeline, if_found, register
 from ctvlp.volumes import Resampled
 
 _SETTINGS = [name for name in vars(GenerationConfig()) if not name.startswith(("_", "transformers_"))]
@@ -32,4 +32,4 @@ class CTReportGenerationPipeline(ScanPipeline):
         return [drafts[start : start + each] for start in range(0, len(drafts), each)]
 
 
-register("ct-report-generation", CTReportGenerationPipeline, default="ctvlp/t3d-reporter")
+register("ct-report-generation", CTReportGenerationPipeline, lambda: if_found("ctvlp/t3d-reporter"))

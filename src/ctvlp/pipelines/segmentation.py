@@ -1,11 +1,9 @@
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any
 
-from ctvlp.data import scan_of
 from ctvlp.inference.segmentation import Segmenter, millilitres
 from ctvlp.models.heads.segmenter import CTSegmenterModel
-from ctvlp.pipelines.base import ScanPipeline, register
+from ctvlp.pipelines.base import ScanPipeline, as_scan, register
 from ctvlp.progress import Stages, unwatched
 from ctvlp.volumes.whole import WholeScan
 
@@ -21,12 +19,12 @@ class CTSegmentationPipeline(ScanPipeline):
     model_class = CTSegmenterModel
     options = ("overlap", "stages")
 
-    @cached_property
+    @property
     def segmenter(self) -> Segmenter:
         return Segmenter(self.model, self.processor)
 
     def preprocess(self, item: Any, **reading: Any) -> WholeScan:
-        return self.segmenter.read(scan_of(item) if isinstance(item, Mapping) else item, **reading)
+        return self.segmenter.read(as_scan(item), **reading)
 
     def _forward(
         self, scans: Sequence[WholeScan], overlap: float | None = None, stages: Stages = unwatched
@@ -39,4 +37,4 @@ class CTSegmentationPipeline(ScanPipeline):
         return results
 
 
-register("ct-segmentation", CTSegmentationPipeline, default=None)
+register("ct-segmentation", CTSegmentationPipeline)

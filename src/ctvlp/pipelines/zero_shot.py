@@ -4,7 +4,7 @@ from typing import Any
 
 from ctvlp.inference import ZeroShotScorer
 from ctvlp.inference.zero_shot import Prompts
-from ctvlp.pipelines.base import ScanPipeline, best_first, register
+from ctvlp.pipelines.base import ScanPipeline, best_first, pretrained_model, register
 from ctvlp.volumes import Resampled
 
 
@@ -26,8 +26,13 @@ class CTZeroShotPipeline(ScanPipeline):
             kwargs["candidate_labels"] = self.scorer.labels(candidate_labels)
         return super().__call__(inputs, **kwargs)
 
-    @cached_property
+    @property
     def scorer(self) -> ZeroShotScorer:
+        self._scorer.embedder = self.embedder  # the model or the processor may have been replaced
+        return self._scorer
+
+    @cached_property
+    def _scorer(self) -> ZeroShotScorer:
         return ZeroShotScorer(self.embedder)
 
     def _forward(
@@ -45,4 +50,4 @@ class CTZeroShotPipeline(ScanPipeline):
         return best_first(labels, columns)
 
 
-register("ct-zero-shot", CTZeroShotPipeline)
+register("ct-zero-shot", CTZeroShotPipeline, pretrained_model)
