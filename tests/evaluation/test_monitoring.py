@@ -1,3 +1,4 @@
+import hashlib
 import json
 
 import numpy as np
@@ -9,7 +10,7 @@ import ctvlp
 from ctvlp.data import finding_names
 from ctvlp.evaluation.metrics import auroc, macro
 from ctvlp.evaluation.monitoring import ClassificationMetrics, ZeroShotMetrics, watch_zero_shot
-from ctvlp.evaluation.seen_patients import RECORD_FILE, read_record, record_patients
+from ctvlp.evaluation.seen_patients import RECORD_FILE, Record, read_record, record_patients
 from ctvlp.inference import Embedder, ZeroShotScorer
 from ctvlp.inference.classification import Classifier
 from tests import tiny
@@ -62,6 +63,22 @@ def test_a_plain_trainer_measures_a_classifier(phantoms, tmp_path):
 
 def rows_of(*patients, folder="/a"):
     return Dataset.from_dict({"patient": list(patients), "volume": [f"{folder}/{n}" for n in range(len(patients))]})
+
+
+@pytest.mark.parametrize(("trained_on", "asked"), [("12", "12.0"), ("12.0", "12"), ("m/12.0", "12"), ("AB-1", "ab-1")])
+def test_the_record_knows_an_id_in_another_spelling(tmp_path, trained_on, asked):
+    record_patients(tmp_path, rows_of(trained_on))
+    assert read_record(tmp_path).patients_among(rows_of(asked, "120", "1.2", "ab-10", folder="/b")) == 1
+    as_written = hashlib.blake2b(trained_on.removeprefix("m/").encode(), digest_size=8).hexdigest()
+    assert Record({as_written}, set(), set(), True).patients_among(rows_of(asked)) == 1
+
+
+def test_a_row_that_stood_in_for_a_bad_scan_counts_once(phantoms):
+    metrics = ZeroShotMetrics(tiny.model(), tiny.processor(), phantoms["train"])
+    ids = np.array(metrics.studies)
+    embeds, again = np.random.default_rng(0).normal(size=(len(ids), 16)), [*range(len(ids)), 0, 0, 1]
+    once = metrics(EvalPrediction((embeds, embeds), ids))
+    assert metrics(EvalPrediction((embeds[again], embeds[again]), ids[again])) == once
 
 
 def test_the_record_knows_patients_by_id_or_file_and_carries_over(tmp_path):

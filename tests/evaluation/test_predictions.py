@@ -168,3 +168,44 @@ def test_reports_beside_other_patients_and_a_truth_from_our_own_labeller(score, 
     assert found["a"]["data"]["labelled_by_ctvlp"] == NAMES[:2]
     assert "own labeller" in (tmp_path / "out0" / "report.html").read_text()
     assert (tmp_path / "out0" / "pairs" / "2-b" / "green.json").is_file()
+
+
+@pytest.mark.parametrize("twin", ["emphysema", "EMPHYSEMA_", "Volume"])
+def test_two_spellings_of_one_column_are_refused(score, twin):
+    given = predictions(rows := cohort(), NAMES)
+    with pytest.raises(InputError, match=f"(?i)a.csv: .*{twin}"):
+        score(rows, given.assign(**{twin: 1 - given["Emphysema"]}))
+
+
+def classes_and_answers(*names):
+    rows = cohort(findings=()).assign(**{"class": np.resize(np.repeat(names, 2), 240)})
+    return rows, rows[["volume"]].assign(**{name: (rows["class"] == name).astype(int) for name in names})
+
+
+@pytest.mark.parametrize("names", [("Benign", "benign"), ("1", "1.0"), ("in situ", "In_situ")])
+def test_two_spellings_of_one_class_are_refused(score, names):
+    with pytest.raises(InputError, match="one way"):
+        score(*classes_and_answers(*names, "other"))
+
+
+@pytest.mark.parametrize("names", [("-1", "1"), ("ER", "ER-"), ("1-2", "12")])
+def test_classes_that_differ_by_a_sign_stay_apart(score, names):
+    assert score(*classes_and_answers(*names))["classification"]["macro"]["accuracy"] == 1
+
+
+def test_two_spellings_of_a_subgroup_are_one(score):
+    rows = cohort().assign(scanner=np.resize(["Siemens", "Siemens", "SIEMENS", "GE"], 240))
+    found = score(rows, predictions(rows, NAMES), by="scanner")["by"]["scanner"]
+    assert {name: own["data"]["scans"] for name, own in found.items()} == {"GE": 40, "Siemens": 120}
+
+
+def test_a_study_s_number_may_be_written_as_a_float(score):
+    rows = cohort().assign(study=np.arange(240))
+    given = predictions(rows, NAMES)
+    by_study = given.drop(columns="volume").assign(study=np.arange(240.0))
+    assert score(rows, by_study)["classification"] == score(rows, given)["classification"]
+
+
+def test_an_option_that_nothing_uses_draws_a_warning(score):
+    with pytest.warns(InputWarning, match="Not used: prompts"):
+        score(rows := cohort(), predictions(rows, NAMES), prompts="ensemble")

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 from itertools import permutations, product
 
 import nibabel as nib
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nibabel.orientations import axcodes2ornt, ornt_transform
 from PIL import Image
+from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from transformers import pipeline
 
@@ -17,6 +19,7 @@ from ctvlp.evaluation.localisation import localisation_table, point
 from ctvlp.inference import attribution
 from ctvlp.inference.classification import Classifier
 from ctvlp.inference.heat_maps import Explainer, Explanation, on_own_grid
+from ctvlp.inference.overlays import HeatMap, Overlay
 from ctvlp.inference.planes import GAP, HEADER, TILE, draw_planes
 from tests import tiny
 from tests.heads import tiny_classifier
@@ -167,6 +170,51 @@ def test_the_command(cli, trained, phantoms, tmp_path):
         assert refused.code == 2
         assert cause in refused.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize("orientation", ["RAS", "PIR"])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_the_files_hold_what_explain_returns(densities, orientation, order, tmp_path):
+    tilt = nib.affines.from_matvec(Rotation.from_euler("x", 20, degrees=True).as_matrix())
+    scan = ctvlp.Volume(np.array(chest(orientation).dataobj, order=order), tilt @ chest(orientation).affine)
+    found, (written,) = densities.explain(scan, "a"), ctvlp.write_explanations(densities, scan, "a", tmp_path)
+    heat = nib.load(written["heat_map"])
+    np.testing.assert_array_equal(heat.get_fdata(), found.heat.array)
+    np.testing.assert_allclose(heat.affine, scan.affine, atol=1e-4)
+    assert (written["peak_voxel"], written["peak_ras_mm"]) == (found.peak, pytest.approx(found.peak_mm))
+    difference = np.asarray(Image.open(written["picture"])).astype(int) - np.asarray(draw_planes(found))
+    assert (difference != 0).any(-1).mean() < 0.03  # the colour is interpolated once and not twice
+
+
+@given(st.integers(0, 1000), st.floats(0.4, 3), st.floats(-180, 180), st.floats(-1, 2.5))
+def test_the_peak_is_the_highest_voxel(seed, step, angle, sunk):
+    values = np.random.default_rng(seed).normal(-sunk, size=(7, 6, 5)).astype(np.float32)
+    affine = nib.affines.from_matvec(step * Rotation.from_euler("y", angle, degrees=True).as_matrix(), [1.3, 0.2, 2.1])
+    plain, heat = (kind(values, np.eye(4), (5, 4, 9), affine) for kind in (Overlay, HeatMap))
+    expected = ndimage.affine_transform(values.T, affine, output_shape=(5, 4, 9), order=1, mode="grid-constant")
+    np.testing.assert_allclose(plain.array(), expected, atol=1e-6)
+    assert heat.peak == (np.unravel_index(expected.argmax(), expected.shape) if expected.max() > 0 else None)
+
+
+def test_memory_does_not_grow_with_the_scan(densities, tmp_path):
+    def peak_bytes(slices):
+        hu = np.asarray(chest().dataobj).repeat(4, 0).repeat(4, 1).repeat(slices // 20, 2)
+        ctvlp.Volume(hu, np.diag([2, 2, 200 / slices, 1])).save(tmp_path / f"{slices}.nii")
+        tracemalloc.start()
+        ctvlp.write_explanations(densities, tmp_path / f"{slices}.nii", "a", tmp_path / str(slices))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak, hu.size
+
+    (small, few), (large, many) = peak_bytes(20), peak_bytes(400)
+    assert (large - small) / (many - few) < 0.5
+
+
+def test_each_window_s_share_counts():
+    processor = tiny.processor()
+    processor.feature_extractor = ctvlp.CTVolumeProcessor(tiny.SIZE, window=[(950, 1000), (-1000, 1000)])
+    found = Densities(tiny.model(), processor).explain(chest(), "Density")
+    assert np.abs(np.subtract(found.peak, LESION)).max() <= 1
 
 
 def test_pointing(densities):

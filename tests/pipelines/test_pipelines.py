@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset, Nifti
-from transformers import AutoModel, AutoProcessor, pipeline
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModel, AutoProcessor, BertTokenizer, pipeline
 
 import ctvlp
 from tests import tiny
@@ -62,10 +63,61 @@ def test_scans_are_batched_and_prompts_encoded_once_until_the_model_changes(clas
     classify(scans, LABELS, batch_size=2)
     before = classify(scans[0], LABELS)
     assert (texts, volumes) == ([6], [2, 1, 1])
-    classify.model.text_projection.weight.data.neg_()
-    assert by_label(classify(scans[0], LABELS)) == pytest.approx(
-        {label: 1 - s for label, s in by_label(before).items()}
-    )
+    torch.manual_seed(0)
+    for name, weight in classify.model.named_parameters():
+        if name.startswith("text_"):
+            weight.data += 0.3 * torch.randn_like(weight)
+            count, now = len(texts), classify(scans[0], LABELS)
+            assert len(texts) == count + 1, name
+            assert now == pipeline("ct-zero-shot", classify.model)(scans[0], LABELS)
+    assert by_label(now) != pytest.approx(by_label(before), abs=1e-3)
+
+
+def test_prompts_follow_an_adapter_a_tokenizer_and_a_replaced_model(scans):
+    model, processor = tiny.model(), tiny.processor()
+    classify, seen = pipeline("ct-zero-shot", model, processor=processor), []
+
+    def assert_fresh():
+        fresh = pipeline("ct-zero-shot", classify.model, processor=classify.processor)
+        seen.append(classify(scans[0], "Emphysema")[0]["score"])
+        assert seen[-1] == fresh(scans[0], "Emphysema")[0]["score"]
+
+    assert_fresh()
+    adapted = get_peft_model(model, LoraConfig(target_modules=["query", "value"], init_lora_weights=False))
+    assert_fresh()
+    with adapted.disable_adapter():
+        assert_fresh()
+    assert seen[0] == seen[2] != seen[1]
+    classify.model = tiny.model(backbone="vit")
+    assert_fresh()
+    words = processor.tokenizer.get_vocab()
+    swapped = BertTokenizer(vocab=words | {"not": words["left"], "left": words["not"]}, model_max_length=96)
+    classify.processor = type(processor)(processor.feature_extractor, swapped)
+    assert_fresh()
+    assert len(set(seen)) == 4
+
+
+def test_a_part_given_beside_the_model_is_obeyed_or_objected_to(trained, scans, tmp_path):
+    tiny.processor(findings=["Hernia"]).save_pretrained(tmp_path)
+    assert list(by_label(pipeline("ct-zero-shot", trained, processor=str(tmp_path))(scans[0]))) == ["Hernia"]
+    with pytest.raises((OSError, ValueError), match="gone"):
+        pipeline("ct-zero-shot", trained, processor=str(tmp_path / "gone"))
+    with pytest.raises(ctvlp.InputError, match="no ctvlp processor"):
+        pipeline("ct-zero-shot", trained, processor=tiny.tokenizer())
+    for name, part in (("tokenizer", tiny.tokenizer()), ("feature_extractor", ctvlp.CTVolumeProcessor())):
+        with pytest.warns(ctvlp.InputWarning, match=f"{name}= is not used"):
+            pipeline("ct-zero-shot", trained, **{name: part})
+
+
+@pytest.mark.parametrize("task", ["ct-classification", "ct-segmentation"])
+def test_a_task_with_no_default_asks_for_a_model(task):
+    with pytest.raises(ctvlp.InputError, match="model="):
+        pipeline(task)
+
+
+def test_one_exclusive_class_means_nothing(classify, scans):
+    with pytest.warns(ctvlp.InputWarning, match="only class"):
+        classify(scans[0], "Emphysema", exclusive=True)
 
 
 def test_a_model_object_serves_even_in_training_mode_and_saves_without_remote_code(classify, trained, scans, tmp_path):
@@ -94,7 +146,7 @@ def test_a_phantom_model_warns_and_so_does_a_scan_unlike_its_training(classify, 
     volume = ctvlp.load_volume(scans[0])
     with pytest.warns(ctvlp.InputWarning, match="far outside.*voxel spacing"):
         classify(ctvlp.Volume(volume.array, volume.affine @ np.diag([1, 1, 0.1, 1])))
-    with pytest.warns(ctvlp.InputWarning, match="far outside.*field of view.*left to right|head to feet"):
+    with pytest.warns(ctvlp.InputWarning, match="far outside.*field of view is .* mm head to feet"):
         classify(ctvlp.Volume(volume.array[:, :, 10:15], volume.affine))
 
 
@@ -104,6 +156,10 @@ def test_a_phantom_model_warns_and_so_does_a_scan_unlike_its_training(classify, 
         ({"candidate_labels": []}, "one or more"),
         ({"prompts": ("present", "absent")}, "{} for the finding"),
         ({"hypothesis_template": "{}"}, "no option"),
+        ({"candidate_label": "a"}, "Did you mean 'candidate_labels'"),
+        ({"candidate_labels": [["a"]]}, "in words"),
+        ({"candidate_labels": ["Benign", "benign"], "exclusive": True}, "one way"),
+        ({"batch_size": -1}, "batch_size"),
     ],
 )
 def test_bad_options(options, message, classify, scans):

@@ -47,12 +47,14 @@ class ZeroShotMetrics:
         waiting: dict[int, deque[int]] = defaultdict(deque)
         for row, study in enumerate(self.studies):
             waiting[study].append(row)
-        try:  # by id, since a scan may have been skipped
-            rows = [waiting[study].popleft() for study in prediction.label_ids.tolist()]
+        try:  # by id, since a scan may have been skipped, or have stood in for a skipped one
+            queues = map(waiting.__getitem__, prediction.label_ids.tolist())
+            given = [queue.popleft() if len(queue) > 1 else queue[0] for queue in queues]
         except (IndexError, TypeError, AttributeError):
             remedy = 'Build ZeroShotMetrics from the rows that are evaluated, and set label_names=["study_ids"].'
             raise ModelError("the predictions are not those of its rows", remedy) from None
-        _, image_embeds = prediction.predictions[-2:]
+        rows, firsts = np.unique(given, return_index=True)
+        image_embeds = prediction.predictions[-1][firsts]
         scores = image_embeds @ ZeroShotScorer(self.embedder).directions(list(self.truth)).numpy().T
         value = macro(auroc(truth[rows], own) for truth, own in zip(self.truth.values(), scores.T, strict=True))
         return {} if value is None else {ZERO_SHOT_AUROC: value}

@@ -10,6 +10,7 @@ import pandas as pd
 
 from ctvlp.data.columns import MISSING, column_key
 from ctvlp.data.delimited import read_utf8
+from ctvlp.data.identity import plain_ids
 from ctvlp.data.manifest import folder_of, with_absolute_paths, written_paths
 from ctvlp.data.tables import read_table
 from ctvlp.errors import ManifestError
@@ -135,9 +136,9 @@ def _lines_for(table: pd.DataFrame, cohort: Cohort, path: Path) -> np.ndarray:
     if (series := _column(table, ["series"], path)) and "series" in rows.column_names:
         theirs, ours = table[series].str.strip(), pd.Series(rows["series"][:], dtype=str)
         ways = [(given + "|" + theirs, wanted + "|" + ours) for given, wanted in ways]
-    ways.append((ids, studies))
+    ways += [(ids, studies), (plain_ids(ids), plain_ids(studies))]
     if len(cohort.manifests) > 1:
-        ways.append((ids, studies.str.partition("/")[2]))
+        ways.append((plain_ids(ids), plain_ids(studies.str.partition("/")[2])))
     given, wanted = max(ways, key=lambda way: way[1].iloc[: len(cohort.rows)].isin(set(way[0])).sum())
 
     lines: dict[str, list[int]] = defaultdict(list)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from datasets import Dataset
 
+from ctvlp.core.validation import require_format
+from ctvlp.data.identity import plain_id
 from ctvlp.errors import ModelError
 from ctvlp.files import StrPath, atomic_path
 
@@ -29,13 +31,13 @@ class Record:
 
     def patients_among(self, rows: Dataset) -> int:
         """How many patients of `rows` have the id, or a file, of one that was trained on."""
-        patients = rows["patient"][:]
-        forms = _digests(patients), _digests(map(_unprefixed, patients)), _digests(rows["volume"][:])
         return len(
             {
                 patient
-                for patient, whole, bare, scan in zip(patients, *forms, strict=True)
-                if whole in self.patients or whole in self.unprefixed or bare in self.patients or scan in self.scans
+                for patient, scan in zip(rows["patient"][:], _digests(rows["volume"][:]), strict=True)
+                if scan in self.scans
+                or any(own in self.patients or own in self.unprefixed for own in _digests(_spellings(patient)))
+                or not self.patients.isdisjoint(_digests(_spellings(_unprefixed(patient))))
             }
         )
 
@@ -43,7 +45,7 @@ class Record:
 def record_patients(folder: StrPath, train_rows: Dataset, start: StrPath | None = None) -> None:
     """Write the record of `train_rows` into `folder`, along with that of the model that the run started from."""
     record = (None if start is None else read_record(start)) or Record(set(), set(), set(), start is None)
-    patients = train_rows["patient"][:]
+    patients = [spelling for patient in set(train_rows["patient"][:]) for spelling in (patient, _plain(patient))]
     content = {
         "format_version": FORMAT_VERSION,
         "is_complete": record.is_complete,
@@ -62,13 +64,24 @@ def read_record(source: StrPath) -> Record | None:
         return None
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
-        if content["format_version"] <= FORMAT_VERSION:
-            patients, unprefixed, scans = (set(content[key]) for key in ("patients", "unprefixed", "scans"))
-            return Record(patients, unprefixed, scans, content["is_complete"])
+        require_format(content["format_version"], FORMAT_VERSION, path, ModelError)
+        patients, unprefixed, scans = (set(content[key]) for key in ("patients", "unprefixed", "scans"))
+        return Record(patients, unprefixed, scans, content["is_complete"])
+    except ModelError:
+        raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         remedy = "Restore it, or remove it to go on without the check for patients seen in training."
         raise ModelError(f"is damaged ({error})", remedy, source=path) from error
-    raise ModelError("was written by a newer ctvlp", "Upgrade ctvlp.", source=path)
+
+
+def _plain(patient: str) -> str:
+    """Without capitals, and with `12` for `12.0`."""
+    return "/".join(map(plain_id, patient.casefold().split("/")))
+
+
+def _spellings(patient: str) -> set[str]:
+    """Digests cannot be respelled, and older records hold only each id as it was written."""
+    return {patient, patient.upper(), _plain(patient), f"{_plain(patient)}.0"}
 
 
 def _unprefixed(patient: str) -> str:

@@ -45,23 +45,33 @@ def gathered(
     config, processor = load_config(source), load_processor(source)
     results = evaluation_results(metrics, source, config.pipeline, dataset) if metrics else []
     card = card_to_publish(source, config, processor, repo_id, results)
-    if load:
-        load_model(source)
+    model = load_model(source) if load else None
     with tempfile.TemporaryDirectory() as name:
         staging = Path(name)
-        config.save_pretrained(staging)
+        if model is not None and _local_file(source, "adapter_config.json"):
+            model.save_pretrained(staging)  # merged, since an adapter names its model by a local path
+            weights = {}
+        else:
+            config.save_pretrained(staging)
+            weights = _weights(source)
         processor.save_pretrained(staging)
         (staging / CARD_FILE).write_text(str(card), encoding="utf-8")
         files = {path.relative_to(staging).as_posix(): path for path in staging.rglob("*") if path.is_file()}
-        files |= _weights(source)
+        files |= weights
         _refuse_local_paths(files, card.metadata, source)
         yield Contents(config, dict(sorted(files.items())))
 
 
+def _local_file(source: StrPath, name: str) -> Path | None:
+    """A file of a folder, or of a repo that has been loaded."""
+    found = Path(source, name) if Path(source).is_dir() else try_to_load_from_cache(str(source), name)
+    return Path(found) if isinstance(found, str | Path) and Path(found).is_file() else None
+
+
 def _weights(source: StrPath) -> dict[str, Path]:
-    folder = Path(source)
-    if not folder.is_dir():
-        folder = Path(str(try_to_load_from_cache(str(source), "config.json"))).parent
+    if not (config := _local_file(source, "config.json")):
+        raise ModelError("holds no whole model", "Save one with model.save_pretrained(folder).", source=source)
+    folder = config.parent
     names, index = ["model.safetensors"], folder / "model.safetensors.index.json"
     if not (folder / names[0]).is_file() and index.is_file():
         shards = json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()

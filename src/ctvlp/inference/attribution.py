@@ -12,7 +12,7 @@ from ctvlp.models.backbones.base import VisionBackbone
 from ctvlp.progress import Progress
 
 LogOdds = Callable[[Tensor], Tensor]
-"""From (batch, 1, depth, height, width) to one number a scan."""
+"""From (batch, channels, depth, height, width) to one number a scan."""
 
 VOXELS_AT_ONCE = 2**20
 """Smaller scans share a pass. For a larger one, the backward pass computes each block's activations again."""
@@ -21,7 +21,8 @@ VOXELS_AT_ONCE = 2**20
 def integrated_gradients(log_odds: LogOdds, pixels: Tensor, baseline: Tensor, steps: int, progress: Progress) -> Tensor:
     """(scan − baseline) × the mean gradient at `steps` points on the line between the two.
 
-    All tensors are (depth, height, width). With enough steps, the result sums to the rise in `log_odds`.
+    All tensors are (depth, height, width), with channels first if there are several. With enough steps, the result
+    sums to the rise in `log_odds`.
     """
     size, total = max(VOXELS_AT_ONCE // pixels.numel(), 1), torch.zeros_like(pixels)
     for start in range(0, steps, size):
@@ -29,15 +30,18 @@ def integrated_gradients(log_odds: LogOdds, pixels: Tensor, baseline: Tensor, st
         points = [baseline.lerp(pixels, (step + 0.5) / steps) for step in range(steps)[start : start + size]]
         with torch.enable_grad():
             inputs = torch.stack(points).requires_grad_()
-            total += torch.autograd.grad(log_odds(inputs[:, None]).sum(), inputs)[0].sum(0)
+            total += torch.autograd.grad(log_odds(inputs.view(len(inputs), -1, *pixels.shape[-3:])).sum(), inputs)[
+                0
+            ].sum(0)
     progress(steps, steps)
     return total * (pixels - baseline) / steps
 
 
 def blurred(values: Tensor, spacing: np.ndarray, share: float, mode: str) -> Tensor:
     """A Gaussian blur, equal in mm along each axis. Its sigma is `share` of the side of a cube as large as the grid."""
-    sigmas = share * np.cbrt(np.prod(spacing * values.shape)) / spacing
-    return torch.from_numpy(ndimage.gaussian_filter(values.numpy(force=True), sigmas, mode=mode)).to(values.device)
+    sigmas = share * np.cbrt(np.prod(spacing * values.shape[-3:])) / spacing
+    blur = ndimage.gaussian_filter(values.numpy(force=True), [0] * (values.ndim - 3) + list(sigmas), mode=mode)
+    return torch.from_numpy(blur).to(values.device)
 
 
 @contextmanager

@@ -120,7 +120,8 @@ class Explainer:
             pixels = pixel_values_of([seen], self.model, self.processor)
             score = self._score(seen, label) if self._is_classifier else log_odds(pixels).sigmoid().item()
             with sparing_memory(self.model, pixels.numel()):
-                shares = self.attribute(log_odds, pixels[0, 0], spacing, progress)
+                shares = self.attribute(log_odds, pixels[0].squeeze(0), spacing, progress)
+        shares = shares.reshape(pixels.shape[1:]).sum(0)
         if not shares.isfinite().all():
             raise ModelError("its gradients are not finite", "Check its weights, and load it in float32.")
         heat = HeatMap(blurred(shares.cpu(), spacing, SMOOTHING, "constant").numpy(), seen.affine, shape, affine)

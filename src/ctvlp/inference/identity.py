@@ -41,9 +41,8 @@ def identity_of(embedder: Embedder) -> Identity:
         "tokenizer": hashlib.sha256(json.dumps(words).encode()).hexdigest(),
         "text_pooling": model.config.text_pooling,
         "max_text_length": processor.chunker.limit,
-        "resampler_version": grid.pop("version"),
-        **grid,
-        "output_range": processor.feature_extractor.output_range,
+        "resampler_version": grid["version"],
+        **processor.feature_extractor.settings(),
         **{f"vision_config.{name}": value for name, value in tower.items()},
     }
     return json.loads(json.dumps(identity))

@@ -1,14 +1,16 @@
 """Names of classes and groups, where letter case does not count."""
 
+import re
 from collections.abc import Iterable
 
 from ctvlp.data.columns import tidy_name
+from ctvlp.data.identity import plain_id
 from ctvlp.errors import InputError
 
 
 def class_key(name: object) -> str:
     """What two spellings of one class share. Unlike in a column's name, signs count: `ER-` is not `ER`."""
-    return tidy_name(name).casefold()
+    return re.sub(r"(?<=[^\W\d_])[ _-]+(?=[^\W_])", "", plain_id(tidy_name(name))).casefold()
 
 
 def require_one_spelling(names: Iterable[str], error: type[InputError], source: str) -> None:

@@ -23,19 +23,28 @@ from ctvlp.volumes import Resampled, Scan
 from ctvlp.volumes.geometry import voxel_spacing
 
 VOXELS_PER_BATCH = 2**23
+MOST_CROPPED = 0.25
 
 Result = TypeVar("Result")
 
 
 def pixel_values_of(scans: Sequence[Resampled], model: ScanModel, processor: ScanProcessor) -> Tensor:
     """The voxels travel as 16-bit HU, and are scaled on the model's device."""
-    voxels = torch.stack([torch.as_tensor(scan.voxels) for scan in scans]).to(model.device)
-    return processor.feature_extractor.scale(voxels[:, None])
+    grid = processor.feature_extractor
+    voxels = torch.stack([torch.as_tensor(grid.resample(scan).voxels) for scan in scans])  # refuses a foreign one
+    return grid.scale(voxels.to(model.device)[:, None])
 
 
 def strangeness(model: ScanModel, scan: Resampled) -> str | None:
     """How a scan lies far outside what the model was trained on, if it does: blank, or of another size."""
-    return _blankness(scan) or unfamiliar(model.config.trained_on, scan.source_spacing, scan.source_extent)
+    record = model.config.trained_on
+    if how := _blankness(scan) or unfamiliar(record, scan.source_spacing, scan.source_extent):
+        return how
+    # A model that was trained on scans as large as this one is used to the crop.
+    is_larger = np.any(np.divide(scan.source_extent, 1.1) > record.get("field_of_view", {}).get("max", 0))
+    if scan.cropped > MOST_CROPPED and is_larger:
+        return f"{scan.cropped:.0%} of the body lies outside the model's grid, and is not seen"
+    return None
 
 
 def _blankness(scan: Resampled) -> str | None:
@@ -68,7 +77,8 @@ def warn_if_strange(model: ScanModel, scan: Resampled, source: Scan) -> None:
 
 
 def batch_size_for(processor: ScanProcessor) -> int:
-    return min(max(VOXELS_PER_BATCH // torch.Size(processor.feature_extractor.shape).numel(), 1), 32)
+    grid = processor.feature_extractor
+    return min(max(VOXELS_PER_BATCH // (grid.num_channels * torch.Size(grid.shape).numel()), 1), 32)
 
 
 def map_scans(
