@@ -157,7 +157,9 @@ def test_a_diverged_model_gives_no_result(run, world, name, tmp_path):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_model_that_lacks_a_part_is_refused(run, world, name, tmp_path):
     source = world.folder / COMMANDS[name][0]
-    for part in {"tokenizer.json", "processor_config.json", "model.safetensors"} & set(os.listdir(source)):
+    for part in {"tokenizer.json", "processor_config.json", "model.safetensors"} & {
+        path.name for path in source.iterdir()
+    }:
         ran = run(name, MODEL=shutil.copytree(source, tmp_path / part, ignore=shutil.ignore_patterns(part)))
         assert (ran.code, ran.stdout) == (2, ""), part
 
