@@ -31,9 +31,11 @@ def explain(
     as_json: JsonFlag = False,
 ) -> None:
     """Show where in a scan a finding's score comes from, as a NIfTI heat map and a picture."""
+    from ctvlp.files import require_free
     from ctvlp.inference.explaining import write_explanations
     from ctvlp.inference.heat_maps import Explainer
 
+    require_free(out)
     options = reading(series, spacing, orientation, slope, intercept, intensity)
     explainer = Explainer.from_pretrained(model, steps)
     results = write_explanations(

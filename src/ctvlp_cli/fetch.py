@@ -18,7 +18,11 @@ def fetch(
     assignments: Assignments = None,
     models: Annotated[
         list[str] | None,
-        typer.Option("--model", metavar="REPO_ID", help="Also this model: one for --from, or for BERTScore."),
+        typer.Option(
+            "--model",
+            metavar="REPO_ID",
+            help="Also this model: for --from or BERTScore. colipri and merlin name what `ctvlp convert` reads.",
+        ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:

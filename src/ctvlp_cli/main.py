@@ -12,6 +12,7 @@ import typer
 from ctvlp_cli.check import check
 from ctvlp_cli.classify import classify
 from ctvlp_cli.console import discard, note
+from ctvlp_cli.convert import convert
 from ctvlp_cli.demo import demo
 from ctvlp_cli.evaluate import evaluate
 from ctvlp_cli.explain import explain
@@ -52,6 +53,7 @@ app.command("embed")(embed)
 app.command("search")(search)
 app.command("publish")(publish)
 app.command("fetch")(fetch)
+app.command("convert")(convert)
 
 
 class _NoteHandler(logging.Handler):

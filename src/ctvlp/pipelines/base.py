@@ -1,6 +1,7 @@
 """What the pipelines share: which inputs they take, and how they batch them."""
 
 import os
+import pkgutil
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -175,7 +176,7 @@ def if_found(name: str) -> str | None:
 
 def pretrained_model() -> str | None:
     """The default of the tasks that need no trained head."""
-    return if_found("ctvlp/t3d")
+    return pkgutil.resolve_name("ctvlp.conversion:default_model")()  # a higher layer, and rarely needed
 
 
 def _read_ahead(read: Callable[[Any], Any], items: Iterable[Any], workers: int) -> Iterator[Any]:
