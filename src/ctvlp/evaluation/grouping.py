@@ -26,7 +26,7 @@ def finding_sets(labels: Mapping[str, Sequence[str]]) -> dict[str, dict[str, lis
     organs: dict[str, list[str]] = {organ: [] for organ in (*vocabulary.organs, NO_ORGAN)}
     for name, own in labels.items():
         found = {vocabulary.organ_of(label) for label in own}
-        organs[(found.pop() if len(found) == 1 else None) or NO_ORGAN].append(name)
+        organs.setdefault((found.pop() if len(found) == 1 else None) or NO_ORGAN, []).append(name)
     if len(organs[NO_ORGAN]) == len(labels):
         organs = {}
     kinds = {"groups": groups, "organs": organs}

@@ -9,7 +9,7 @@ import torch
 
 from ctvlp.errors import InputError, InputWarning
 from ctvlp.inference.embedding import require_text
-from ctvlp.inference.scans import pixel_values_of
+from ctvlp.inference.scans import pixel_values_of, require_finite
 from ctvlp.models.heads.reporter import CTReporterModel, CTReporterProcessor
 from ctvlp.volumes import Resampled
 
@@ -35,12 +35,16 @@ class ReportWriter:
         prompt = require_text(prompt) if isinstance(prompt, str) else prompt
         prompts = {name: ids.to(self.model.device) for name, ids in self.processor.prompts(len(scans), prompt).items()}
         pixel_values = pixel_values_of(scans, self.model, self.processor)
+        head = self.model.get_output_embeddings()
+        check = head.register_forward_hook(lambda _module, _inputs, logits: require_finite(logits, self.model))
         try:
             output = self.model.generate(pixel_values=pixel_values, **prompts, **generate)
         except InputError:
             raise
         except ValueError as error:
             raise InputError(f"no report could be written: {error}", "Check the generation options.") from error
+        finally:
+            check.remove()
         written = getattr(output, "sequences", output)[:, prompts["input_ids"].shape[1] :].cpu()
         ends = torch.tensor(generate.get("eos_token_id") or self.model.generation_config.eos_token_id)
         if not torch.isin(written, ends).any(1).all():
