@@ -9,6 +9,7 @@ from ctvlp.errors import ModelError
 from ctvlp.volumes.hounsfield import AIR
 
 INT16_RANGE = (-32768, 32767)
+SLAB_VOXELS = 2**17
 
 Clip = Literal["before", "after"]
 Rounding = Literal["nearest", "truncate"]
@@ -30,9 +31,10 @@ class IntensityMap:
         return min(low for low, _ in self.windows), max(high for _, high in self.windows)
 
     @property
-    def fill(self) -> int | None:
-        """The HU of padding, or None if that depends on the scan."""
-        return None if self.pad_value == "minimum" else min(max(self.pad_value, self.span[0]), self.span[1])
+    def fill(self) -> int:
+        """The HU of padding; for "minimum", the lowest that it can be."""
+        low, high = self.span
+        return low if self.pad_value == "minimum" else min(max(self.pad_value, low), high)
 
     def __call__(self, voxels: torch.Tensor) -> torch.Tensor:
         """HU of shape (..., 1, depth, height, width) as float32 (..., channels, depth, height, width)."""
@@ -42,14 +44,15 @@ class IntensityMap:
         if voxels.ndim < 4 or voxels.shape[-4] != 1:
             cause = f"Voxels of shape {tuple(voxels.shape)} have no axis for {len(self.windows)} windows"
             raise ModelError(cause, "Give (batch, 1, depth, height, width), or one scan's (depth, height, width).")
-        shape = (*voxels.shape[:-4], len(self.windows), *voxels.shape[-3:])
-        return self.scale_in_place(voxels.new_empty(shape, dtype=torch.float32).copy_(voxels))
+        channels = [self._scale_in_place(voxels.to(torch.float32, copy=True), window) for window in self.windows]
+        return torch.cat(channels, dim=-4)
 
-    def scale_in_place(self, values: torch.Tensor) -> torch.Tensor:
-        """Scale floats of shape (..., channels, depth, height, width) that hold HU in every channel."""
-        for channel, window in enumerate(self.windows):
-            self._scale_in_place(values.select(-4, channel), window)
-        return values
+    def write(self, voxels: torch.Tensor, channels: torch.Tensor) -> None:
+        """Scale one scan's HU into (channels, depth, height, width), in slabs that stay in the processor's cache."""
+        step = max(SLAB_VOXELS // voxels[0].numel(), 1)
+        for channel, window in zip(channels, self.windows, strict=True):
+            for source, target in zip(voxels.split(step), channel.split(step), strict=True):
+                self._scale_in_place(target.copy_(source), window)
 
     def _scale_in_place(self, values: torch.Tensor, window: tuple[int, int]) -> torch.Tensor:
         (low, high), (bottom, top) = window, self.output_range

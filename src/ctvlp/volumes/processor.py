@@ -171,11 +171,10 @@ class CTVolumeProcessor(FeatureExtractionMixin):
         is_batch = isinstance(images, Sequence) and not isinstance(images, str | bytes)
         scans: Any = images if is_batch else [images]
         shape = (len(scans), self.num_channels, *self.shape)
-        batch = torch.from_numpy(np.empty(shape, np.float32))  # NumPy asks for huge pages
-        for index, scan in enumerate(scans):
-            batch[index] = self.resample(scan, **options).voxels
-        pixel_values = self.intensity_map.scale_in_place(batch).numpy()
-        return BatchFeature({"pixel_values": pixel_values}, tensor_type=return_tensors)
+        batch = np.empty(shape, np.float32)  # NumPy asks for huge pages
+        for scan, channels in zip(scans, torch.from_numpy(batch), strict=True):
+            self.intensity_map.write(torch.as_tensor(self.resample(scan, **options).voxels), channels)
+        return BatchFeature({"pixel_values": batch}, tensor_type=return_tensors)
 
     def resample(self, scan: Scan | Resampled, **options: Any) -> Resampled:
         """Put a scan on this grid, and leave it in HU.

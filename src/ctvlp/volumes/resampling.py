@@ -56,14 +56,15 @@ class Resampled:
     settings: dict[str, Any] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Values:
     """What happens to values on the way: the ranges that they are clipped to, and what lies outside the scan."""
 
     before: tuple[int, int] | None
     after: tuple[int, int] | None
     fill: int
-    truncate: bool = False
+    truncate: bool
+    lowest: float = math.inf  # of those that have been rounded
 
     def rounded(self, values: np.ndarray) -> np.ndarray:
         """Whole HU, in place."""
@@ -71,9 +72,13 @@ class _Values:
             values.clip(*self.after, out=values)
         if self.truncate:
             values *= 1 + 1e-11  # a whole number may have come out just short
-            return np.trunc(values, out=values)
-        values += TIE_BREAK
-        return np.rint(values, out=values)
+            np.trunc(values, out=values)
+        else:
+            values += TIE_BREAK
+            np.rint(values, out=values)
+        if self.lowest > self.fill:
+            self.lowest = values.min(initial=self.lowest)
+        return values
 
 
 def resample_stream(stream: SliceStream, spec: GridSpec, intensity: IntensityMap, *, whole: bool = False) -> Resampled:
@@ -84,21 +89,16 @@ def resample_stream(stream: SliceStream, spec: GridSpec, intensity: IntensityMap
         box, steps = (" × ".join(f"{mm:.4g}" for mm in values) for values in (frame.box, grid.spacing))
         cause = f"spans {box} mm, which is too many voxels at {steps} mm"
         raise VolumeError(cause, "If its spacing is wrong, declare it; or else crop it.", source=stream.file.path)
-    (low, high), fill = intensity.span, intensity.fill
-    if fill is None:  # padding is marked with a value of its own until the minimum is known
-        high, fill = min(high, INT16_RANGE[1] - 1), INT16_RANGE[1]
     is_integer = stream.dtype.kind != "f" and bool(np.all(stream.slope == 1) and np.all(stream.intercept == 0))
-    ranges = ((low, high), None) if intensity.clip == "before" else (None, (low, high))
-    values = _Values(*ranges, fill, is_integer and intensity.rounding == "truncate")
+    ranges = (intensity.span, None) if intensity.clip == "before" else (None, intensity.span)
+    values = _Values(*ranges, intensity.fill, is_integer and intensity.rounding == "truncate")
     body = _BodySample(stream)
     may_crop = not whole and spec.spacing is not None
     slices = body.taken_from(hu_slices(stream)) if may_crop else hu_slices(stream)
     voxels = (_resample_parallel if grid.is_parallel else _resample_oblique)(stream, slices, frame, grid, spec, values)
-    if intensity.fill is None and (padding := voxels == fill).any():
-        minimum = int(voxels.min())
-        if minimum > low and may_crop:  # it may lie in what was cropped
-            minimum = min(minimum, int(resample_stream(stream, spec, intensity, whole=True).voxels.min()))
-        np.putmask(voxels, padding, minimum)
+    if intensity.pad_value == "minimum" and values.lowest > values.fill and (padding := voxels == values.fill).any():
+        uncropped = resample_stream(stream, spec, intensity, whole=True) if may_crop else None
+        voxels[padding] = min(values.lowest, uncropped.voxels.min().item() if uncropped else math.inf)
     affine = grid.affine(frame)
     return Resampled(
         voxels=torch.from_numpy(voxels),
@@ -217,30 +217,42 @@ def _blend(
 ) -> Iterator[tuple[int, np.ndarray, float]]:
     """Clip the slices and blend them. As each output is finished, yield its index, a sum, and what to multiply that by.
 
-    A sum starts as a plain copy of its first slice, and that slice's weight is the factor.
+    A sum starts as a plain copy of its first slice, and that slice's weight is the factor. It is valid only until the
+    next is asked for.
     """
     waiting = np.bincount(weights.indices)
     sums: dict[int, np.ndarray] = {}
     factors: dict[int, float] = {}
+    spare: list[np.ndarray] = []  # finished sums, which are still in the cache
+    clipped, wide = np.empty(0), np.empty(BAND_VOXELS)
     for index, values in enumerate(slices):
         entries = slice(weights.indptr[index], weights.indptr[index + 1])
         shares = dict(zip(weights.indices[entries].tolist(), weights.data[entries].tolist(), strict=True))
         if not shares:
             continue
-        clipped = (values.clip(*np.array(window, values.dtype)) if window else values).ravel()
+        if window:
+            if (clipped.shape, clipped.dtype) != (values.shape, values.dtype):
+                clipped = np.empty(values.shape, values.dtype)
+            values = values.clip(*np.array(window, values.dtype), out=clipped)
         terms = [(sums[output], share / factors[output]) for output, share in shares.items() if output in sums]
-        copy = None
+        started = []
         for output in shares.keys() - sums.keys():
-            copy = sums[output] = clipped.astype(np.float64)
-            factors[output] = shares[output]
-        for start in range(0, values.size, BAND_VOXELS):
-            band = (clipped if copy is None else copy)[start : start + BAND_VOXELS].astype(np.float64, copy=False)
+            sums[output], factors[output] = spare.pop() if spare else np.empty(values.size), shares[output]
+            started.append(sums[output])
+        flat = values.ravel()
+        for start in range(0, flat.size, BAND_VOXELS):
+            part = flat[start : start + BAND_VOXELS]
+            band = started[0][start : start + BAND_VOXELS] if started else wide[: part.size]
+            band[...] = part
             for total, share in terms:
                 daxpy(band, total, band.size, share, 0, 1, start)  # total[start:] += share * band; keywords are slow
+        for total in started[1:]:
+            total[...] = started[0]
         for output in shares:
             waiting[output] -= 1
             if not waiting[output]:
-                yield output, sums.pop(output).reshape(values.shape), factors.pop(output)
+                spare.append(sums.pop(output))
+                yield output, spare[-1].reshape(values.shape), factors.pop(output)
 
 
 def _resample_oblique(
