@@ -9,7 +9,7 @@ from pathlib import Path
 from ctvlp.data.columns import bytes_column
 from ctvlp.data.rows import Row
 from ctvlp.errors import VolumeError
-from ctvlp.volumes.dicom_frames import walk_files
+from ctvlp.volumes.dicom_io.files import is_dicomdir, walk_files
 
 _SECOND = 1_000_000_000
 _CLOCK_TICK = _SECOND // 50
@@ -34,6 +34,8 @@ def _files(path: Path) -> Iterable[Path]:
     name = path.name.lower()
     if path.is_dir():
         return sorted(walk_files(path))
+    if is_dicomdir(path):
+        return sorted(walk_files(path.parent))
     if name.endswith((".mhd", ".mha", ".nhdr", ".nrrd")):
         from ctvlp.volumes.itk import data_files
 

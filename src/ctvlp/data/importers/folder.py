@@ -6,12 +6,13 @@ from pathlib import Path, PurePosixPath
 
 import pandas as pd
 
-from ctvlp.data.columns import expanded, printable
+from ctvlp.data.columns import column_key, expanded, printable
 from ctvlp.data.importers import dicom_export
 from ctvlp.data.importers.folder_reports import SCAN_SUFFIX, normal, pair, read_report_table, read_texts
 from ctvlp.data.importers.job import Job
 from ctvlp.errors import ManifestError
 from ctvlp.files import StrPath
+from ctvlp.volumes.dicom_io.rules import SeriesRules
 from ctvlp.volumes.pictures import PICTURE_SUFFIXES
 
 _SCAN = re.compile(rf".+{SCAN_SUFFIX}", re.IGNORECASE | re.DOTALL)
@@ -28,16 +29,22 @@ def read(
     report_column: Sequence[str] = (),
     patient_column: str | None = None,
     body_part: Sequence[str] = (),
+    description: Sequence[str] = (),
+    exclude_description: Sequence[str] = (),
+    thickness: Sequence[str] = (),
+    kernel: Sequence[str] = (),
+    phase: Sequence[str] = (),
     all_series: bool = False,
 ) -> pd.DataFrame:
     """`reports` is a table or a folder of .txt files. `match` is "name" or "accession"; by default, what pairs more."""
     if match not in (None, "name", "accession"):
         raise ManifestError(f"scans cannot be matched by {match!r}", "Choose name or accession.")
-    report_column, body_part = ([value] if isinstance(value, str) else value for value in (report_column, body_part))
+    report_column = [report_column] if isinstance(report_column, str) else report_column
+    rules = SeriesRules(body_part, description, exclude_description, thickness, kernel, phase)
     source = expanded(reports) if reports else _own_reports(job)
     if (id_column or report_column or patient_column) and (source is None or source.is_dir()):
         raise ManifestError("columns are named, but no table is", "Pass the table as --reports.")
-    scans = _scans(job, body_part, all_series)
+    scans = _scans(job, rules, all_series)
     if source is None:
         job.notes.append("There are no reports; pass --reports to pair the scans with some.")
     if source is None or scans.empty:
@@ -66,7 +73,7 @@ def _own_reports(job: Job) -> Path | None:
     return tables[0] if tables else job.root if job.files(r"(?!readme|licen[cs]e).*\.txt") else None
 
 
-def _scans(job: Job, body_parts: Sequence[str], all_series: bool) -> pd.DataFrame:
+def _scans(job: Job, rules: SeriesRules, all_series: bool) -> pd.DataFrame:
     files, others, stacks = [], [], []
     for folder, names in job.folders():
         files += [f"{folder}/{name}" for name in names if _SCAN.fullmatch(name)]
@@ -83,10 +90,10 @@ def _scans(job: Job, body_parts: Sequence[str], all_series: bool) -> pd.DataFram
     if not files and not series:
         remedy = "Give a folder with DICOM, NIfTI, NRRD, MetaImage or NumPy files in it, at any depth."
         raise job.refusal("holds no scans", remedy)
-    if body_parts:
+    if rules.body_parts:
         job.leave_out("not DICOM, so its body part is not stated", files)
-    rows = dicom_export.choose(job, series, body_parts, all_series)
-    rows += [{"volume": path} for path in ([] if body_parts else files)]
+    rows = dicom_export.choose(job, series, rules, all_series)
+    rows += [{"volume": path} for path in ([] if rules.body_parts else files)]
     scans = pd.DataFrame(rows, columns=list(dict.fromkeys([*_COLUMNS, *(rows[0] if rows else ())])), dtype=str)
     return scans.fillna("").assign(name=scans["volume"].str.slice(len(job.root.as_posix()) + 1))
 
@@ -119,6 +126,8 @@ def _names(relative: str) -> list[str]:
 def _joined(
     job: Job, scans: pd.DataFrame, table: pd.DataFrame, found: list[int | str], own_patients: bool
 ) -> pd.DataFrame:
+    stated = set(map(column_key, table.columns))  # the user's table outranks the headers
+    scans = scans.drop(columns=[name for name in dicom_export.FACT_COLUMNS if name in scans and name in stated])
     for name, reason in zip(scans["name"].tolist(), found, strict=True):
         if isinstance(reason, str):
             job.leave_out(reason, [name or "."])

@@ -67,7 +67,7 @@ def read_report_table(
 def normal(name: str) -> str:
     """A name as it is compared: in lower case, with forward slashes, without a scan's suffix, and `12` for `12.0`."""
     name = unicodedata.normalize("NFC", name).strip().replace("\\", "/").lower()
-    return "/".join(map(plain_id, re.sub(rf"^\./|(?:{SCAN_SUFFIX}|\.dcm|/)$", "", name).split("/")))
+    return "/".join(map(plain_id, re.sub(rf"^\./|(?:{SCAN_SUFFIX}|\.dcm|\.zip|/)$", "", name).split("/")))
 
 
 def endings(name: str) -> list[str]:

@@ -139,6 +139,9 @@ class Job:
 
 def walk(root: Path, leave_out: Callable[[str, list[str]], None]) -> Iterator[tuple[str, list[str]]]:
     """Folders and their files, in a fixed order, but for hidden ones and what cannot be followed or named."""
+    if root.is_file():  # an archive
+        yield root.parent.as_posix(), [root.name]
+        return
     pending = [str(root)]
     while pending:
         folder = pending.pop()

@@ -82,7 +82,8 @@ def import_dataset(
 def _check_request(layout: str, root: Path, split: str | None, options: dict[str, Any]) -> None:
     if layout not in LAYOUTS:
         raise ManifestError(f"there is no layout {layout!r}", f"Choose one of {', '.join(LAYOUTS)}.")
-    if not os.path.isdir(root):  # noqa: PTH112 (it never raises)
+    is_archive = layout == "folder" and root.suffix.lower() == ".zip" and os.path.lexists(root)
+    if not is_archive and not os.path.isdir(root):  # noqa: PTH112 (it never raises)
         raise ManifestError("is not a folder", "Give the folder that the dataset was downloaded to.", source=root)
     if split not in (None, *SPLITS):
         raise ManifestError(f"there is no split {split!r}", f"Choose one of {', '.join(SPLITS)}.")
