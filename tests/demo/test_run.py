@@ -1,4 +1,5 @@
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -27,3 +28,15 @@ def test_the_demo_leaves_a_model_and_a_manifest_and_its_next_commands_run(cli, t
 def test_help_imports_nothing_heavy():
     code = "import sys, ctvlp_cli.main; sys.exit(bool({'torch', 'numpy', 'ctvlp'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_the_demo_passes_off_no_earlier_results_as_new(cli, text_encoder, tmp_path):
+    command = ["demo", "--out", tmp_path, "--phantoms", 10, *tiny.assignments(text_encoder)]
+    assert cli(*command).code == 0
+    assert "other settings" not in cli(*command).stderr
+    ran = cli(*command, "--phantoms", 11, "--set", "training.max_steps=5")
+    assert "trained with other settings" in ran.stderr
+    assert "has 10 phantoms already" in ran.stderr
+    shutil.rmtree(tmp_path / "model")
+    ran = cli(*command)
+    assert (ran.code, "evaluation: already exists" in ran.stderr) == (2, True)

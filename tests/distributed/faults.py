@@ -6,8 +6,8 @@ import signal
 import torch
 
 import ctvlp
+from ctvlp.core.distributed import rank_and_world
 from ctvlp.errors import VolumeError
-from ctvlp.inference.sharding import rank_and_world
 from ctvlp.training.trainer import StudyTrainer
 
 

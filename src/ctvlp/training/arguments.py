@@ -6,6 +6,7 @@ import os
 import warnings
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import Annotated
 
 import torch
 from accelerate.utils import patch_environment
@@ -13,7 +14,8 @@ from transformers import TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
-from ctvlp.errors import InputWarning, RecipeError
+from ctvlp.core.validation import must_be, validate
+from ctvlp.errors import InputWarning, RecipeError, warn
 from ctvlp.files import StrPath
 from ctvlp.inference.launch import is_set, launched_processes
 from ctvlp.inference.sharding import confirm_joined
@@ -38,6 +40,20 @@ _REFUSED = {
     "enable_jit_checkpoint": "is not needed, as SIGTERM always saves first",
     "fsdp": "is not supported; ZeRO-3 does the same job",
     "save_on_each_node": "is not supported, as all nodes must share the output folder",
+}
+_POSITIVE = must_be("above 0", lambda value: value > 0)
+_RANGES = {
+    **dict.fromkeys(("global_batch_size", "per_device_train_batch_size", "per_device_eval_batch_size"), _POSITIVE),
+    **dict.fromkeys(("gradient_accumulation_steps", "save_minutes", "ddp_timeout"), _POSITIVE),
+    **dict.fromkeys(
+        (
+            *("learning_rate", "text_learning_rate", "weight_decay", "warmup_steps", "dataloader_num_workers"),
+            *("save_steps", "eval_steps", "logging_steps"),
+        ),
+        must_be("0 or more", lambda value: value >= 0),
+    ),
+    "seed": must_be(f"from 0 to {2**32 - 1}", lambda value: 0 <= value < 2**32),
+    "num_train_epochs": must_be("a finite number", math.isfinite),
 }
 _SPOILS_RESUMING = {"save_only_model": True, "ignore_data_skip": True, "dataloader_in_order": False}
 
@@ -85,6 +101,12 @@ def training_arguments(settings: Settings, checkpoints: StrPath) -> StudyArgumen
         raise RecipeError(cause, 'Set those values to "auto".', source="training.deepspeed")
     if args.max_steps <= 0 and args.num_train_epochs <= 0:
         raise RecipeError("would train on nothing", "Give steps or epochs above 0.", source="training")
+    if 0 < args.max_steps <= args.warmup_steps > 1:
+        warn(f"takes all {args.max_steps} steps, so learning_rate is never reached.", source="training.warmup_steps")
+    if args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy") and not args.metric_for_best_model:
+        raise RecipeError(
+            "follows a metric", "Set training.metric_for_best_model.", source="training.lr_scheduler_type"
+        )
     if args.n_gpu > 1:
         logger.warning("Using one of %d GPUs. For all of them, start with torchrun or accelerate launch.", args.n_gpu)
         args._n_gpu = 1  # as Trainer does itself where DataParallel cannot work
@@ -102,9 +124,13 @@ def _checked(settings: Settings) -> Settings:
         if settings.get(name) == value:
             message = f"With this training.{name}, a resumed run does not end with the weights of an unbroken one."
             warnings.warn(message, InputWarning, stacklevel=3)
-    for name in ("global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps", "save_minutes"):
-        if settings.get(name) is not None and settings[name] <= 0:
-            raise RecipeError(f"cannot be {settings[name]}", "It must be above 0.", source=f"training.{name}")
+    for name, rule in _RANGES.items():
+        if settings.get(name) is not None:
+            validate(settings[name], Annotated[float, rule], name=f"training.{name}", error=RecipeError)
+    if settings.get("resume_from_checkpoint"):
+        warn("is not used. The same command resumes, and --from continues.", source="training.resume_from_checkpoint")
+    if settings.get("learning_rate") == 0 and not settings.get("text_learning_rate"):
+        warn("is 0, so no weight will change.", source="training.learning_rate")
     return {name: value for name, value in settings.items() if name not in (*_REFUSED, "text_learning_rate")}
 
 

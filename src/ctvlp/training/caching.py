@@ -4,14 +4,16 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from ctvlp.data import VolumeCache, export_int8
+from ctvlp.data import VolumeCache, export_int8, fill_cache
 from ctvlp.data.sidecar import origins
 from ctvlp.data.workers import Failure
 from ctvlp.errors import RecipeError
-from ctvlp.files import StrPath
+from ctvlp.files import StrPath, require_writable
 from ctvlp.models.registry import HEADS
 from ctvlp.progress import Stages, unwatched
+from ctvlp.training import unreadable
 from ctvlp.training.assembly import build_grid, build_processor
+from ctvlp.training.failures import blamed_on_settings
 from ctvlp.training.recipes import Recipe
 from ctvlp.training.studies import all_studies, findings_to_train
 
@@ -35,11 +37,18 @@ def prepare_cache(
         )
         raise RecipeError(cause, "Run `ctvlp prepare` with its pretrained model's recipe: MODEL/recipe.yaml.")
     studies = all_studies(data, recipe.data, require=("volume",))
-    if is_head:
-        processor = recipe.classes.processor(build_grid(recipe))
-    else:
-        processor = build_processor(recipe, findings_to_train(studies, recipe.data), needs_text=False)
-    cache, written, reused = VolumeCache(processor.feature_extractor), 0, 0
+    if export is not None:
+        require_writable(export)
+    with blamed_on_settings(recipe.own):
+        grid = build_grid(recipe)
+        if not is_head:
+            config = recipe.classes.config(**recipe.model)
+            processor = build_processor(recipe, findings_to_train(studies, recipe.data), needs_text=False)
+            fill = processor.fill_cache
+        else:  # a head that reads text cannot be built without its language model, and caches only scans
+            head = recipe.classes.processor
+            fill = fill_cache if head.needs_report else head(grid).fill_cache
+    cache, written, reused = VolumeCache(grid), 0, 0
     failed: dict[str, str] = {}
 
     def note(failures: Sequence[Failure]) -> None:
@@ -50,9 +59,10 @@ def prepare_cache(
 
     for split, rows in studies.items():
         with stages(f"Reading {split} scans") as progress:
-            report = processor.fill_cache(rows, cache, workers=workers, progress=progress, must_store=True)
+            report = fill(rows, cache, workers=workers, progress=progress, must_store=True)
         written, reused = written + report.written, reused + report.reused
         note(report.failures)
+        unreadable.remember((failure.path for failure in report.failures), cache)
     if export is not None:
         with stages("Exporting") as progress:
             exported = export_int8(
@@ -62,6 +72,6 @@ def prepare_cache(
     for split, rows in studies.items():
         if split != "test" and not is_head and any(rows["report"][:]):
             with stages(f"Preparing {split} reports") as progress:
-                processor.prepare(rows, recipe.classes.config(**recipe.model), progress)
+                processor.prepare(rows, config, progress)
     failures = [{"volume": path, "message": message} for path, message in failed.items()]
     return {"cache": str(cache.directory), "written": written, "reused": reused, "failures": failures}

@@ -1,27 +1,54 @@
 """What to tell the user when a loss is not finite, or memory runs out."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from transformers import TrainingArguments
 
-from ctvlp.errors import RecipeError
-from ctvlp.inference.sharding import from_each
+from ctvlp.core.distributed import all_gather_object
+from ctvlp.errors import InputError, RecipeError
+from ctvlp.files import writing
 
 NAMED_AT_MOST = 16
 _PER_STUDY_OUTPUTS = ("image_embeds", "text_embeds", "logits")
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|ALLOC_FAILED", re.IGNORECASE)
 _NO_MEMORY_FOR_WORKERS = re.compile(r"DataLoader worker .*(Killed|Bus error)|shared memory")
+_FROM_A_BAD_VALUE = (
+    *(ValueError, TypeError, LookupError, ArithmeticError, AssertionError, AttributeError, ImportError),
+    *(RuntimeError, MemoryError, StrictDataclassError),
+)
+
+
+@contextmanager
+def blamed_on_settings(own: Mapping[str, Any], until: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Report a library's refusal of a value as a `RecipeError` that lists the user's `own` settings.
+
+    A recipe reaches hundreds of arguments of torch and transformers, and each refuses a bad value in its own way.
+    Once `until` holds, the settings have proved usable, and errors pass unchanged.
+    """
+    try:
+        yield
+    except _FROM_A_BAD_VALUE as error:
+        names = [f"{section}.{name}" for section, values in own.items() if isinstance(values, dict) for name in values]
+        if isinstance(error, InputError) or not names or until():
+            raise
+        cause = f"cannot start with these settings ({type(error).__name__}: {' '.join(str(error).split()):.400})"
+        raise RecipeError(cause, f"Check those that you gave: {', '.join(names)}.") from error
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
 def suspects(names: Sequence[str], inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> list[str]:
     """Over all processes: the studies whose inputs are not finite, or else whose outputs are not, or else all."""
     own = [_not_finite(names, inputs.values()), _not_finite(names, map(outputs.get, _PER_STUDY_OUTPUTS)), list(names)]
-    levels = ([name for part in parts for name in part] for parts in zip(*from_each(own), strict=True))
+    levels = ([name for part in parts for name in part] for parts in zip(*all_gather_object(own), strict=True))
     return next((level for level in levels if level), [])
 
 
@@ -37,7 +64,8 @@ def not_finite_error(cause: str, studies: Sequence[str], checkpoint: Path | None
         path = Path(args.output_dir) / "not-finite.txt"
         listed += f"\n  and {len(studies) - NAMED_AT_MOST} more, in {path}"
         if args.should_save:
-            path.write_text("".join(f"{name}\n" for name in studies), encoding="utf-8")
+            with writing(path):
+                path.write_text("".join(f"{name}\n" for name in studies), encoding="utf-8")
     kept = f"The last good checkpoint is {checkpoint}." if checkpoint else "No checkpoint had been saved yet."
     precision = ", or use bf16 in place of fp16" if args.fp16 else ""
     remedy = f"Look at those scans and reports, or lower training.learning_rate{precision}."
@@ -53,7 +81,7 @@ def explained_out_of_memory(args: TrainingArguments, config: Any, evaluating: bo
             fewer = f"--set training.dataloader_num_workers={args.dataloader_num_workers // 2}"
             remedy = f"Add {fewer}, or give the machine more shared memory."
             raise RecipeError("the processes that load the data ran out of memory", remedy) from error
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+        if is_out_of_memory(error):
             raise _out_of_memory(args, config, evaluating) from error
         raise
 

@@ -14,8 +14,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 from transformers import TrainingArguments
 
+from ctvlp.core.distributed import barrier
 from ctvlp.errors import InputError, InputWarning, RecipeError
-from ctvlp.inference.sharding import together
 from ctvlp.training.arguments import global_batch_size
 
 
@@ -125,7 +125,7 @@ class ShareLoader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         for share, inputs in super().__iter__():
-            with together():
+            with barrier():
                 if isinstance(inputs, InputError):
                     raise inputs
             batch = Batch(inputs)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-from ctvlp.inference.sharding import from_each
+from ctvlp.core.distributed import all_gather_object
 from ctvlp.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,9 @@ class Meter(TrainerCallback):
     def read(self) -> dict[str, float]:
         """The figures over all processes. It starts afresh."""
         own = {name: torch.stack(values).mean().item() for name, values in self.values.items()}
-        means, pairs, seconds, waited = zip(*from_each((own, self.pairs, self.seconds, self.waited)), strict=True)
+        means, pairs, seconds, waited = zip(
+            *all_gather_object((own, self.pairs, self.seconds, self.waited)), strict=True
+        )
         self._reset()
         names = dict.fromkeys(name for part in means for name in part)
         figures = {name: fmean(part[name] for part in means if name in part) for name in names}

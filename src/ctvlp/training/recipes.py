@@ -1,5 +1,6 @@
 """A recipe: a method, its towers, its sizes and how to train it."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -66,6 +67,8 @@ class DataSettings:
     def __post_init__(self) -> None:
         if isinstance(self.findings, str):
             self.findings = [name.strip() for name in self.findings.split(",")]
+        if not all(name.strip() for name in self.findings or ()):
+            raise RecipeError("holds a blank name", "Name each finding, or leave it out.", source="data.findings")
         if not 0 < self.fraction <= 1:
             raise RecipeError(f"cannot be {self.fraction}", "Give more than 0 and at most 1.", source="data.fraction")
         if self.sampler not in ("random", "shared_finding"):
@@ -109,7 +112,7 @@ def load_recipe(
         preset or (stated[-1] if stated else fallback_preset if fallback_preset in known else None) or DEFAULT_PRESET
     )
     if preset not in known:
-        raise RecipeError(f"there is no preset {preset!r}", f"Use one of {', '.join(known)}.")
+        raise RecipeError(f"there is no preset {preset!r}", f"Use one of {', '.join(map(str, known))}.")
 
     layers: list[tuple[Settings, bool]] = []
     for path, settings in files:
@@ -154,7 +157,7 @@ def _shipped() -> dict[str, Path]:
 def _locate(name: str, folder: Path) -> Path:
     if name in _shipped():
         return _shipped()[name]
-    if not (folder / name).is_file():
+    if not os.path.isfile(folder / name):  # noqa: PTH113 (unlike Path.is_file, it never raises)
         raise RecipeError(
             "is neither a recipe's name nor a file", f"Use a YAML file, or {', '.join(_shipped())}.", source=name
         )

@@ -1,8 +1,9 @@
 """A `Trainer` that can be killed at any moment, and then resumes to the weights of an unbroken run."""
 
+import errno
 import logging
-import os
 import pickle
+import shutil
 import signal
 import threading
 import time
@@ -11,14 +12,13 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from transformers import Trainer, set_seed
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments, set_seed
 from transformers.trainer_utils import rotate_checkpoints
 
+from ctvlp.core.distributed import any_rank, barrier
 from ctvlp.data.collator import stable_id
-from ctvlp.errors import ModelError, OutputError
-from ctvlp.inference.sharding import anywhere, together
-from ctvlp.training.folder import INCOMPLETE, whole_checkpoints
+from ctvlp.errors import ModelError, OutputError, warn
+from ctvlp.training.checkpoints import INCOMPLETE, complete_checkpoints, saving, seal
 from ctvlp.training.zero import restricted_loading
 
 logger = logging.getLogger(__name__)
@@ -28,10 +28,28 @@ class _EvaluationCutShortError(Exception):
     pass
 
 
+class _FindBestCheckpoint(TrainerCallback):
+    """A resumed state holds the path of the best checkpoint, which may have moved or gone since."""
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **_: Any) -> None:
+        if not (args.load_best_model_at_end and state.best_global_step):
+            return
+        best = Path(args.output_dir) / f"checkpoint-{state.best_global_step}"
+        if best.is_dir():
+            state.best_model_checkpoint = str(best)
+        else:
+            warn("was the best checkpoint, and is gone. The run ends with the best from here on.", source=best)
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+
+
 class ResumableTrainer(Trainer):
     """On SIGTERM it finishes the step, saves, and exits with the usual 143."""
 
     _terminated = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.add_callback(_FindBestCheckpoint())
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True and (last := self.last_checkpoint):
@@ -45,16 +63,25 @@ class ResumableTrainer(Trainer):
             remedy = "ctvlp did not write it so. Remove it to resume from an earlier checkpoint."
             cause = "holds a pickle with more than tensors and plain values in it, which is never loaded"
             raise ModelError(cause, remedy, source=str(resume_from_checkpoint)) from error
+        except OSError as error:  # such as from a tracker's log
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+                raise
+            with saving(Path(self.args.output_dir)):
+                raise
+
+    def save_checkpoint(self) -> None:
+        """Save this step, unless that has been done. Every process calls this."""
+        self._save_checkpoint(self.model_wrapped, None)
 
     @property
     def last_checkpoint(self) -> Path | None:
-        return next(reversed(whole_checkpoints(Path(self.args.output_dir))), None)
+        return next(reversed(complete_checkpoints(Path(self.args.output_dir))), None)
 
     def stop_evaluating_if_terminated(self) -> None:
         """Not where the evaluation picks the best checkpoint, as a resumed run would not repeat it."""
         if self.args.load_best_model_at_end:
             return
-        if self.is_in_train and self.state.global_step > self._initial_global_step and anywhere(self._terminated):
+        if self.is_in_train and self.state.global_step > self._initial_global_step and any_rank(self._terminated):
             raise _EvaluationCutShortError
 
     @contextmanager
@@ -92,9 +119,9 @@ class ResumableTrainer(Trainer):
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         with suppress(_EvaluationCutShortError):
             super()._maybe_log_save_evaluate(*args, **kwargs)
-        if anywhere(self._terminated or self._is_save_overdue()):
-            self._save_checkpoint(self.model_wrapped, None)
-            if anywhere(self._terminated):
+        if any_rank(self._terminated or self._is_save_overdue()):
+            self.save_checkpoint()
+            if any_rank(self._terminated):
                 if self.is_world_process_zero():
                     logger.warning("Stopped by SIGTERM. The same command resumes from step %d.", self.state.global_step)
                 raise SystemExit(128 + signal.SIGTERM)
@@ -107,41 +134,28 @@ class ResumableTrainer(Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         """A checkpoint is marked incomplete until every process has written its part. Only then do older ones go."""
-        if self._saved_step == self.state.global_step:
+        if self.state.global_step in (self._saved_step, self._initial_global_step):
             return
         args, limit = self.args, self.args.save_total_limit
         folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
-        with together(), _writing(folder):
+        with barrier(), saving(folder):
             if args.should_save:
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / INCOMPLETE).touch()
         args.save_total_limit = None
         try:
-            with _writing(folder):
+            with saving(folder):
                 super()._save_checkpoint(model, trial)
+        except OutputError:
+            if args.world_size == 1:  # give the space back, unless others are still writing
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
         finally:
             args.save_total_limit = limit
-        with together():
+        with barrier():
             pass
-        with together(), _writing(folder):
+        with barrier(), saving(folder):
             if args.should_save:
-                _flush(folder)
-                (folder / INCOMPLETE).unlink()
+                seal(folder)
                 rotate_checkpoints(str(folder.parent), limit, self.state.best_model_checkpoint)
         self._saved_step, self._saved_at = self.state.global_step, time.monotonic()
-
-
-def _flush(folder: Path) -> None:
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        remedy = "Check the free space there. The same command then resumes from the checkpoint before."
-        raise OutputError(f"cannot be written ({error})", remedy, source=folder) from error

@@ -19,9 +19,10 @@ from transformers import PrinterCallback, ProgressCallback
 from transformers.integrations import TensorBoardCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from ctvlp.errors import InputWarning
+from ctvlp.core.distributed import all_gather_object, any_rank
+from ctvlp.errors import InputWarning, RecipeError, did_you_mean
+from ctvlp.evaluation.monitoring import ZERO_SHOT_AUROC
 from ctvlp.hub import GuardedUploads
-from ctvlp.inference.sharding import anywhere, from_each
 from ctvlp.models import ContrastiveModel
 from ctvlp.models.contrastive.batches import Rows, gather
 from ctvlp.progress import Progress
@@ -70,6 +71,13 @@ class StudyTrainer(GuardedUploads, ResumableTrainer):
                 f"Gradient accumulation adds no negatives: a loss sees {size // passes} of a step's {size} studies."
             )
             warnings.warn(f"{message} Set model.micro_batch_size in its place.", InputWarning, stacklevel=2)
+
+    def check_best_metric(self) -> None:
+        """Trainer would notice a wrong name only at its first evaluation."""
+        known = ["loss", *([ZERO_SHOT_AUROC] if self.compute_metrics else [])]
+        if (name := (self.args.metric_for_best_model or "loss").removeprefix("eval_")) not in known:
+            remedy = did_you_mean(name, known) or f"Use {' or '.join(known)}."
+            raise RecipeError(f"cannot be {name!r}", remedy, source="training.metric_for_best_model")
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if getattr(self, "optimizer", None) is None:
@@ -138,9 +146,9 @@ class StudyTrainer(GuardedUploads, ResumableTrainer):
         loss, outputs = super().compute_loss(model, inputs, return_outputs=True, **kwargs)
         if self.model.training and self._shares:
             share = self._shares[-1]
-            if anywhere(not loss.isfinite().all()):
+            if any_rank(not loss.isfinite().all()):
                 own = [name for name, term in (outputs.get("losses") or {}).items() if not term.isfinite().all()]
-                terms = ", ".join(dict.fromkeys(name for names in from_each(own) for name in names))
+                terms = ", ".join(dict.fromkeys(name for names in all_gather_object(own) for name in names))
                 cause = f"the loss is not finite at step {self.state.global_step + 1}, in: {terms}"
                 raise self._not_finite(cause, [share], inputs, outputs)
             # A head's loss is a mean over this process's studies, which may be one more or less than another's.
@@ -160,7 +168,7 @@ class StudyTrainer(GuardedUploads, ResumableTrainer):
         return norm
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if anywhere(not all(weight.isfinite().all() for weight in self.model.parameters() if weight.requires_grad)):
+        if any_rank(not all(weight.isfinite().all() for weight in self.model.parameters() if weight.requires_grad)):
             raise self._not_finite(f"the weights are not finite after step {self.state.global_step}", self._shares)
         super().save_model(output_dir, _internal_call)
 

@@ -4,7 +4,7 @@ from accelerate.utils import recursively_apply, send_to_device
 from transformers.trainer_pt_utils import EvalLoopContainer
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
-from ctvlp.inference.sharding import from_each
+from ctvlp.core.distributed import all_gather_object
 from ctvlp.training.loader import ShareLoader
 from ctvlp.training.resumable import ResumableTrainer
 
@@ -28,7 +28,7 @@ def evaluate_shares(
         loss, logits, truth = trainer.prediction_step(model, batch, loss_only, ignore_keys=ignore_keys)
         if logits is not None and trainer.preprocess_logits_for_metrics:
             logits = trainer.preprocess_logits_for_metrics(logits, truth)
-        for size, *parts in from_each(send_to_device((len(batch.share.rows), loss, logits, truth), "cpu")):
+        for size, *parts in all_gather_object(send_to_device((len(batch.share.rows), loss, logits, truth), "cpu")):
             losses += [] if parts[0] is None else [(parts[0].item(), size)]
             for container, part in zip((predictions, labels), parts[1:], strict=True):
                 if part is not None:

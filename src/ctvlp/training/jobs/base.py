@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 from datasets import Dataset, DatasetDict
 from transformers import TrainingArguments
 
-from ctvlp.data import VolumeCache
+from ctvlp.data import VolumeCache, fill_cache
 from ctvlp.data.collator import StudyCollator
-from ctvlp.data.preparation import find_bad_scans, without_failures
+from ctvlp.data.preparation import READ_WHOLE_UP_TO, find_bad_scans, without_failures
 from ctvlp.data.workers import Failure
 from ctvlp.errors import RecipeError
 from ctvlp.evaluation.seen_patients import record_patients
@@ -20,6 +20,7 @@ from ctvlp.inference import load_config, load_model, load_processor
 from ctvlp.models import ContrastiveModel, ContrastiveProcessor
 from ctvlp.models.heads.base import HeadModel
 from ctvlp.progress import Progress, Stages
+from ctvlp.training import unreadable
 from ctvlp.training.assembly import continued_grid
 from ctvlp.training.recipes import GRID_TYPES, RECIPE_FILE, Recipe
 from ctvlp.training.settings import Settings
@@ -62,12 +63,24 @@ class Job:
     def prepare(self, studies: DatasetDict) -> DatasetDict:
         """Refuse or drop the scans that cannot be read, and add what is computed once. No process may wait here."""
         prepared, cache = DatasetDict(), VolumeCache(self.processor.feature_extractor)
-        probe = not self.recipe.data.skip_bad_scans
         for split, rows in studies.items():
             with self.stages(f"Reading {split} scans") as progress:
-                failures = find_bad_scans(rows, cache, self.processor.organs, progress, probe)
+                failures = self._failures(rows, split, cache, progress)
                 prepared[split] = self.processor.prepare(self.without(rows, failures), self.model.config, progress)
         return prepared
+
+    def reads_ahead(self, split: str) -> bool:
+        """Whether even a large split is decoded before the first step, so that it cannot fail after the last."""
+        return split == "validation"
+
+    def _failures(self, rows: Dataset, split: str, cache: VolumeCache, progress: Progress) -> list[Failure]:
+        organs, skips = self.processor.organs, self.recipe.data.skip_bad_scans
+        if self.reads_ahead(split):
+            return fill_cache(rows, cache, organs=organs, progress=progress).failures
+        failures = find_bad_scans(rows, cache, organs, progress, not skips)
+        if len(rows) > READ_WHOLE_UP_TO and not skips:  # which rows are dropped must not depend on the cache
+            failures += unreadable.still_failing(rows, cache, organs)
+        return sorted({failure.row: failure for failure in failures}.values())
 
     def without(self, rows: Dataset, failures: Sequence[Failure]) -> Dataset:
         """Drop and count the rows that cannot be read, or refuse them unless the recipe skips such rows."""
@@ -89,6 +102,12 @@ class Job:
 
     def finish(self, trainer: StudyTrainer, studies: DatasetDict) -> None:
         """Whatever is fitted between the last step and saving. Every process calls this."""
+
+    def rehearse_saving(self, folder: Path, studies: DatasetDict) -> None:
+        """Write all of the finished folder but its weights, so that a failure shows before the first step."""
+        self.model.config.save_pretrained(folder)
+        self.processor.save_pretrained(folder)
+        self.write_records(folder, studies, {})
 
     def write_records(self, folder: Path, studies: DatasetDict, metrics: Settings) -> None:
         """Write what lies beside the saved model."""

@@ -10,9 +10,8 @@ from typing import Any
 from datasets import Dataset, DatasetDict
 from transformers import TrainingArguments, default_data_collator
 
-from ctvlp.data import VolumeCache, fill_cache, finding_names
+from ctvlp.data import finding_names
 from ctvlp.data.columns import column_key
-from ctvlp.data.preparation import READ_WHOLE_UP_TO
 from ctvlp.errors import InputWarning, ManifestError, RecipeError
 from ctvlp.files import StrPath
 from ctvlp.inference.classification import Classifier
@@ -86,15 +85,9 @@ class Classification(HeadJob):
             threshold = "" if self.exclusive else f", with thresholds of {DEFAULT_THRESHOLD}"
             warnings.warn(f"{message}{threshold}.", InputWarning, stacklevel=1)
 
-    def prepare(self, studies: DatasetDict) -> DatasetDict:
-        """What a probe encodes, and what calibration reads, is decoded here even for a large cohort, in parallel."""
-        prepared, cache = super().prepare(studies), VolumeCache(self.processor.feature_extractor)
-        for split, rows in list(prepared.items()):
-            if len(studies[split]) > READ_WHOLE_UP_TO and (self.model.config.freeze_vision or split == "validation"):
-                with self.stages(f"Caching {split} scans") as progress:
-                    failures = fill_cache(rows, cache, progress=progress).failures
-                prepared[split] = self.without(rows, failures)
-        return prepared
+    def reads_ahead(self, split: str) -> bool:
+        """A probe encodes every scan before it trains, so they are decoded in parallel first."""
+        return self.model.config.freeze_vision or super().reads_ahead(split)
 
     def trainer(self, args: TrainingArguments, studies: DatasetDict, progress: Progress, **more: Any) -> StudyTrainer:
         if self.model.config.freeze_vision:

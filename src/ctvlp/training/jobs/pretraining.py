@@ -8,8 +8,10 @@ from transformers import TrainingArguments
 
 from ctvlp.data import finding_names
 from ctvlp.data.sampler import SharedFindingSampler
+from ctvlp.errors import RecipeError, warn
 from ctvlp.evaluation.monitoring import watch_zero_shot
 from ctvlp.progress import Progress
+from ctvlp.training.arguments import global_batch_size
 from ctvlp.training.assembly import build_continued, build_new
 from ctvlp.training.jobs.base import Job
 from ctvlp.training.recipes import GRID_TYPES, Recipe
@@ -28,6 +30,7 @@ class Pretraining(Job):
             check_statements(studies["train"], self.processor)
 
     def trainer(self, args: TrainingArguments, studies: DatasetDict, progress: Progress, **more: Any) -> StudyTrainer:
+        self._check_negatives(args, studies)
         trainer = super().trainer(args, studies, progress, sampler=self._sampler(studies["train"], args.seed), **more)
         watch_zero_shot(trainer)
         return trainer
@@ -40,6 +43,19 @@ class Pretraining(Job):
         grid = self.processor.feature_extractor.to_dict()
         own_processor = {name: grid[name] for name in GRID_TYPES} | recipe.own.get("processor", {})
         return replace(recipe, towers={}, model=recipe.own.get("model", {}), processor=own_processor)
+
+    def _check_negatives(self, args: TrainingArguments, studies: DatasetDict) -> None:
+        """A contrastive loss needs other studies in its batch, with other reports."""
+        if min(global_batch_size(args), len(studies["train"])) // args.gradient_accumulation_steps == 1:
+            cause = "a contrastive batch of one study has no negatives, so its loss teaches nothing"
+            remedy = "Raise training.global_batch_size, and save memory with model.micro_batch_size, not accumulation."
+            if not self.model.config.statement_weight:
+                raise RecipeError(cause, remedy)
+            warn(f"Only the statement loss will train the model: {cause}. {remedy}")
+        elif len(set(studies["train"]["report"][:])) == 1:
+            warn("Every training row has the same report, so the contrastive loss has nothing to tell apart.")
+        if "validation" in studies and min(len(studies["validation"]), args.eval_batch_size * args.world_size) == 1:
+            warn("Validation has a batch of one study and so no negatives: eval_loss says nothing of retrieval.")
 
     def _sampler(self, rows: Dataset, seed: int) -> SharedFindingSampler | None:
         if self.recipe.data.sampler == "random":

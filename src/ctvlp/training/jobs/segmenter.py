@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from datasets import Dataset, DatasetDict
 
+from ctvlp.core.distributed import main_first
 from ctvlp.data.segmentation_labels import (
     HOW_TO_NAME,
     checked_labels,
@@ -18,7 +19,6 @@ from ctvlp.data.segmentation_labels import (
 from ctvlp.data.whole_scans import WholeScanCache
 from ctvlp.data.workers import file_rows
 from ctvlp.errors import ManifestError, warn
-from ctvlp.inference.sharding import main_first
 from ctvlp.models.heads.segmenter import CTSegmenterConfig, CTSegmenterModel, CTSegmenterProcessor
 from ctvlp.training.jobs.base import HeadJob
 from ctvlp.training.recipes import Recipe

@@ -1,0 +1,201 @@
+"""What a run must share with the unfinished one that it resumes: its settings, texts, labels and files' contents."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import yaml
+from datasets import Dataset, DatasetDict
+
+from ctvlp.data import finding_names
+from ctvlp.data.columns import LABEL_COLUMNS, PATH_COLUMNS, READING_COLUMNS, bytes_column
+from ctvlp.data.stamps import _files
+from ctvlp.errors import InputError
+from ctvlp.files import StrPath
+from ctvlp.training.arguments import StudyArguments, global_batch_size
+from ctvlp.training.recipes import SECTIONS, DataSettings, Recipe
+from ctvlp.training.settings import Settings
+from ctvlp.training.zero import stage_of
+
+FORMAT_VERSION = 2
+READ_ALL_UP_TO = 4 * 2**30
+"""Bytes. Of files that hold more than this in all, only the sizes and evenly spaced blocks are compared."""
+_BLOCK, _BLOCKS = 4096, 8
+
+# How the `training` settings begin that say how a run is carried out, not what it learns.
+_FREE_IN_FORMAT_1 = (
+    *("activation_checkpointing", "dataloader_", "ddp_", "deepspeed", "global_batch_size", "gradient_", "logging_"),
+    *("per_device_", "report_to", "save_"),
+)
+_FREE = (
+    *(f"training.{name}" for name in (*_FREE_IN_FORMAT_1, "hub_", "push_to_hub", "run_name")),
+    *("model.micro_batch_size", "data.skip_bad_scans"),
+)
+_NAMING_FILES = ("--from", "towers.", "processor.vocabulary", "processor.knowledge_model")
+_MODEL_FILES = ("*config.json", "tokenizer*", "vocab*", "*.jinja", "*.safetensors")
+
+
+@dataclass
+class Identity:
+    """Digests of what a run learns from. None depends on where a file lies, so a dataset may be moved.
+
+    Attributes:
+        parts: A digest for each setting and column, under the name that a message gives it.
+        files: A digest of each scan and mask, in the order of the rows.
+        paths: Where each of `files` lies now.
+        format_1: The one digest that a run of format 1 recorded. It covers paths, but no content or reading option.
+    """
+
+    parts: dict[str, str]
+    files: list[str | None]
+    paths: list[str]
+    format_1: str
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, "parts": self.parts, "files": self.files})
+
+    def differences(self, earlier: Settings) -> list[str]:
+        """The names of what is not as in `earlier`, a parsed `to_json`."""
+        names = dict.fromkeys([*self.parts, *earlier["parts"]])
+        if changed := [name for name in names if self.parts.get(name) != earlier["parts"].get(name)]:
+            return changed
+        files = zip(self.paths, self.files, earlier["files"], strict=True)
+        return [path for path, now, then in files if then is not None and now != then]
+
+    def allow_mending(self, error: InputError) -> set[str]:
+        """Let the files that `error` names be replaced before the run is resumed. Returns their paths."""
+        named = {path for path in self.paths if f"{path}: " in str(error)}
+        self.files = [None if path in named else digest for path, digest in zip(self.paths, self.files, strict=True)]
+        return named
+
+    @property
+    def has_reading_options(self) -> bool:
+        return any(f"the {name} column" in self.parts for name in READING_COLUMNS)
+
+
+def identify(recipe: Recipe, args: StudyArguments, studies: DatasetDict, start: StrPath | None) -> Identity:
+    """The validation rows count only where they steer the run."""
+    parts = {name: _digest(value) for name, value in _settings(recipe, args, start).items()}
+    splits = list(studies.values()) if args.metric_for_best_model else [studies["train"]]
+    columns = {name: [cell for rows in splits for cell in rows[name][:]] for name in _columns(splits[0])}
+    paths = [path for name in PATH_COLUMNS for path in columns.get(name, ()) if path]
+    parts["the number of rows"] = _digest([len(rows) for rows in splits])
+    for name, cells in columns.items():
+        if name in ("patient", "study"):  # ids may be made from paths, so only who shares one counts
+            parts[f"the {name} column"] = _digest(pd.factorize(pd.Series(cells))[0].tolist())
+        elif any(cell not in ("", None) for cell in cells):
+            parts[f"the {name} column"] = _digest([bool(cell) for cell in cells] if name in PATH_COLUMNS else cells)
+    parts["the order of the findings"] = _digest(finding_names(splits[0]))
+    for name in set(map(bytes_column, PATH_COLUMNS)).intersection(splits[0].column_names):
+        embedded = (row[name] or b"" for rows in splits for row in rows.select_columns(name))
+        parts[f"the {name} column"] = _digest([hashlib.sha256(content).hexdigest() for content in embedded])
+    distinct = list(dict.fromkeys(paths))
+    digests = dict(zip(distinct, _contents([_source_files(path) for path in distinct]), strict=True))
+    return Identity(parts, [digests[path] for path in paths], paths, format_1(recipe, args, studies["train"], start))
+
+
+def format_1(recipe: Recipe, args: StudyArguments, rows: Dataset, start: StrPath | None) -> str:
+    """The digest in the record of a format 1 run. It must stay exactly as it is, for those runs to resume."""
+    settings = {
+        "format_version": 1,
+        **{name: asdict(recipe)[name] for name in ("method", "preset", "towers")},
+        "model": {name: value for name, value in asdict(recipe)["model"].items() if name != "micro_batch_size"},
+        "processor": asdict(recipe)["processor"],
+        "data": {name: getattr(recipe.data, name) for name in ("findings", "fraction", "sampler", "skip_bad_scans")},
+        "training": {
+            key: value for key, value in sorted(recipe.training.items()) if not key.startswith(_FREE_IN_FORMAT_1)
+        },
+    }
+    text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    digest = hashlib.sha256("\0".join(map(str, [text, start, *_batching(recipe, args).values()])).encode())
+    for column in ("volume", "report", "class", "segmentation", "organ_mask", *finding_names(rows)):
+        if column in rows.column_names:
+            digest.update(repr(rows[column][:]).encode())
+    return digest.hexdigest()
+
+
+def _batching(recipe: Recipe, args: StudyArguments) -> Settings:
+    return {
+        "the global batch size": global_batch_size(args),
+        # For a loss over pairs, accumulation changes the negatives.
+        "gradient accumulation": hasattr(recipe.classes.config, "micro_batch_size")
+        and args.gradient_accumulation_steps,
+        # DeepSpeed's checkpoints hold one part for each process.
+        "DeepSpeed's stage or number of processes": args.deepspeed and (stage_of(args.deepspeed), args.world_size),
+    }
+
+
+def _settings(recipe: Recipe, args: StudyArguments, start: StrPath | None) -> Settings:
+    """Each setting under its dotted name. One that names a local file or model stands for the content."""
+    sections, defaults = asdict(recipe), asdict(DataSettings())
+    sections["data"] = {name: value for name, value in sections["data"].items() if value != defaults[name]}
+    settings = {f"{section}.{name}": value for section in SECTIONS for name, value in sections[section].items()}
+    settings |= {"method": recipe.method, "--from": start and str(start)}
+    for name, value in settings.items():
+        if name.startswith(_NAMING_FILES) and value and isinstance(value, str):
+            settings[name] = _contents([files]) if (files := _named_files(Path(value))) else value
+    return {name: value for name, value in settings.items() if not name.startswith(_FREE)} | _batching(recipe, args)
+
+
+def _named_files(path: Path) -> list[Path]:
+    try:
+        return [path] if path.is_file() else sorted({file for pattern in _MODEL_FILES for file in path.glob(pattern)})
+    except OSError:
+        return []
+
+
+def _columns(rows: Dataset) -> Iterator[str]:
+    names = ("report", "class", "patient", "study", *PATH_COLUMNS, *READING_COLUMNS, *LABEL_COLUMNS)
+    return (name for name in (*names, *finding_names(rows)) if name in rows.column_names)
+
+
+def _source_files(path: str) -> list[Path]:
+    try:
+        return list(_files(Path(path)))
+    except (OSError, ValueError):  # the reader will say what is wrong
+        return []
+
+
+def _contents(sources: Sequence[list[Path]]) -> list[str]:
+    """A digest of each source's files. The last block counts, and in a gzip file it holds a checksum of the rest."""
+
+    def sampled(files: list[Path], sizes: list[int]) -> str:
+        chosen = range(len(files)) if read_all else sorted({0, len(files) // 2, len(files) - 1}) if files else ()
+        return _digest([sizes, [_read(files[index], sizes[index], read_all) for index in chosen]])
+
+    with ThreadPoolExecutor(16) as pool:  # mostly waiting, on a network disk
+        all_sizes = list(pool.map(lambda files: [_size(file) for file in files], sources))
+        read_all = sum(map(sum, all_sizes)) <= READ_ALL_UP_TO
+        return list(pool.map(sampled, sources, all_sizes))
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except (OSError, ValueError):
+        return 0
+
+
+def _read(path: Path, size: int, read_all: bool) -> str | None:
+    try:
+        with path.open("rb") as file:
+            if read_all:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+            digest = hashlib.sha256()
+            for index in range(_BLOCKS):
+                file.seek(max(size - _BLOCK, 0) * index // (_BLOCKS - 1))
+                digest.update(file.read(_BLOCK))
+            return digest.hexdigest()
+    except (OSError, ValueError):
+        return None
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(yaml.dump(value).encode() if isinstance(value, dict) else repr(value).encode()).hexdigest()[
+        :16
+    ]
