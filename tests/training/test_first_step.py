@@ -28,7 +28,6 @@ def large(monkeypatch):
         ("training.text_learning_rate=-1", "0 or more"),
         ("training.learning_rate=.nan", "0 or more"),
         ("training.seed=-1", "from 0 to"),
-        ("training.lr_scheduler_type=reduce_lr_on_plateau", "follows a metric"),
         ("training.lr_scheduler_kwargs={cycles: 2}", "training.lr_scheduler_kwargs"),
         ("training.adam_beta1=2", "training.adam_beta1"),
         ("training.optim=adamw_bnb_8bit", "training.optim"),
@@ -98,3 +97,12 @@ def test_prepare_refuses_a_bad_model_setting_before_it_reads_a_scan(cli, phantom
     monkeypatch.setenv("CTVLP_CACHE", str(tmp_path / "cache"))
     ran = cli("prepare", "t3d", "--preset", "small", "--data", phantom_manifest, "--set", "model.temperature=0")
     assert (ran.code, (tmp_path / "cache").exists()) == (2, False)
+
+
+def test_a_share_whose_only_scan_is_bad_is_skipped(train, table, tmp_path, large):
+    (tmp_path / "bad.nii.gz").write_text("no scan")
+    table = table[table["split"] == "train"].head(4).reset_index(drop=True)
+    table.loc[0, "volume"] = str(tmp_path / "bad.nii.gz")
+    settings = {"training__global_batch_size": 4, "training__gradient_accumulation_steps": 4}
+    ran = train("--json", frame=table, data__skip_bad_scans=True, **settings)
+    assert (ran.json["steps"], ran.json["skipped_scans"]) == (3, 1)

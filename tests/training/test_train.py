@@ -206,3 +206,11 @@ def test_a_method_from_another_package_trains_by_name(request, phantom_manifest,
     subprocess.run([sys.executable, "-m", "ctvlp_cli", *command], env=environment, check=True)
     assert json.loads((tmp_path / "out" / "config.json").read_text())["margin"] == 0.3
     assert json.loads((tmp_path / "out" / "trainer_state.json").read_text())["log_history"][0]["loss/margin"] > 0
+
+
+def test_continuing_keeps_every_setting_of_the_grid(train, tmp_path):
+    assert train(processor__window=[[-1350, 150], [-160, 240]], processor__antialias=False).code == 0
+    assert train("--from", tmp_path / "out", "--set", "training.max_steps=1", out="more").code == 0
+    first, more = (AutoProcessor.from_pretrained(tmp_path / name).feature_extractor for name in ("out", "more"))
+    assert first.settings() == more.settings()
+    assert (more.num_channels, more.antialias) == (2, False)

@@ -246,8 +246,8 @@ def test_a_second_run_is_refused_before_it_reads_anything(run, root, monkeypatch
     step, refusals = StudyTrainer.training_step, []
 
     def start_another(*args):
-        with pytest.raises(ctvlp.InputError, match="another run is writing") as refusal:
-            train(load_recipe("clip"), ["no such manifest"], root / "out")
+        with pytest.raises(ctvlp.InputError, match="another run is writing") as refusal, locked(root / "out"):
+            pass
         refusals.append(refusal)
         return step(*args)
 
@@ -256,7 +256,7 @@ def test_a_second_run_is_refused_before_it_reads_anything(run, root, monkeypatch
     assert refusals
     assert_ends_unbroken(root)
     with locked(root / "new"), pytest.raises(ctvlp.InputError, match="another run is writing"):
-        run(root, "new")
+        train(load_recipe("clip"), ["no such manifest"], root / "new")
 
 
 def test_an_out_that_is_a_link_or_a_fresh_disk(run, root):

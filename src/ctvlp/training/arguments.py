@@ -103,10 +103,6 @@ def training_arguments(settings: Settings, checkpoints: StrPath) -> StudyArgumen
         raise RecipeError("would train on nothing", "Give steps or epochs above 0.", source="training")
     if 0 < args.max_steps <= args.warmup_steps > 1:
         warn(f"takes all {args.max_steps} steps, so learning_rate is never reached.", source="training.warmup_steps")
-    if args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy") and not args.metric_for_best_model:
-        raise RecipeError(
-            "follows a metric", "Set training.metric_for_best_model.", source="training.lr_scheduler_type"
-        )
     if args.n_gpu > 1:
         logger.warning("Using one of %d GPUs. For all of them, start with torchrun or accelerate launch.", args.n_gpu)
         args._n_gpu = 1  # as Trainer does itself where DataParallel cannot work

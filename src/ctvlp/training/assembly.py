@@ -11,11 +11,13 @@ from ctvlp.errors import ModelError, RecipeError
 from ctvlp.files import StrPath
 from ctvlp.inference import load_config, load_model, load_processor
 from ctvlp.models import ContrastiveModel, ContrastiveProcessor
+from ctvlp.models.backbones import backbone_class
 from ctvlp.models.backbones.text import load_text_config, load_tokenizer, token_limit
 from ctvlp.models.contrastive.modeling_contrastive import RANDOM_TOWER
-from ctvlp.training.recipes import GRID_TYPES, Recipe
+from ctvlp.training.recipes import Recipe
 from ctvlp.training.settings import Settings, merge
 from ctvlp.volumes import CTVolumeProcessor
+from ctvlp.volumes.processor import SETTING_TYPES
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +26,11 @@ _FROM_THE_RECIPE = ("freeze_vision", "freeze_text", "micro_batch_size")
 
 
 def build_grid(recipe: Recipe) -> CTVolumeProcessor:
-    return CTVolumeProcessor(**_only(recipe.processor, list(GRID_TYPES)))
+    return CTVolumeProcessor(**_only(recipe.processor, list(SETTING_TYPES)))
 
 
 def continued_grid(saved: ContrastiveProcessor, changes: Settings) -> CTVolumeProcessor:
-    names = list(GRID_TYPES)
-    return CTVolumeProcessor(**merge(_only(saved.feature_extractor.to_dict(), names), _only(changes, names)))
+    return CTVolumeProcessor(**merge(saved.feature_extractor.settings(), _only(changes, list(SETTING_TYPES))))
 
 
 def build_processor(recipe: Recipe, findings: Sequence[str], needs_text: bool = True) -> ContrastiveProcessor:
@@ -49,8 +50,8 @@ def build_new(recipe: Recipe, findings: Sequence[str]) -> tuple[ContrastiveModel
     processor = build_processor(recipe, findings)
     settings = recipe.model | _shared(processor)
     vision = recipe.classes.config.vision_settings(settings.get("vision_config"))
-    if vision["model_type"] == "ct_vit":
-        settings["vision_config"] = {"volume_size": list(processor.feature_extractor.shape), **vision}
+    grid = processor.feature_extractor
+    settings["vision_config"] = backbone_class(vision["model_type"]).for_grid(grid.shape, grid.num_channels) | vision
     model = recipe.classes.model.from_towers(recipe.towers["text"], recipe.towers.get("vision"), **settings)
     return _checked(model), processor
 
@@ -83,7 +84,7 @@ def build_continued(
 
 
 def _processor_settings(recipe: Recipe, processor: Settings, model: Settings, findings: Sequence[str]) -> Settings:
-    settings = {name: value for name, value in processor.items() if name not in GRID_TYPES}
+    settings = {name: value for name, value in processor.items() if name not in SETTING_TYPES}
     settings |= _only(model, recipe.classes.processor.shared_with_config)
     return settings | ({"findings": list(findings)} if findings else {})
 

@@ -94,6 +94,8 @@ class _Collated(Dataset[Any]):
     def __getitem__(self, share: Share) -> tuple[Share, Any]:
         if hasattr(self.collator, "epoch_seed"):  # it travels with the rows, since a worker may outlive an epoch
             self.collator.epoch_seed = share.epoch_seed
+        if hasattr(self.collator, "spare_rows"):
+            self.collator.spare_rows = self.rows
         try:
             return share, dict(self.collator([self.rows[index] for index in share.rows]))
         except InputError as error:  # raised in a worker, it would arrive inside a traceback

@@ -23,17 +23,13 @@ from ctvlp.training.settings import (
     require_keys,
     require_types,
 )
+from ctvlp.volumes.processor import SETTING_TYPES
 
 FORMAT_VERSION = 1
 RECIPE_FILE = "recipe.yaml"
 DEFAULT_PRESET = "paper"
 SECTIONS = ("towers", "model", "processor", "data", "training")
-GRID_TYPES = {
-    "size": dict[str, int],
-    "spacing": dict[str, float] | None,
-    "window": list[float],
-    "output_range": list[float],
-}
+GRID_TYPES = SETTING_TYPES
 _TRAINING_TYPES = {
     "global_batch_size": int | None,
     "save_minutes": float | None,

@@ -22,11 +22,12 @@ from ctvlp.models.heads.base import HeadModel
 from ctvlp.progress import Progress, Stages
 from ctvlp.training import unreadable
 from ctvlp.training.assembly import continued_grid
-from ctvlp.training.recipes import GRID_TYPES, RECIPE_FILE, Recipe
+from ctvlp.training.recipes import RECIPE_FILE, Recipe
 from ctvlp.training.settings import Settings
 from ctvlp.training.studies import training_studies, with_reports
 from ctvlp.training.trainer import StudyTrainer
 from ctvlp.volumes import CTVolumeProcessor
+from ctvlp.volumes.processor import SETTING_TYPES
 
 
 class Job:
@@ -148,4 +149,4 @@ class HeadJob(Job):
         return continued_grid(pretrained, self.recipe.processor)
 
     def processor_settings(self) -> Settings:
-        return {name: value for name, value in self.recipe.processor.items() if name not in GRID_TYPES}
+        return {name: value for name, value in self.recipe.processor.items() if name not in SETTING_TYPES}

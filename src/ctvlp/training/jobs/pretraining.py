@@ -14,9 +14,10 @@ from ctvlp.progress import Progress
 from ctvlp.training.arguments import global_batch_size
 from ctvlp.training.assembly import build_continued, build_new
 from ctvlp.training.jobs.base import Job
-from ctvlp.training.recipes import GRID_TYPES, Recipe
+from ctvlp.training.recipes import Recipe
 from ctvlp.training.studies import check_statements, findings_to_train
 from ctvlp.training.trainer import StudyTrainer
+from ctvlp.volumes.processor import SETTING_TYPES
 
 
 class Pretraining(Job):
@@ -41,7 +42,7 @@ class Pretraining(Job):
         if self.start is None:
             return recipe
         grid = self.processor.feature_extractor.to_dict()
-        own_processor = {name: grid[name] for name in GRID_TYPES} | recipe.own.get("processor", {})
+        own_processor = {name: grid[name] for name in SETTING_TYPES if name in grid} | recipe.own.get("processor", {})
         return replace(recipe, towers={}, model=recipe.own.get("model", {}), processor=own_processor)
 
     def _check_negatives(self, args: TrainingArguments, studies: DatasetDict) -> None:
