@@ -58,13 +58,22 @@ def test_from_a_config_through_a_plain_trainer_to_pipelines_and_evaluation(
 
     scores = pipeline("ct-zero-shot", tmp_path / "model")(scans[0], burden=True)
     assert {score["label"] for score in scores} == set(tiny.FINDINGS)
-    assert all(0 < score["score"] < 1 and 0 <= score["burden"] <= 1 for score in scores)
+    prompts = processor(
+        images=scans[0], text=["Emphysema is present.", "Emphysema is not present."], return_tensors="pt"
+    )
+    emphysema = next(score["score"] for score in scores if score["label"] == "Emphysema")
+    assert emphysema == pytest.approx(model(**prompts).logits_per_image.softmax(1)[0, 0].item(), abs=1e-4)
     embed = pipeline("ct-feature-extraction", tmp_path / "model", return_tensors=True)
     torch.testing.assert_close(embed([scans[0], {"text": reports[0]}]), [out.image_embeds[0], out.text_embeds[0]])
     evaluate([tmp_path / "model"], [phantom_manifest], tmp_path / "evaluation")
     metrics = json.loads((tmp_path / "evaluation" / "metrics.json").read_text())
-    assert 0 <= metrics["zero_shot"]["macro"]["auroc"] <= 1
-    assert metrics["retrieval"]["text_to_volume"]["recall_at_10"] == 1  # of six
+    every = torch.stack(embed([*data["test"]["volume"][:], *({"text": text} for text in data["test"]["report"][:])]))
+    nearest = (every[6:] @ every[:6].T).argmax(1).tolist()
+    hits = [
+        data["test"]["report"][found] == report
+        for found, report in zip(nearest, data["test"]["report"][:], strict=True)
+    ]
+    assert metrics["retrieval"]["text_to_volume"]["recall_at_1"] == pytest.approx(sum(hits) / 6)
 
 
 @either_backbone

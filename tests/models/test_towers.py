@@ -177,5 +177,5 @@ def test_weights_that_a_checkpoint_lacks_start_as_in_a_new_model(tmp_path):
     ],
 )
 def test_a_misspelt_setting_is_refused(build, meant, text_encoder):
-    with pytest.raises(ctvlp.InputError, match=f"Did you mean {meant}"):
+    with pytest.raises(ctvlp.InputError, match=f"Did you mean '{meant}'"):
         build(text_encoder)

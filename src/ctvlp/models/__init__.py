@@ -2,8 +2,10 @@
 
 from ctvlp.models import heads as _heads  # noqa: F401
 from ctvlp.models.baselines import CTCLIPModel, CTSigLIPModel
+from ctvlp.models.colipri import ColipriModel, ColipriProcessor
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
 from ctvlp.models.contrastive.processing_contrastive import ContrastiveProcessor
+from ctvlp.models.merlin import MerlinModel, MerlinProcessor
 from ctvlp.models.registry import register_method
 from ctvlp.models.scale_vlp import ScaleVLPModel, ScaleVLPProcessor
 from ctvlp.models.spectrum import SpectrumModel, SpectrumProcessor
@@ -14,5 +16,7 @@ register_method(SpectrumModel, SpectrumProcessor)
 register_method(ScaleVLPModel, ScaleVLPProcessor)
 register_method(CTCLIPModel)
 register_method(CTSigLIPModel)
+register_method(ColipriModel, ColipriProcessor)
+register_method(MerlinModel, MerlinProcessor)
 
 __all__ = ["ContrastiveModel", "ContrastiveProcessor", "register_method"]

@@ -5,12 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from transformers import AutoTokenizer
 
-from ctvlp.errors import ModelError
 from ctvlp.files import StrPath
 from ctvlp.models.backbones.text import token_limit
+from ctvlp.models.pretrained import load_tokenizer, load_weights
 from ctvlp.reports import split_sentences
 
 Device = str | torch.device | None
@@ -22,19 +20,9 @@ class Reader:
 
     def __init__(self, auto_class: Any, source: StrPath, device: Device = None, unused: tuple[str, ...] = ()) -> None:
         name = str(source)
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            model, loaded = auto_class.from_pretrained(
-                name, trust_remote_code=False, use_safetensors=True, dtype=torch.float32, output_loading_info=True
-            )
-        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-            remedy = "Give the folder or repo id of a text model with a tokenizer and safetensors weights."
-            raise ModelError(f"cannot be loaded ({str(error).splitlines()[0]})", remedy, source=name) from error
-        if missing := sorted(key for key in loaded["missing_keys"] if not key.startswith(unused)):
-            remedy = "Scores from it would be random. Give a checkpoint that was trained for this use."
-            raise ModelError(f"has no weights for {missing[0]}", remedy, source=name)
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
-            raise ModelError("holds no tokenizer", "Add it with tokenizer.save_pretrained(folder).", source=name)
+        remedy = "Give the folder or repo id of a text model with a tokenizer and safetensors weights."
+        model = load_weights(auto_class, name, remedy, lambda _: unused, dtype=torch.float32)
+        self.tokenizer = load_tokenizer(name, remedy)
         self.name = Path(name).resolve().name if Path(name).is_dir() else name
         self.model = model.eval().to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self.limit = token_limit(self.tokenizer, model.config)

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recomputed
-from transformers import PreTrainedConfig
 
 from ctvlp.errors import ModelError
 from ctvlp.models.backbones.checkpoints import Checkpoint
+from ctvlp.models.keywords import CheckedConfig
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def fixed_statistics(module: nn.Module) -> Iterator[None]:
             norm.momentum = momentum
 
 
-class VisionConfig(PreTrainedConfig):
+class VisionConfig(CheckedConfig):
     """The settings that every vision tower has.
 
     Args:
@@ -60,7 +60,19 @@ class VisionFeatures(NamedTuple):
     @property
     def tokens(self) -> Tensor:
         """The feature map as (batch, positions, channels)."""
-        return self.feature_map.flatten(2).transpose(1, 2)
+        return as_tokens(self.feature_map)
+
+
+class VisionStates(NamedTuple):
+    """A tower's features, with what `output_hidden_states` and `output_attentions` show of the way there."""
+
+    features: VisionFeatures
+    hidden_states: tuple[Tensor, ...]  # each (batch, positions, channels)
+    attentions: tuple[Tensor, ...] = ()  # each (batch, heads, queries, keys)
+
+
+def as_tokens(feature_map: Tensor) -> Tensor:
+    return feature_map.flatten(2).transpose(1, 2)
 
 
 class VisionBackbone(nn.Module):
@@ -121,7 +133,8 @@ class VisionBackbone(nn.Module):
         """The processor's `pixel_values` as `forward_features` and `forward_stages` take them."""
         channels = self.config.num_channels
         if pixel_values.ndim != 5 or pixel_values.shape[1] != channels or not pixel_values.is_floating_point():
-            remedy = f"It must be floats of shape (batch, {channels}, depth, height, width): use the processor."
+            remedy = f"It must be floats of shape (batch, {channels}, depth, height, width): use the processor, "
+            remedy += "with as many windows in processor.window as model.vision_config.num_channels."
             raise ModelError(f"pixel_values is {tuple(pixel_values.shape)} of {pixel_values.dtype}", remedy)
         return ((pixel_values - self.config.input_mean) / self.config.input_std).to(next(self.parameters()).dtype)
 
@@ -143,6 +156,16 @@ class VisionBackbone(nn.Module):
         features = deque(self.forward_stages(volumes), maxlen=1).pop()
         return VisionFeatures(features, features.mean((2, 3, 4)))
 
+    def forward_states(self, volumes: Tensor, output_attentions: bool = False) -> VisionStates:
+        """`forward_features`, and each stage's map as tokens. A tower with attention overrides this."""
+        stages = tuple(self.forward_stages(volumes))
+        if type(self).forward_features is VisionBackbone.forward_features:
+            features = VisionFeatures(stages[-1], stages[-1].mean((2, 3, 4)))
+        else:
+            with fixed_statistics(self):
+                features = self.forward_features(volumes)
+        return VisionStates(features, tuple(map(as_tokens, stages)))
+
     @classmethod
     def settings_from(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         """The config fields that a checkpoint dictates."""
@@ -150,8 +173,9 @@ class VisionBackbone(nn.Module):
 
     def convert(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
         """A checkpoint's weights, under this tower's names and in its shapes. By default, a ctvlp model's."""
-        prefix = "vision_model."
-        return {name.removeprefix(prefix): w for name, w in checkpoint.weights.items() if name.startswith(prefix)}
+        weights = checkpoint.renamed([(r"^vision_model\.", "")])
+        checkpoint.refuse_spare(weights.keys() - self.state_dict().keys())
+        return weights
 
     def load_pretrained(self, checkpoint: Checkpoint) -> None:
         """Fill every weight from a 2D or 3D checkpoint. One that is missing or misshapen is an error."""

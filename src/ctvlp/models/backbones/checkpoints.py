@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -15,8 +15,16 @@ from torch.nn import functional as F
 from transformers.utils import cached_file
 
 from ctvlp.errors import ModelError
+from ctvlp.models.pretrained import find_file, reading
 
 IMAGENET_STATISTICS = {"input_mean": 0.449, "input_std": 0.226}
+
+_TOWERS = ("vision_model.", "vision_encoder.", "vit.", "dinov2.", "resnet.")
+"""Where a checkpoint has weights under one of these, those are the tower, and the rest are its model's other parts."""
+_NOT_IN_A_TOWER = re.compile(
+    r"(\w*(head|classifier|decoder)\w*|fc|pooler|pre_logits|conv3d_transpose\w*)\.|.*(mask_token|is_trained)$"
+    r"|decoder_|.*cross_attn\."  # MONAI's blocks hold a cross-attention that its ViT never runs
+)
 
 
 @dataclass
@@ -41,9 +49,9 @@ class Checkpoint:
         return cls(source, weights, _read_json(source, "preprocessor_config.json") | _read_json(source, "config.json"))
 
     def renamed(self, rules: Sequence[tuple[str, str]]) -> dict[str, Tensor]:
-        """The weights, with each (pattern, replacement) applied in turn to their names."""
-        renamed = {}
-        for name, tensor in self.weights.items():
+        """The tower's weights, with each (pattern, replacement) applied in turn to their names."""
+        renamed, tower = {}, {name: tensor for name, tensor in self.weights.items() if name.startswith(_TOWERS)}
+        for name, tensor in (tower or self.weights).items():
             for pattern, replacement in rules:
                 name = re.sub(pattern, replacement, name)
             renamed[name] = tensor
@@ -60,17 +68,25 @@ class Checkpoint:
         mean, std = (self.config.get(f"image_{key}") or timm.get(key) for key in ("mean", "std"))
         return {"input_mean": fmean(mean), "input_std": fmean(std)} if mean and std else IMAGENET_STATISTICS
 
+    def refuse_spare(self, unused: Iterable[str]) -> None:
+        """Only a head may be left behind. Without any other weight, the tower would be another network."""
+        if spare := sorted(name for name in unused if not _NOT_IN_A_TOWER.match(name)):
+            raise self.misfit(f"the tower has no place for its {spare[0]}")
+
+    def require_settings(self, **expected: Any) -> None:
+        """Refuse a network that differs in a way that its weights do not show."""
+        for name, value in expected.items():
+            if self.config.get(name, value) != value:
+                raise self.misfit(f"its {name} is {self.config[name]!r}, not {value!r}")
+
     def misfit(self, cause: str) -> ModelError:
         remedy = "Make model.vision_config describe the same architecture, or choose another checkpoint."
         return ModelError(f"does not fit the vision tower: {cause}", remedy, source=self.source)
 
 
 def _read_json(source: str, name: str) -> dict[str, Any]:
-    try:
-        path = cached_file(source, name)
-    except OSError:
-        return {}
-    return json.loads(Path(path).read_text(encoding="utf-8")) if path else {}
+    with reading(source, f"Copy {name} back from the original."):
+        return json.loads(path.read_bytes()) if (path := find_file(source, name)) else {}
 
 
 def inflate(kernel: Tensor, shape: Sequence[int]) -> Tensor:

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 
 class GuardedConv3d(nn.Conv3d):
-    """On a CPU it computes bf16 in fp32, and rounds the result. Otherwise it is `nn.Conv3d`."""
+    """With gradients on a CPU it computes bf16 in fp32, and rounds the result. Otherwise it is `nn.Conv3d`."""
 
     def _conv_forward(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
-        if not features.is_cpu or dtype != torch.bfloat16:
+        if not (features.is_cpu and dtype == torch.bfloat16 and torch.is_grad_enabled()):
             return super()._conv_forward(features, weight, bias)
         with torch.autocast("cpu", enabled=False):
             wide = super()._conv_forward(features.float(), weight.float(), None if bias is None else bias.float())

@@ -1,6 +1,5 @@
 """MONAI's 3D ResNet as a vision tower."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from ctvlp.errors import ModelError
 from ctvlp.models.backbones.base import FeatureInfo, VisionBackbone, VisionConfig
 from ctvlp.models.backbones.checkpoints import Checkpoint, inflate
 from ctvlp.models.backbones.convolutions import guard_convolutions
+from ctvlp.models.initialization import standard_init
 
 _LAYOUTS = {18: ("basic", [2, 2, 2, 2]), 34: ("basic", [3, 4, 6, 3]), 50: ("bottleneck", [3, 4, 6, 3])}
 
@@ -65,6 +65,7 @@ class ResNet3D(VisionBackbone):
             bias_downsample=False,
         )
         guard_convolutions(self.network)
+        standard_init(self)
         network, stem = self.network, config.stem_stride
         first = 2 * stem if config.max_pool else stem
         self.feature_info = [FeatureInfo(network.bn1.num_features, (stem,) * 3)]
@@ -107,8 +108,8 @@ class ResNet3D(VisionBackbone):
             # A bias in front of a BatchNorm is a shift of its running mean.
             mean = name.replace("0.bias", "1.running_mean")
             weights[mean] = weights[mean] - weights.pop(name)
-        if spare := [name for name in weights if re.match(r"layer\d", name) and name not in own]:
-            raise checkpoint.misfit(f"it is deeper, with a {spare[0]}")
+        checkpoint.refuse_spare(weights.keys() - own.keys())
+        checkpoint.require_settings(hidden_act="relu", downsample_in_first_stage=False, downsample_in_bottleneck=False)
         return {
             f"network.{name}": inflate(tensor, own[name].shape) if tensor.ndim == 4 else tensor
             for name, tensor in weights.items()

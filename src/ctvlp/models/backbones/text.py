@@ -1,8 +1,8 @@
 """Any Hugging Face text model as an encoder: building it, loading it and pooling its states."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,15 +11,15 @@ from transformers import (
     MODEL_FOR_TEXT_ENCODING_MAPPING,
     MODEL_MAPPING,
     AutoConfig,
-    AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.utils import logging as hf_logging
 
-from ctvlp.errors import ModelError
+from ctvlp.errors import ModelError, did_you_mean
 from ctvlp.models.backbones.partitioning import whole_weights
+from ctvlp.models.pretrained import TEXT_REMEDY, load, load_weights
+from ctvlp.models.pretrained import load_tokenizer as load_tokenizer
 
 POOLINGS = ("cls", "mean", "last")
 DEFAULT_TOKEN_LIMIT = 512
@@ -33,30 +33,19 @@ def build_text_encoder(config: PreTrainedConfig) -> PreTrainedModel:
 
 
 def load_text_config(source: str, **overrides: Any) -> PreTrainedConfig:
-    with loading(source):
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    config = load(AutoConfig, source, TEXT_REMEDY)
     if unknown := [name for name in overrides if not hasattr(config, name)]:
-        raise ModelError(f"has no setting {unknown[0]!r}", "Correct model.text_config.", source=source)
+        remedy = did_you_mean(unknown[0], config.to_dict()) or "Correct model.text_config."
+        raise ModelError(f"has no setting {unknown[0]!r}", remedy, source=source)
     config.update(overrides | {"dtype": None})  # whatever it was saved in, it trains in the model's precision
     return config
-
-
-def load_tokenizer(source: str) -> PreTrainedTokenizerBase:
-    with loading(source):
-        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
 @whole_weights()
 def load_text_encoder(source: str, config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     """The pretrained encoder. Heads and layers beyond `config` are dropped; a missing weight is an error."""
     encoder_class, options = _encoder_class(config)
-    with loading(source):
-        encoder, loaded = encoder_class.from_pretrained(
-            source, config=config, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
-        )
-    if missing := sorted(loaded["missing_keys"]):
-        raise ModelError(f"has no weight for {missing[0]}", "Check model.text_config against it.", source=source)
-    return encoder
+    return load_weights(encoder_class, source, config=config, dtype=dtype, **options)
 
 
 def token_limit(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> int:
@@ -74,7 +63,44 @@ def read_chunks(encoder: PreTrainedModel, input_ids: Tensor, mask: Tensor) -> tu
         input_ids, mask = input_ids[:, None], mask[:, None]
     used = mask.sum(-1) > 0
     states = encoder(input_ids=input_ids[used], attention_mask=mask[used], return_dict=True).last_hidden_state
-    return states.new_zeros(*mask.shape, states.shape[-1]).index_put((used,), states), mask
+    return _placed(states, used), mask
+
+
+@contextmanager
+def recording_layers(encoder: PreTrainedModel, mask: Tensor, flags: Mapping[str, bool]) -> Iterator[dict[str, Any]]:
+    """Collect the `hidden_states` and `attentions` that `flags` ask for, from a `read_chunks` inside the block."""
+    layers: dict[str, Any] = {}
+
+    def keep(_: Any, __: Any, output: Any) -> None:
+        for name in (flag.removeprefix("output_") for flag in flags):
+            rows = [_placed(layer, mask.sum(-1) > 0) for layer in output.get(name) or ()]
+            joins_chunks = name == "hidden_states" and mask.ndim == 3
+            layers[name] = tuple(layer.flatten(1, 2) if joins_chunks else layer for layer in rows) or None
+
+    with ExitStack() as stack:
+        if flags:
+            stack.enter_context(eager_attention(encoder, flags.get("output_attentions")))
+            ask = encoder.register_forward_pre_hook(lambda _, args, given: (args, {**given, **flags}), with_kwargs=True)
+            stack.enter_context(ask)
+            stack.enter_context(encoder.register_forward_hook(keep))
+        yield layers
+
+
+def _placed(rows: Tensor, used: Tensor) -> Tensor:
+    return rows.new_zeros(*used.shape, *rows.shape[1:]).index_put((used,), rows)
+
+
+@contextmanager
+def eager_attention(model: PreTrainedModel, is_needed: bool | None) -> Iterator[None]:
+    """Fused attention never forms its weights, so it cannot return them."""
+    usual = model.config._attn_implementation
+    if is_needed:
+        model.set_attn_implementation("eager")
+    try:
+        yield
+    finally:
+        if is_needed:
+            model.set_attn_implementation(usual)
 
 
 def pool(states: Tensor, mask: Tensor, how: str) -> Tensor:
@@ -91,21 +117,3 @@ def _encoder_class(config: PreTrainedConfig) -> tuple[type[PreTrainedModel], dic
     # BERT's pooler would get no gradient, which breaks DDP.
     has_pooler = "add_pooling_layer" in inspect.signature(encoder_class.__init__).parameters
     return encoder_class, {"add_pooling_layer": False} if has_pooler else {}
-
-
-@contextmanager
-def loading(source: str) -> Iterator[None]:
-    """Name the model in any failure, and hold back the list of weights that an encoder has no use for."""
-    verbosity = hf_logging.get_verbosity()
-    hf_logging.set_verbosity_error()
-    try:
-        yield
-    except (OSError, ValueError, RuntimeError) as error:
-        raise ModelError(
-            f"this text model could not be loaded ({str(error).splitlines()[0]})",
-            "Check the name and the connection, or use --set to name a folder that holds it with safetensors weights "
-            "(the text tower is towers.text). `--preset small` needs only a small one.",
-            source=source,
-        ) from error
-    finally:
-        hf_logging.set_verbosity(verbosity)

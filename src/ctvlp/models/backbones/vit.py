@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ctvlp.models.backbones.base import FeatureInfo, VisionBackbone, VisionConfig, VisionFeatures
+from ctvlp.models.backbones.base import FeatureInfo, VisionBackbone, VisionConfig, VisionFeatures, VisionStates
 from ctvlp.models.backbones.checkpoints import Checkpoint, inflate
+from ctvlp.models.initialization import standard_init
 
 # From the names of transformers' ViT and DINOv2, timm's ViT and MONAI's ViT, to ours.
 _RENAMES = [
@@ -70,6 +71,7 @@ class ViT3D(VisionBackbone):
             block.norm1.eps = block.norm2.eps = config.layer_norm_eps
             self.blocks.append(block)
         self.norm = nn.LayerNorm(width, eps=config.layer_norm_eps)
+        standard_init(self)
 
     @classmethod
     def for_grid(cls, shape: Sequence[int], num_channels: int = 1) -> dict[str, Any]:
@@ -87,6 +89,19 @@ class ViT3D(VisionBackbone):
         for block in self.blocks:
             tokens = self.run(block, tokens)
             yield _as_map(self.norm(tokens) if block is self.blocks[-1] else tokens, grid)
+
+    def forward_states(self, volumes: Tensor, output_attentions: bool = False) -> VisionStates:
+        """The patches' states before and after each block. In the attentions, the class token comes first."""
+        tokens, grid = self._embed(volumes)
+        states, attentions = [tokens[:, 1:]], []
+        for block in self.blocks:
+            if output_attentions:  # the block's fused attention never forms them
+                query, key, _ = block.attn.input_rearrange(block.attn.qkv(block.norm1(tokens)))
+                attentions.append((query @ key.mT * block.attn.scale).softmax(-1))
+            tokens = self.run(block, tokens)
+            tokens = self.norm(tokens) if block is self.blocks[-1] else tokens
+            states.append(tokens[:, 1:])
+        return VisionStates(VisionFeatures(_as_map(tokens, grid), tokens[:, 0]), tuple(states), tuple(attentions))
 
     def _embed(self, volumes: Tensor) -> tuple[Tensor, Sequence[int]]:
         missing = [-size % patch for size, patch in zip(volumes.shape[2:], self.config.patch_size, strict=True)]
@@ -112,7 +127,8 @@ class ViT3D(VisionBackbone):
             "hidden_size": width,
             "intermediate_size": intermediate,
             "num_hidden_layers": sum(bool(re.fullmatch(r"blocks\.\d+\.norm1\.weight", name)) for name in weights),
-            "num_attention_heads": checkpoint.config.get("num_attention_heads", max(width // 64, 1)),
+            # timm saves no count. Its heads have 64 channels, and from ViT-L upwards there are 16.
+            "num_attention_heads": checkpoint.config.get("num_attention_heads", min(max(width // 64, 1), 16)),
             "layer_norm_eps": checkpoint.config.get("layer_norm_eps", 1e-6 if is_2d else 1e-5),
             **(checkpoint.image_statistics() if is_2d else {}),
         }
@@ -134,6 +150,11 @@ class ViT3D(VisionBackbone):
             weights["positions"] = _regrid(positions, grid, self.grid)
         for index in range(len(self.blocks)):
             _convert_block(weights, f"blocks.{index}.", positions.shape[-1])
+        dropped = [
+            name for name in weights if (at := re.match(r"blocks\.(\d+)", name)) and int(at[1]) >= len(self.blocks)
+        ]
+        checkpoint.refuse_spare(weights.keys() - self.state_dict().keys() - set(dropped))
+        checkpoint.require_settings(hidden_act="gelu")
         return weights
 
 
@@ -145,11 +166,11 @@ def _convert_block(weights: dict[str, Tensor], block: str, width: int) -> None:
     """Join separate query, key and value maps, and fold LayerScale into the maps in front of it."""
     for kind in ("weight", "bias"):
         if f"{block}attn.query.{kind}" in weights:
-            parts = [weights[f"{block}attn.{part}.{kind}"] for part in ("query", "key", "value")]
+            parts = [weights.pop(f"{block}attn.{part}.{kind}") for part in ("query", "key", "value")]
             weights[f"{block}attn.qkv.{kind}"] = torch.cat(parts)
     weights.setdefault(f"{block}attn.qkv.bias", torch.zeros(3 * width))
     for name, layer in (("scale1", "attn.out_proj"), ("scale2", "mlp.linear2")):
-        if (scale := weights.get(block + name)) is not None:
+        if (scale := weights.pop(block + name, None)) is not None:
             weights[f"{block}{layer}.weight"] = weights[f"{block}{layer}.weight"] * scale[:, None]
             weights[f"{block}{layer}.bias"] = weights[f"{block}{layer}.bias"] * scale
 

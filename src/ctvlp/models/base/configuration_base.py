@@ -1,35 +1,26 @@
 """The settings that every model has."""
 
-import difflib
 from collections.abc import Iterable
 from dataclasses import field, fields
 from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
+from ctvlp.core.validation import require_format
 from ctvlp.errors import ModelError
 from ctvlp.files import StrPath
 from ctvlp.models.base.auto_map import InstalledCode, auto_map, write_shim
+from ctvlp.models.keywords import CheckedConfig, config_keywords, refuse_unknown
 
 FORMAT_VERSION = 1
 
 
-def require_known_format(version: int, source: str) -> None:
-    if version > FORMAT_VERSION:
-        cause = f"was written in format {version}, and this ctvlp reads up to {FORMAT_VERSION}"
-        raise ModelError(cause, "Upgrade ctvlp.", source=source)
-
-
 def require_fields(config: type[PreTrainedConfig], settings: Iterable[str]) -> None:
-    """A config keeps any keyword as an attribute, so a misspelt one would silently leave the default in force."""
-    known = [*(item.name for item in fields(config)), *PreTrainedConfig().to_dict()]
-    if unknown := [name for name in settings if name not in known]:
-        close = difflib.get_close_matches(unknown[0], known, n=1)
-        remedy = f"Did you mean {close[0]}?" if close else "Its docstring lists them."
-        raise ModelError(f"{config.__name__} has no setting {unknown[0]!r}", remedy)
+    """Refuse a setting that `config` lacks, before any weights are loaded for it."""
+    refuse_unknown(config.__name__, settings, config_keywords(config))
 
 
-class ScanConfig(InstalledCode, PreTrainedConfig):
+class ScanConfig(InstalledCode, CheckedConfig):
     """The base of every config. `trained_on` is what training has seen so far, and the model fills it in."""
 
     recipe: ClassVar[str | None] = None
@@ -40,7 +31,7 @@ class ScanConfig(InstalledCode, PreTrainedConfig):
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
-        require_known_format(self.format_version, "config.json")
+        require_format(self.format_version, FORMAT_VERSION, "config.json", ModelError)
         kwargs.pop("auto_map", None)  # `to_dict` writes it afresh
         self.build_sub_configs()
         self.check()

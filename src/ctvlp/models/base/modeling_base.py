@@ -1,29 +1,47 @@
-"""The base of every model: frozen towers, initialisation, and the record of its training."""
+"""The base of every model: loading, frozen towers, initialisation, and the record of its training."""
 
-import math
+import copy
+import inspect
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
-from transformers import initialization as init
+from transformers import MODEL_MAPPING, AutoConfig, PreTrainedModel
 
-from ctvlp.errors import InputWarning
+from ctvlp.errors import InputWarning, ModelError, warn
+from ctvlp.files import StrPath
+from ctvlp.models import keywords
 from ctvlp.models.backbones.partitioning import whole_weights
 from ctvlp.models.base import experience
+from ctvlp.models.base.adapters import find_adapter, hold_statistics
 from ctvlp.models.base.auto_map import InstalledCode
 from ctvlp.models.base.configuration_base import ScanConfig
+from ctvlp.models.initialization import initialize, marked
+from ctvlp.models.pretrained import weight_options
+
+USE_THE_COLLATOR = (
+    "To train, give Trainer data_collator=ctvlp.StudyCollator(processor), and set remove_unused_columns=False."
+)
+_OUTPUT_FLAGS = ("output_hidden_states", "output_attentions")
 
 
 class ScanModel(InstalledCode, PreTrainedModel):
+    """The base of every method's model and every head.
+
+    Each `forward` calls its spare keywords `inputs_from_StudyCollator`. Without that collator, `Trainer` stops before
+    it calls the model, and its message shows only the names in the signature.
+    """
+
     config_class = ScanConfig
     main_input_name = "pixel_values"
     accepts_loss_kwargs = False  # the loss is a mean already, so Trainer must not rescale it by a token count
     supports_gradient_checkpointing = True
     _supports_sdpa = True
+    required_parts: ClassVar[tuple[str, ...]] = ()
+    """The parts in which a checkpoint must match weight for weight, even if the caller changes its config."""
 
     def __init__(self, config: ScanConfig) -> None:
         config.check()  # from_pretrained sets overrides on a config that is already built
@@ -57,10 +75,106 @@ class ScanModel(InstalledCode, PreTrainedModel):
 
     @classmethod
     @whole_weights()
-    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
-        loaded = super().from_pretrained(*args, **{**kwargs, "use_safetensors": True})
-        (loaded[0] if isinstance(loaded, tuple) else loaded)._freeze()  # loading forgets what was frozen
-        return loaded
+    def from_pretrained(cls, pretrained_model_name_or_path: StrPath | None, *args: Any, **options: Any) -> Any:
+        """Load a saved model, or a peft adapter merged into the model that it names.
+
+        A checkpoint that lacks a weight of its own config, or holds a spare one, is refused. A changed config, or a
+        subclass, may add or drop layers outside `required_parts`. Hub kernels are off unless `use_kernels=True`.
+
+        Args:
+            pretrained_model_name_or_path: A folder or a repo id.
+            options: Those of transformers, and config fields that replace the saved ones.
+
+        Returns:
+            The model, in eval mode.
+
+        Example:
+            >>> model = T3DModel.from_pretrained("runs/t3d", dtype="bfloat16", freeze_text=True)
+        """
+        source, wants_info = pretrained_model_name_or_path, options.get("output_loading_info")
+        own = {*inspect.signature(PreTrainedModel.from_pretrained).parameters, *inspect.signature(cls).parameters}
+        known = keywords.field_names(cls.config_class)
+        for name in keywords.warn_of_unknown(cls.__name__, keywords.misspelt(options.keys() - own, known, 0.8), known):
+            del options[name]
+        of_adapter = options.get("adapter_kwargs") or {}  # where AutoModel has already gone on to the adapter's model
+        if adapter := find_adapter(of_adapter.get("_adapter_model_path", source), **options | of_adapter):
+            rest = {name: options[name] for name in options.keys() - {"adapter_kwargs", "revision", "subfolder"}}
+            model, info = cls.from_pretrained(adapter.base, *args, **rest | {"output_loading_info": True})
+            model = adapter.merged_into(model)
+        else:
+            model, info = super().from_pretrained(source, *args, **weight_options(options))
+            model._require_weights(info, source, options)
+            model._restore_start_values({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
+        model._freeze()  # loading forgets what was frozen
+        return (model, info) if wants_info else model
+
+    @property
+    def has_adapter(self) -> bool:
+        """Whether peft has wrapped this model. Only what peft trains is then saved, so nothing else may change."""
+        return hasattr(self, "peft_config")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # peft offers no hook, but each of its ways to add an adapter sets this, and unloading deletes it.
+        if name == "peft_config" and not self.has_adapter:
+            self._on_adapter()
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name == "peft_config":
+            for hook in vars(self).pop("_holds", ()):
+                hook.remove()
+        super().__delattr__(name)
+
+    def _on_adapter(self) -> None:
+        norms = [layer for layer in self.modules() if getattr(layer, "track_running_stats", False)]
+        self._holds = [norm.register_forward_pre_hook(hold_statistics) for norm in norms]
+
+    def _output_flags(self, options: Mapping[str, Any]) -> dict[str, bool]:
+        """Those of `output_hidden_states` and `output_attentions` that a call, or else the config, switches on."""
+        keywords.warn_of_unknown(type(self).__name__, keywords.misspelt(options, _OUTPUT_FLAGS), _OUTPUT_FLAGS)
+        for name in keywords.only(dict(options), ("position_ids", "inputs_embeds")):
+            warn(f"{type(self).__name__} takes no {name}, so it has no effect.")
+        asked = {flag: getattr(self.config, flag) for flag in _OUTPUT_FLAGS} | keywords.only(
+            dict(options), _OUTPUT_FLAGS
+        )
+        return {flag: True for flag, is_on in asked.items() if is_on}
+
+    def _require_weights(self, info: Mapping[str, Any], source: StrPath | None, options: dict[str, Any]) -> None:
+        missing, spare = set(info["missing_keys"]), set(info["unexpected_keys"])
+        required = {name for name in missing | spare if source is None or name.split(".")[0] in self.required_parts}
+        if source is not None and (missing or spare) and not required:
+            saved = self._saved_weight_names(source, keywords.only(options, keywords.REPO_OPTIONS))
+            required = (missing & saved) | (spare - saved)
+        if required:
+            name = min(required)
+            cause = f"has no weight for {name}" if name in missing else f"has a spare weight, {name}"
+            remedy = "Load it with the class and the settings that it was saved with, or copy the folder again."
+            raise ModelError(f"{cause}: its weights and the config disagree", remedy, source=source)
+
+    @classmethod
+    def _saved_weight_names(cls, source: StrPath, repo: dict[str, Any]) -> set[str]:
+        """The weights that a checkpoint should hold, by its own config and class."""
+        config = cls.config_class.from_pretrained(source, **repo)
+        names = config.architectures or [cls.__name__]
+        saved_by = next((parent for parent in cls.__mro__ if parent.__name__ in names), None)
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False, **repo) if saved_by is None else config
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            return set((saved_by or MODEL_MAPPING[type(config)])(config).state_dict())
+
+    @torch.no_grad()
+    def _restore_start_values(self, missing: Collection[str]) -> None:
+        """Loading runs no constructor for real, so a user's tensor that is not in the checkpoint is bare memory."""
+        others = [part for part in self.modules() if isinstance(part, PreTrainedModel)]
+        theirs = {layer for part in others if not isinstance(part, ScanModel) for layer in part.modules()}
+        bare = []
+        for name in (*missing, *dict(self.named_non_persistent_buffers())):
+            path, _, own = name.rpartition(".")
+            if (layer := self.get_submodule(path)) not in theirs and own not in marked(layer):
+                bare.append(name)
+        if bare:
+            new = type(self)(copy.deepcopy(self.config))
+            for name in bare:
+                self.get_parameter_or_buffer(name).copy_(new.get_parameter_or_buffer(name))
 
     def _frozen_towers(self) -> list[nn.Module]:
         return []
@@ -72,16 +186,4 @@ class ScanModel(InstalledCode, PreTrainedModel):
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
         """Also runs for whatever a checkpoint lacks, which would otherwise be uninitialised memory."""
-        if isinstance(module, nn.Conv3d) and module.bias is None:
-            init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
-        elif isinstance(module, nn.Linear | nn.Conv3d):
-            init.kaiming_uniform_(module.weight, a=math.sqrt(5))
-            if module.bias is not None:
-                init.zeros_(module.bias)
-        elif isinstance(module, nn.LayerNorm | nn.modules.batchnorm._BatchNorm | nn.Embedding):
-            super()._init_weights(module)
-        else:
-            for parameter in module.parameters(recurse=False):
-                init.normal_(parameter, std=0.02)
-            for buffer in module.buffers(recurse=False):
-                init.zeros_(buffer)
+        initialize(module)

@@ -1,8 +1,9 @@
 """The base of every processor: its saved settings, and its part in building a training batch."""
 
 import copy
+import inspect
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -12,17 +13,26 @@ from datasets import Dataset
 from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
 
+from ctvlp.core.validation import require_format
 from ctvlp.data.augmentation import Augmentation
 from ctvlp.data.cache import VolumeCache
 from ctvlp.data.collator import Study, is_training
+from ctvlp.data.columns import READING_COLUMNS
 from ctvlp.data.filling import CacheReport, fill_cache
 from ctvlp.data.rows import Row
-from ctvlp.errors import ManifestError, ModelError
+from ctvlp.errors import InputError, ManifestError, ModelError
 from ctvlp.files import StrPath
+from ctvlp.models import keywords
+from ctvlp.models.base.adapters import holder_of
 from ctvlp.models.base.auto_map import InstalledCode, auto_map, write_shim
-from ctvlp.models.base.configuration_base import FORMAT_VERSION, require_known_format
+from ctvlp.models.base.configuration_base import FORMAT_VERSION
+from ctvlp.models.pretrained import find_file, require_vocabulary
 from ctvlp.progress import Progress
 from ctvlp.volumes import CTVolumeProcessor, Scan
+from ctvlp.volumes.processor import SETTING_TYPES
+
+NO_PROCESSOR = "holds no ctvlp processor", "Add it with processor.save_pretrained(folder)."
+_TOKENIZER_OPTIONS = ("use_fast", "backend", "add_prefix_space")
 
 
 @dataclass
@@ -46,14 +56,32 @@ class ScanProcessor(InstalledCode, ProcessorMixin):
 
     def __init__(self, feature_extractor: CTVolumeProcessor, *parts: Any, **settings: Any) -> None:
         super().__init__(feature_extractor, *parts)
-        _refuse_unknown(settings, self.settings_class)
+        keywords.refuse_unknown("the processor", settings, keywords.field_names(self.settings_class))
         self.settings: Any = self.settings_class(**copy.deepcopy(settings))
-        _refuse_unknown(self.settings.augmentation, Augmentation)
+        keywords.refuse_unknown("the augmentation", self.settings.augmentation, keywords.field_names(Augmentation))
         self.settings.augmentation = asdict(self.augmentation)
 
     def __call__(self, images: Scan | Sequence[Scan], return_tensors: str | None = None, **reading: Any) -> Any:
-        """`pixel_values` for scans. Other keywords say how to read them, as for `load_volume`."""
-        return BatchFeature(dict(self.feature_extractor(images, return_tensors, **reading)))
+        """Read scans onto the model's grid.
+
+        Args:
+            images: A scan or a list of them: paths, or anything else that `load_volume` takes.
+            return_tensors: "pt" for torch. By default NumPy.
+            reading: How to read them, as for `load_volume`.
+
+        Returns:
+            `pixel_values` (scans, channels, depth, height, width).
+
+        Example:
+            >>> processor(["a.nii.gz", "b.nii.gz"], return_tensors="pt")
+        """
+        return BatchFeature(dict(self.feature_extractor(images, return_tensors, **self._reading_options(reading))))
+
+    def _reading_options(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Those of a call's spare keywords that say how to read a scan. Any other draws a warning."""
+        known = [*READING_COLUMNS, *inspect.signature(self).parameters]
+        unknown = keywords.warn_of_unknown(f"A call of {type(self).__name__}", given, known)
+        return {name: value for name, value in given.items() if name not in unknown}
 
     @property
     def model_input_names(self) -> list[str]:
@@ -106,16 +134,48 @@ class ScanProcessor(InstalledCode, ProcessorMixin):
         write_shim(json_file_path)
 
     @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: StrPath, *args: Any, **options: Any) -> Any:
+        """Load a saved processor. One that lacks a part is refused; an adapter without one has its model's.
+
+        Args:
+            pretrained_model_name_or_path: A folder or a repo id.
+            options: Those of transformers, and settings that replace the saved ones.
+
+        Example:
+            >>> processor = T3DProcessor.from_pretrained("runs/t3d", findings=["Emphysema"])
+        """
+        source = holder_of("processor_config.json", pretrained_model_name_or_path, **options)
+        has_text = "tokenizer" in cls.get_attributes() and options.get("tokenizer") is None
+        if any(find_file(source, name, **options) for name in ("config.json", "processor_config.json")):
+            if not find_file(source, "processor_config.json", **options):
+                raise ModelError(*NO_PROCESSOR, source=source)
+            if has_text and not find_file(source, "tokenizer_config.json", **options):
+                raise ModelError("holds no tokenizer_config.json", "Copy it back from the original.", source=source)
+        try:
+            loaded = super().from_pretrained(source, *args, **options)
+        except (ValueError, TypeError) as error:
+            if isinstance(error, InputError) or not has_text or find_file(source, "tokenizer.json", **options):
+                raise
+            raise ModelError("holds no tokenizer.json", "Copy it back from the original.", source=source) from error
+        if has_text:
+            require_vocabulary((loaded[0] if isinstance(loaded, tuple) else loaded).tokenizer, source, **options)
+        return loaded
+
+    @classmethod
     def from_dict(cls, processor_dict: dict[str, Any], **kwargs: Any) -> Any:
         """Keywords of `from_pretrained` that name a setting replace the saved one."""
-        require_known_format(processor_dict.get("format_version", FORMAT_VERSION), "processor_config.json")
-        given = {item.name: kwargs.pop(item.name) for item in fields(cls.settings_class) if item.name in kwargs}
+        version = processor_dict.get("format_version", FORMAT_VERSION)
+        require_format(version, FORMAT_VERSION, "processor_config.json", ModelError)
+        names = keywords.field_names(cls.settings_class)
+        given = {name: kwargs.pop(name) for name in names if name in kwargs}
         parts = [processor_dict[name] for name in cls.get_attributes()]
         processor = cls(*parts, **processor_dict.get("settings", {}) | given)
-        return (processor, kwargs) if kwargs.pop("return_unused_kwargs", False) else processor
-
-
-def _refuse_unknown(settings: dict[str, Any], owner: type) -> None:
-    known = [item.name for item in fields(owner)]
-    if unknown := [name for name in settings if name not in known]:
-        raise ModelError(f"the processor has no setting {unknown[0]!r}", f"It has {', '.join(known)}.")
+        known = (*keywords.LOADING_OPTIONS, *_TOKENIZER_OPTIONS, *SETTING_TYPES)
+        spare = [name for name in kwargs if name not in known and not any(hasattr(part, name) for part in parts)]
+        for name in (*given, *spare):  # a tokenizer keeps every keyword, and would save it
+            getattr(processor.tokenizer, "init_kwargs", {}).pop(name, None)
+        if kwargs.pop("return_unused_kwargs", False):
+            return processor, kwargs
+        if "_from_pipeline" not in kwargs:  # which passes the model's keywords here too
+            keywords.warn_of_unknown(cls.__name__, spare, [*names, *SETTING_TYPES])
+        return processor

@@ -7,6 +7,7 @@ from ctvlp.models.baselines.losses import sigmoid_loss
 from ctvlp.models.contrastive.batches import Rows
 from ctvlp.models.contrastive.losses import contrastive_loss
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
+from ctvlp.models.initialization import standard_init
 
 
 class CTCLIPModel(ContrastiveModel):
@@ -25,6 +26,7 @@ class CTSigLIPModel(ContrastiveModel):
 
     def build_heads(self) -> None:
         self.logit_bias = nn.Parameter(torch.zeros(()))
+        standard_init(self, "logit_bias")
 
     def pair_logits(self, image_embeds: Tensor, text_embeds: Tensor) -> Tensor:
         return super().pair_logits(image_embeds, text_embeds) + self.logit_bias

@@ -5,10 +5,10 @@ from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
-from torch import distributed as dist
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from ctvlp.core.distributed import all_gather, rank_and_world
 from ctvlp.errors import ModelError
 from ctvlp.models.backbones.base import fixed_statistics
 
@@ -30,7 +30,7 @@ def in_micro_batches(encode: Callable[[Rows], Rows], batch: Rows, size: int | No
         return encode(batch)
     pixel_values = batch["pixel_values"]
     count = longest = len(pixel_values)
-    if _processes() > 1 and torch.is_grad_enabled():
+    if rank_and_world()[1] > 1 and torch.is_grad_enabled():
         longest = max(_counts(pixel_values))
     if longest <= size:
         return encode(batch)
@@ -61,30 +61,20 @@ def gather(rows: Rows) -> Rows:
     Each process then computes the same whole-batch loss, and backpropagates it into its own rows alone. Data
     parallelism averages gradients where these shares should add, so they are scaled by the number of processes.
     """
-    if (world := _processes()) == 1:
+    rank, world = rank_and_world()
+    if world == 1:
         return rows
     counts = _counts(next(iter(rows.values())))
     gathered = Rows()
     for name in sorted(rows):
         own = rows[name]
         padded = F.pad(own.detach(), (0, 0) * (own.ndim - 1) + (0, max(counts) - len(own)))
-        parts = [part[:count] for part, count in zip(_from_all(padded), counts, strict=True)]
+        parts = [part[:count] for part, count in zip(all_gather(padded), counts, strict=True)]
         if own.requires_grad:
-            parts[dist.get_rank()] = own.detach() + world * (own - own.detach())
+            parts[rank] = own.detach() + world * (own - own.detach())
         gathered[name] = torch.cat(parts)
     return gathered
 
 
-def _processes() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
 def _counts(rows: Tensor) -> list[int]:
-    return torch.cat(_from_all(torch.tensor([len(rows)], device=rows.device))).tolist()
-
-
-def _from_all(tensor: Tensor) -> list[Tensor]:
-    tensor = tensor.contiguous()
-    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, tensor)
-    return parts
+    return torch.cat(all_gather(torch.tensor([len(rows)], device=rows.device))).tolist()

@@ -8,6 +8,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from ctvlp.models.backbones import backbone_class
 from ctvlp.models.backbones.text import POOLINGS
 from ctvlp.models.base.configuration_base import ScanConfig
+from ctvlp.models.keywords import text_config_from
 
 
 class ContrastiveConfig(ScanConfig):
@@ -30,7 +31,14 @@ class ContrastiveConfig(ScanConfig):
     """
 
     sub_configs: ClassVar = {"vision_config": AutoConfig, "text_config": AutoConfig}
-    keys_to_ignore_at_inference: ClassVar = ["losses", "statistics", "logits_per_image", "logits_per_text"]
+    keys_to_ignore_at_inference: ClassVar = [
+        "losses",
+        "statistics",
+        "logits_per_image",
+        "logits_per_text",
+        "text_model_output",
+        "vision_model_output",
+    ]
     default_backbone: ClassVar[str] = "ct_resnet"
 
     vision_config: Any = None
@@ -53,7 +61,7 @@ class ContrastiveConfig(ScanConfig):
             settings = self.vision_settings(self.vision_config)
             self.vision_config = backbone_class(settings.pop("model_type")).config_class(**settings)
         if not isinstance(self.text_config, PreTrainedConfig):
-            self.text_config = AutoConfig.for_model(**{"model_type": "bert", **(self.text_config or {})})
+            self.text_config = text_config_from(self.text_config, "bert")
 
     @classmethod
     def vision_settings(cls, given: dict[str, Any] | None) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -13,17 +14,28 @@ from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import ModelOutput, can_return_tuple
 
-from ctvlp.errors import InputWarning, ModelError
+from ctvlp.errors import InputWarning, ModelError, warn
 from ctvlp.models.backbones import VisionFeatures, backbone_class
+from ctvlp.models.backbones.base import fixed_statistics
 from ctvlp.models.backbones.checkpoints import Checkpoint
 from ctvlp.models.backbones.partitioning import whole_weights
-from ctvlp.models.backbones.text import build_text_encoder, load_text_config, load_text_encoder, pool, read_chunks
+from ctvlp.models.backbones.text import (
+    build_text_encoder,
+    load_text_config,
+    load_text_encoder,
+    pool,
+    read_chunks,
+    recording_layers,
+)
+from ctvlp.models.base.adapters import find_adapter
 from ctvlp.models.base.configuration_base import require_fields
-from ctvlp.models.base.modeling_base import ScanModel
+from ctvlp.models.base.modeling_base import USE_THE_COLLATOR, ScanModel
 from ctvlp.models.contrastive.batches import Rows, gather, in_micro_batches
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
 from ctvlp.models.contrastive.losses import direction_overlap, statement_loss, unit
 from ctvlp.models.contrastive.statements import Coverage
+from ctvlp.models.initialization import marked, standard_init
+from ctvlp.models.loading import load_model
 
 MAX_LOGIT_SCALE = 100.0
 RANDOM_TOWER = (
@@ -45,6 +57,8 @@ class ContrastiveOutput(ModelOutput):
     image_embeds: Tensor | None = None
     losses: dict[str, Tensor] | None = None
     statistics: dict[str, Tensor] | None = None
+    text_model_output: BaseModelOutputWithPooling | None = None
+    vision_model_output: BaseModelOutputWithPooling | None = None
 
 
 class TextFeatures(NamedTuple):
@@ -58,6 +72,17 @@ def as_scale(logit_scale: Tensor) -> Tensor:
     return logit_scale.float().exp().clamp(max=MAX_LOGIT_SCALE)
 
 
+def _mask_for(input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+    return torch.ones_like(input_ids) if attention_mask is None else attention_mask.long()
+
+
+def _vision_checkpoint(source: str) -> Checkpoint:
+    if not find_adapter(source):
+        return Checkpoint.read(source)
+    model = load_model(source)
+    return Checkpoint(source, model.state_dict(), model.config.to_dict())
+
+
 class ContrastiveModel(ScanModel):
     """Two towers, their projections and the one `forward` that all methods share.
 
@@ -67,6 +92,7 @@ class ContrastiveModel(ScanModel):
 
     config_class = ContrastiveConfig
     input_modalities = ("image", "text")
+    required_parts = ("vision_model", "text_model")
     image_parts: ClassVar[tuple[str, ...]] = ("vision_model", "feature_norm", "visual_projection")
     """The layers that `get_image_features` runs. A method adds those of its `pool_image`."""
 
@@ -74,12 +100,15 @@ class ContrastiveModel(ScanModel):
         super().__init__(config)
         self.vision_model = backbone_class(config.vision_config.model_type)(config.vision_config)
         self.text_model = build_text_encoder(config.text_config)
-        self.feature_norm = nn.BatchNorm1d(self.vision_model.channels) if config.standardize_features else None
-        self.visual_projection = nn.Linear(self.vision_model.channels, config.projection_dim, bias=False)
-        self.text_projection = nn.Linear(config.text_config.hidden_size, config.projection_dim, bias=False)
+        channels, size = self.vision_model.channels, config.projection_dim
+        self.feature_norm = standard_init(nn.BatchNorm1d(channels)) if config.standardize_features else None
+        self.visual_projection = standard_init(nn.Linear(channels, size, bias=False))
+        self.text_projection = standard_init(nn.Linear(config.text_config.hidden_size, size, bias=False))
         self.logit_scale = nn.Parameter(torch.zeros(()))
+        standard_init(self, "logit_scale")
         self.statistics: dict[str, Tensor] = {}
         self._coverage = Coverage()
+        self._modes_met: set[bool] = set()
         self.build_heads()
         self.post_init()
         self._freeze()
@@ -124,19 +153,46 @@ class ContrastiveModel(ScanModel):
         return self.config.freeze_vision and not (self.config.allow_random_frozen_tower or self.vision_model.is_trained)
 
     @can_return_tuple
-    def get_image_features(self, pixel_values: Tensor, **_: Any) -> BaseModelOutputWithPooling:
-        """As in CLIP: `pooler_output` is projected but not normalised."""
+    def get_image_features(self, pixel_values: Tensor, **options: Any) -> BaseModelOutputWithPooling:
+        """Embed scans, as in CLIP.
+
+        Args:
+            pixel_values: (batch, channels, depth, height, width), from the processor.
+            options: `output_hidden_states`, `output_attentions` and `return_dict`, as in transformers.
+
+        Returns:
+            `pooler_output` (batch, projection_dim), projected but not normalised, and `last_hidden_state`
+            (batch, positions, channels). Each of `hidden_states` is one stage's map in the same layout.
+
+        Example:
+            >>> model.get_image_features(**processor(images="scan.nii.gz", return_tensors="pt")).pooler_output
+        """
         self.warn_if_only_phantoms()
-        features = self.read_volumes(pixel_values)
-        return BaseModelOutputWithPooling(features.tokens, self.project_image(features))
+        features, layers = self.trace_volumes(pixel_values, self._output_flags(options))
+        return BaseModelOutputWithPooling(features.tokens, self.project_image(features), **layers)
 
     @can_return_tuple
     def get_text_features(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any
     ) -> BaseModelOutputWithPooling:
-        """As in CLIP: `pooler_output` is projected but not normalised."""
-        text = self.read_texts(input_ids, attention_mask)
-        return BaseModelOutputWithPooling(text.tokens, text.projected)
+        """Embed texts, as in CLIP.
+
+        Args:
+            input_ids, attention_mask: (texts, tokens), or (texts, chunks, tokens) for long ones, from the processor.
+            options: `output_hidden_states`, `output_attentions` and `return_dict`, as in transformers.
+
+        Returns:
+            `pooler_output` (texts, projection_dim), projected but not normalised, and `last_hidden_state`
+            (texts, tokens, channels), a long text's chunks end to end. So are `hidden_states`. Each of `attentions`
+            is (texts, heads, tokens, tokens), with an axis of chunks after the first if the ids have one.
+
+        Example:
+            >>> model.get_text_features(**processor(text=["No effusion."], return_tensors="pt")).pooler_output
+        """
+        mask = _mask_for(input_ids, attention_mask)
+        with recording_layers(self.text_model, mask, self._output_flags(options)) as layers:
+            text = self.read_texts(input_ids, mask)
+        return BaseModelOutputWithPooling(text.tokens, text.projected, **layers)
 
     @can_return_tuple
     def forward(
@@ -145,11 +201,27 @@ class ContrastiveModel(ScanModel):
         pixel_values: Tensor | None = None,
         attention_mask: Tensor | None = None,
         return_loss: bool = False,
-        **inputs: Any,
+        **inputs_from_StudyCollator: Any,
     ) -> ContrastiveOutput:
-        """Embed scans and texts. With `return_loss`, they are pairs, and `inputs` come from `StudyCollator`."""
+        """Embed scans and texts, and compare each with each.
+
+        Args:
+            input_ids, attention_mask: (texts, tokens), or (texts, chunks, tokens) for long ones.
+            pixel_values: (scans, channels, depth, height, width).
+            return_loss: Take scans and texts as pairs, and compute the loss.
+            inputs_from_StudyCollator: What the loss terms need. Also `output_hidden_states`, `output_attentions` and
+                `return_dict`, as in transformers.
+
+        Returns:
+            A `ContrastiveOutput`.
+
+        Example:
+            >>> inputs = processor(images="scan.nii.gz", text=["Emphysema.", "No emphysema."], return_tensors="pt")
+            >>> model(**inputs).logits_per_image.softmax(-1)
+        """
+        inputs = inputs_from_StudyCollator
         if input_ids is None or pixel_values is None:
-            remedy = "For one of them alone, call get_image_features or get_text_features."
+            remedy = f"For one of them alone, call get_image_features or get_text_features. {USE_THE_COLLATOR}"
             raise ModelError("the model needs both pixel_values and input_ids", remedy)
         if getattr(self, "_is_replica", False):
             remedy = (
@@ -157,9 +229,9 @@ class ContrastiveModel(ScanModel):
             )
             raise ModelError("under DataParallel each GPU would see only its own negatives", remedy)
         loss = terms = None
+        mask, flags, towers = _mask_for(input_ids, attention_mask), self._output_flags(inputs), {}
         if return_loss:
             batch = Rows({name: value for name, value in inputs.items() if isinstance(value, Tensor)})
-            mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
             batch.update(pixel_values=pixel_values, input_ids=input_ids, attention_mask=mask)
             rows = self.encode_batch(batch)
             terms = self._all_losses(gather(rows))
@@ -168,9 +240,17 @@ class ContrastiveModel(ScanModel):
             loss = torch.stack(list(terms.values())).sum() + 0 * self.scale * (images * texts).sum()
         else:
             self.warn_if_only_phantoms()
-            vision = self.read_volumes(pixel_values)
-            images = unit(self.project_image(vision))
-            texts = unit(self.read_texts(input_ids, attention_mask).projected)
+        if flags or not return_loss:  # a loss may come in micro-batches, which keep no states
+            with fixed_statistics(self) if return_loss else nullcontext():
+                vision, of_vision = self.trace_volumes(pixel_values, flags, needs_attention=False)
+                projected = self.project_image(vision)
+            with recording_layers(self.text_model, mask, flags) as of_text:
+                text = self.read_texts(input_ids, mask)
+            if not return_loss:
+                images, texts = unit(projected), unit(text.projected)
+            if flags:
+                towers["vision_model_output"] = BaseModelOutputWithPooling(vision.tokens, projected, **of_vision)
+                towers["text_model_output"] = BaseModelOutputWithPooling(text.tokens, text.projected, **of_text)
         with torch.autocast(images.device.type, enabled=False):
             logits = self.pair_logits(images, texts)
         output = ContrastiveOutput(
@@ -181,11 +261,25 @@ class ContrastiveModel(ScanModel):
             image_embeds=images,
             losses=terms,
             statistics=None if terms is None else self.statistics,
+            **towers,
         )
         return output if return_loss else self.extend_output(output, vision, inputs)
 
     def read_volumes(self, pixel_values: Tensor) -> VisionFeatures:
         return self.vision_model(pixel_values)
+
+    def trace_volumes(
+        self, pixel_values: Tensor, flags: Mapping[str, bool], needs_attention: bool = True
+    ) -> tuple[VisionFeatures, dict[str, Any]]:
+        """`read_volumes`, and the `hidden_states` and `attentions` that `flags` ask for."""
+        if not flags:
+            return self.read_volumes(pixel_values), {}
+        tower = self.vision_model
+        states = tower.forward_states(tower.normalised(pixel_values), "output_attentions" in flags)
+        if needs_attention and "output_attentions" in flags and not states.attentions:
+            warn(f"A {tower.config.model_type} tower gives no attentions, so output_attentions has no effect.")
+        names = [flag.removeprefix("output_") for flag in flags]
+        return states.features, {name: getattr(states, name) or None for name in names}
 
     def project_image(self, features: VisionFeatures) -> Tensor:
         pooled = self.pool_image(features)
@@ -195,8 +289,7 @@ class ContrastiveModel(ScanModel):
 
     def read_texts(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> TextFeatures:
         """Encode (texts, tokens), or (texts, chunks, tokens), whose chunks count by their number of tokens."""
-        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask.long()
-        tokens, mask = read_chunks(self.text_model, input_ids, mask)
+        tokens, mask = read_chunks(self.text_model, input_ids, _mask_for(input_ids, attention_mask))
         lengths = mask.sum(-1)
         chunks = pool(tokens.flatten(0, 1), mask.flatten(0, 1), self.config.text_pooling).unflatten(0, lengths.shape)
         shares = (lengths / lengths.sum(1, keepdim=True).clamp(min=1)).to(chunks.dtype)
@@ -235,6 +328,12 @@ class ContrastiveModel(ScanModel):
         distinct = torch.arange(len(rows["image_embeds"]), device=rows["image_embeds"].device)
         rows.setdefault("study_ids", distinct)
         rows.setdefault("patient_ids", rows["study_ids"])
+        if self.training not in self._modes_met and len(rows["study_ids"].unique()) == 1:  # a last batch may be short
+            warn(
+                "A contrastive batch of one study has no negatives, so that loss is meaningless. Raise "
+                f"per_device_{'train' if self.training else 'eval'}_batch_size: gradient accumulation adds none."
+            )
+        self._modes_met.add(self.training)
         if self.training:
             self._note_training(rows)
         self.statistics = {}
@@ -256,7 +355,7 @@ class ContrastiveModel(ScanModel):
             warnings.warn(". ".join(RANDOM_TOWER), InputWarning, stacklevel=1)
         self.note_experience(rows)
         if self.config.statement_weight and "names_finding" in rows:
-            self._coverage.count(rows["names_finding"].tolist())
+            self._coverage.watch(rows["names_finding"].tolist())
 
     @classmethod
     @whole_weights()
@@ -270,7 +369,7 @@ class ContrastiveModel(ScanModel):
         vision_settings = cls.config_class.vision_settings(settings.pop("vision_config", None))
         backbone = backbone_class(vision_settings["model_type"])
         require_fields(backbone.config_class, vision_settings)
-        checkpoint = Checkpoint.read(str(vision)) if vision else None
+        checkpoint = _vision_checkpoint(str(vision)) if vision else None
         if checkpoint:
             vision_settings = backbone.settings_from(checkpoint) | vision_settings
         text_config = load_text_config(str(text), **(settings.pop("text_config", None) or {}))
@@ -294,5 +393,5 @@ class ContrastiveModel(ScanModel):
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         for name, parameter in module.named_parameters(recurse=False):
-            if name.endswith("logit_scale"):
+            if name.endswith("logit_scale") and name in marked(module):
                 init.constant_(parameter, -math.log(self.config.temperature))

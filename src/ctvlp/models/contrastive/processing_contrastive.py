@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase
+from transformers.tokenization_utils_base import PaddingStrategy, TruncationStrategy
 
 from ctvlp.data.collator import Study
 from ctvlp.data.rows import Row
-from ctvlp.errors import InputError, ModelError
+from ctvlp.errors import InputError, ModelError, warn
 from ctvlp.models.backbones.text import DEFAULT_TOKEN_LIMIT
 from ctvlp.models.base.processing_base import ScanProcessor, ScanSettings
 from ctvlp.models.contrastive import statements
@@ -76,21 +77,31 @@ class ContrastiveProcessor(ScanProcessor):
         max_length: int | None = None,
         **reading: Any,
     ) -> BatchFeature:
-        """`pixel_values` for scans; `input_ids` and `attention_mask`, always padded, for text.
+        """Read scans onto the model's grid, and tokenize texts.
 
-        Text beyond the encoder's limit comes as (texts, chunks, tokens), which the model pools. It is cut only with
-        `truncation=True`. Other keywords say how to read the scans, as for `load_volume`.
+        Args:
+            images: A scan or a list of them: paths, or anything else that `load_volume` takes.
+            text: A text or a list of them.
+            return_tensors: "pt" for torch. By default NumPy.
+            padding: To the longest text, or to "max_length".
+            truncation: Cut a text at `max_length`, in any of transformers' spellings. By default nothing is lost: a
+                longer text is split between sentences into chunks, which the model pools.
+            max_length: The tokens in a chunk. By default, and at most, what the text encoder reads at once.
+            reading: How to read the scans, as for `load_volume`.
+
+        Returns:
+            `pixel_values` (scans, channels, depth, height, width); `input_ids` and `attention_mask` (texts, tokens),
+            or (texts, chunks, tokens) if any text was split.
+
+        Example:
+            >>> processor(images="scan.nii.gz", text=["Emphysema.", "No emphysema."], return_tensors="pt")
         """
+        reading = self._reading_options(reading)
         if images is None and text is None:
             raise InputError("the processor was given nothing", "Pass images, text or both.")
         inputs = {} if images is None else dict(self.feature_extractor(images, "pt", **reading))
         if text is not None:
-            texts = [text] if isinstance(text, str) else list(text)
-            if not texts or not all(isinstance(item, str) for item in texts):
-                raise InputError("text must be a string, or a list of one or more strings")
-            chunker = Chunker(self.tokenizer, min(max_length or self.chunker.limit, self.chunker.limit))
-            encoded = chunker.encode(texts, truncate=bool(truncation), pad_to_limit=padding == "max_length")
-            inputs["input_ids"], inputs["attention_mask"] = encoded
+            inputs["input_ids"], inputs["attention_mask"] = self._tokenize(text, padding, truncation, max_length)
         return BatchFeature({name: tensor.numpy() for name, tensor in inputs.items()}, tensor_type=return_tensors)
 
     @property
@@ -143,8 +154,33 @@ class ContrastiveProcessor(ScanProcessor):
             f"{type(self).__name__}(grid={self.feature_extractor.grid_settings()}, findings={self.settings.findings})"
         )
 
+    def _tokenize(self, text: Any, padding: Any, truncation: Any, max_length: int | None) -> tuple[Tensor, Tensor]:
+        texts = [text] if isinstance(text, str) else list(text)
+        if not texts or not all(isinstance(item, str) for item in texts):
+            raise InputError("text must be a string, or a list of one or more strings")
+        padding = _strategy("padding", padding, PaddingStrategy, "longest", "do_not_pad")
+        truncation = _strategy("truncation", truncation, TruncationStrategy, "longest_first", "do_not_truncate")
+        limit, cuts = self.chunker.limit, truncation in ("longest_first", "only_first")
+        chunker = Chunker(self.tokenizer, min(max_length or limit, limit))
+        input_ids, mask = chunker.encode(texts, truncate=cuts, pad_to_limit=padding == "max_length")
+        if truncation == "only_second" and mask.ndim == 3:
+            raise InputError("a text is too long, and has no second part to cut", "Pass truncation=True.")
+        if (max_length or 0) > limit and (mask.ndim == 3 or mask.shape[-1] == limit):
+            warn(f"max_length is {max_length}, but the text encoder reads {limit} tokens at once, so that is used.")
+        if padding == "do_not_pad" and not mask.all():
+            warn("These texts differ in length, so they are padded all the same. Pass them one at a time.")
+        return input_ids, mask
+
     def _parse_for(self, report: str, findings: Sequence[str]) -> Report:
         return _parse(report, tuple(findings), self.settings.vocabulary, organs=tuple(self.organs))
+
+
+def _strategy(name: str, given: Any, strategies: Any, on: str, off: str) -> str:
+    """One of transformers' names for a way to pad or truncate."""
+    known = [strategy.value for strategy in strategies]
+    if isinstance(given, str) and given not in known:
+        raise InputError(f"cannot be {given!r}", f"Give True, False or one of {', '.join(known)}.", source=name)
+    return strategies(given).value if isinstance(given, str) else on if given else off
 
 
 def _as_vocabulary(given: Any) -> Vocabulary:

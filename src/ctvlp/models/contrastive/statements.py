@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctvlp.errors import InputError, ReportError
+from ctvlp.errors import InputError, ReportError, warn
 from ctvlp.reports import Report
 
 # The wordings of `evaluation.HELD_OUT_PROMPTS` stay out of this list, so that they measure new wording.
@@ -37,7 +37,11 @@ PHRASINGS = (
 )
 
 REPORTS_TO_JUDGE = 200
-"""Coverage is judged once training has met this many reports."""
+"""A plain training loop, which nothing checks beforehand, is judged once on this many reports."""
+_REMEDY = (
+    "Name findings that these reports discuss (data.findings), give a vocabulary in their wording "
+    "(processor.vocabulary), or switch the loss off (model.statement_weight=0)."
+)
 
 
 def prompt_pair(prompts: Sequence[str]) -> tuple[str, str]:
@@ -92,14 +96,30 @@ class Coverage:
     named: int = 0
     reports: int = 0
 
-    def count(self, named: Iterable[bool], enough: int = REPORTS_TO_JUDGE) -> None:
+    def count(self, named: Iterable[bool], enough: int = 0) -> None:
+        """Refuse these reports if most name no finding."""
+        self._add(named)
+        if self.reports >= enough and 2 * self.named < self.reports:
+            raise ReportError(self._cause, _REMEDY)
+
+    def watch(self, named: Iterable[bool]) -> None:
+        """Judge a run by its first reports. They are only a sample, so it is stopped only if none names a finding."""
+        if self.reports >= REPORTS_TO_JUDGE:
+            return
+        self._add(named)
+        if self.reports >= REPORTS_TO_JUDGE and not self.named:
+            raise ReportError(self._cause, _REMEDY)
+        if self.reports >= REPORTS_TO_JUDGE and self.reports - 2 * self.named > 3 * self.reports**0.5:  # 3 sigma
+            warn(f"So far {self._cause}. {_REMEDY}")
+
+    def _add(self, named: Iterable[bool]) -> None:
         for flag in named:
             self.named += flag
             self.reports += 1
-        if self.reports >= enough and 2 * self.named < self.reports:
-            raise ReportError(
-                f"only {self.named} of {self.reports} reports name any of the findings, so the statement loss "
-                "would teach that everyone is healthy",
-                "Name findings that these reports discuss (data.findings), give a vocabulary in their wording "
-                "(processor.vocabulary), or switch the loss off (model.statement_weight=0).",
-            )
+
+    @property
+    def _cause(self) -> str:
+        return (
+            f"only {self.named} of {self.reports} reports name any of the findings, so the statement loss "
+            "would teach that everyone is healthy"
+        )

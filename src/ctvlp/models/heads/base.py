@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, AutoProcessor, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import ModelOutput
 
 from ctvlp.errors import ModelError
@@ -17,17 +17,26 @@ from ctvlp.models.base.configuration_base import ScanConfig, require_fields
 from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
+from ctvlp.models.loading import load_model, load_processor
 from ctvlp.models.registry import METHODS
 
 
 @dataclass
 class HeadOutput(ModelOutput):
-    """`loss` is the sum of the terms in `losses`. `statistics` holds counts worth logging."""
+    """What a classifier or a segmenter returns.
+
+    Args:
+        loss: The sum of the terms in `losses`, if there were labels.
+        statistics: Counts worth logging.
+        hidden_states, attentions: The vision tower's, on request, as from `get_image_features`.
+    """
 
     loss: Tensor | None = None
     logits: Tensor | None = None
     losses: dict[str, Tensor] | None = None
     statistics: dict[str, Tensor] | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
 
 
 class HeadConfig(ScanConfig):
@@ -61,6 +70,7 @@ class HeadModel(ScanModel):
     """
 
     config_class = HeadConfig
+    required_parts = ("encoder", "classifier", "decoder", "projector", "language_model", "output_tokens")
     pools_image: ClassVar[bool] = False
 
     def __init__(self, config: HeadConfig) -> None:
@@ -97,9 +107,11 @@ class HeadModel(ScanModel):
 
 def pretrained_model(source: StrPath | ContrastiveModel) -> ContrastiveModel:
     """The method's model that a head is built on, from its folder or repo id unless it is one already."""
-    model: Any = source
-    if not isinstance(source, nn.Module):
-        model = AutoModel.from_pretrained(source, dtype=torch.float32, trust_remote_code=False)
+    model: Any = source if isinstance(source, nn.Module) else load_model(source, dtype=torch.float32)
+    if hasattr(model, "peft_config"):
+        raise ModelError(
+            "a head cannot be built on an unmerged adapter", "Give model.merge_and_unload(), or its folder."
+        )
     if not isinstance(model, ContrastiveModel):
         remedy = "Give a method's model, such as the --out folder of `ctvlp train t3d`."
         raise ModelError(f"a head cannot be built on a {model.config.model_type} model", remedy)
@@ -107,12 +119,8 @@ def pretrained_model(source: StrPath | ContrastiveModel) -> ContrastiveModel:
 
 
 def pretrained_processor(source: StrPath | ScanProcessor) -> Any:
-    processor = source
-    if not isinstance(source, ScanProcessor):
-        processor = AutoProcessor.from_pretrained(source, trust_remote_code=False)
-    if not isinstance(processor, ScanProcessor):
-        raise ModelError("holds no ctvlp processor", "Give a pretrained model's folder.", source=str(source))
-    return processor
+    """The processor of the model that a head is built on, from its folder or repo id unless it is one already."""
+    return source if isinstance(source, ScanProcessor) else load_processor(source)
 
 
 def _image_side(config: PreTrainedConfig, pools_image: bool) -> ContrastiveModel:

@@ -6,6 +6,7 @@ from ctvlp.models.backbones import VisionFeatures
 from ctvlp.models.contrastive.batches import Rows
 from ctvlp.models.contrastive.layers import TransformerLayer
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel, TextFeatures
+from ctvlp.models.initialization import standard_init
 from ctvlp.models.scale_vlp.configuration_scale_vlp import ScaleVLPConfig
 from ctvlp.models.scale_vlp.losses import log_gaussian, soft_weights, spatial_moments, swca_loss
 
@@ -33,7 +34,7 @@ class ScaleVLPModel(ContrastiveModel):
     image_parts = (*ContrastiveModel.image_parts, "vision_head")
 
     def build_heads(self) -> None:
-        self.vision_head = VisionHead(self.vision_model.channels, self.config.standardize_tokens)
+        self.vision_head = standard_init(VisionHead(self.vision_model.channels, self.config.standardize_tokens))
 
     def pool_image(self, features: VisionFeatures) -> Tensor:
         return self.vision_head(features)

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.utils import can_return_tuple
 
 from ctvlp.errors import InputWarning, ModelError
 from ctvlp.models.backbones import VisionFeatures
 from ctvlp.models.contrastive.batches import Rows
 from ctvlp.models.contrastive.losses import contrastive_loss, unit
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel, ContrastiveOutput, TextFeatures, as_scale
+from ctvlp.models.initialization import standard_init
 from ctvlp.models.spectrum import relations
 from ctvlp.models.spectrum.burden import BurdenHead
 from ctvlp.models.spectrum.configuration_spectrum import SpectrumConfig, layout_id
@@ -62,14 +65,15 @@ class SpectrumModel(ContrastiveModel):
     def build_heads(self) -> None:
         config, channels = self.config, self.vision_model.channels
         self.findings = sorted(config.finding_organs)
-        self.study_pool = AttentionPool(1, channels)
+        self.study_pool = standard_init(AttentionPool(1, channels))
         self.has_organs = bool(config.organ_weight) or "organ" in config.burden_scopes
         if self.has_organs:
-            self.organ_pool = AttentionPool(len(config.organs), channels)
-            self.organ_projection = nn.Linear(channels, config.projection_dim, bias=False)
+            self.organ_pool = standard_init(AttentionPool(len(config.organs), channels))
+            self.organ_projection = standard_init(nn.Linear(channels, config.projection_dim, bias=False))
         if config.organ_weight:
             self.organ_logit_scale = nn.Parameter(torch.zeros(()))
-        self.burden = BurdenHead(config) if config.burden_scopes else None
+            standard_init(self, "organ_logit_scale")
+        self.burden = standard_init(BurdenHead(config)) if config.burden_scopes else None
         self._batches_without_relations = 0
 
     def pool_image(self, features: VisionFeatures) -> Tensor:
@@ -81,9 +85,25 @@ class SpectrumModel(ContrastiveModel):
         masks = inputs.get("organ_masks")
         return output if masks is None else SpectrumOutput(**output, **self._organ_features(vision, masks))
 
-    def get_organ_features(self, pixel_values: Tensor, organ_masks: Tensor, **_: Any) -> SpectrumOutput:
-        """`organ_embeds` and `organ_valid`, in the order of `config.organs`."""
-        return self._organ_features(self.read_volumes(pixel_values), organ_masks)
+    @can_return_tuple
+    def get_organ_features(self, pixel_values: Tensor, organ_masks: Tensor, **options: Any) -> SpectrumOutput:
+        """Embed each organ of each scan.
+
+        Args:
+            pixel_values: (batch, channels, depth, height, width).
+            organ_masks: Booleans (batch, organs, depth, height, width), from the processor's `masks=`.
+            options: `output_hidden_states` and `output_attentions` add `vision_model_output`.
+
+        Returns:
+            Unit `organ_embeds` (batch, organs, projection_dim) in the order of `config.organs`, and `organ_valid`
+            (batch, organs), false where a mask is empty.
+
+        Example:
+            >>> model.get_organ_features(**processor(images="scan.nii.gz", masks="organs/", return_tensors="pt"))
+        """
+        vision, layers = self.trace_volumes(pixel_values, self._output_flags(options))
+        tower = BaseModelOutputWithPooling(vision.tokens, **layers) if layers else None
+        return SpectrumOutput(vision_model_output=tower, **self._organ_features(vision, organ_masks))
 
     def _organ_features(self, vision: VisionFeatures, organ_masks: Tensor) -> SpectrumOutput:
         if not self.has_organs:
@@ -210,7 +230,7 @@ class SpectrumModel(ContrastiveModel):
                 InputWarning,
                 stacklevel=1,
             )
-        if head.reads_text and "study" in self.config.burden_scopes:
+        if head.reads_text and "study" in self.config.burden_scopes and not self.has_adapter:
             images, texts = rows["image_embeds"], rows["text_embeds"]
             head.typical_scan.follow(pairs.finding, (images[pairs.low] + images[pairs.high]) / 2)
             said = head.text_direction(texts[pairs.low], texts[pairs.high], pairs.finding)

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase
 
 from ctvlp.data.collator import Study
-from ctvlp.data.columns import column_key
+from ctvlp.data.columns import READING_COLUMNS, column_key
 from ctvlp.data.rows import Row
 from ctvlp.errors import InputError
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
@@ -59,13 +59,24 @@ class SpectrumProcessor(ContrastiveProcessor):
             self.settings.finding_organs = map_to_organs(self.settings.findings, self.organs, self.settings.vocabulary)
 
     def __call__(self, images: Any = None, *args: Any, masks: Any = None, **kwargs: Any) -> BatchFeature:
-        """As any processor. `masks`, one label map or TotalSegmentator folder per scan, adds `organ_masks`."""
+        """As `ContrastiveProcessor`, with organ masks.
+
+        Args:
+            masks: One label map or TotalSegmentator folder for each scan.
+
+        Returns:
+            With `masks`, also `organ_masks`: booleans (scans, organs, depth, height, width).
+
+        Example:
+            >>> processor(images="scan.nii.gz", masks="organs/", return_tensors="pt")
+        """
         if masks is None:
             return super().__call__(images, *args, **kwargs)
         scans, masks = (list(given) if isinstance(given, list | tuple) else [given] for given in (images, masks))
         if images is None or len(scans) != len(masks):
             raise InputError("masks and images do not pair up", "Give one mask for each scan.")
-        grids = [self.feature_extractor.resample(scan) for scan in scans]
+        reading = {name: kwargs.pop(name) for name in READING_COLUMNS if name in kwargs}
+        grids = [self.feature_extractor.resample(scan, **reading) for scan in scans]
         inputs = super().__call__(grids, *args, **kwargs)
         placed = np.stack([organ_masks(mask, self.organs, grid) for mask, grid in zip(masks, grids, strict=True)])
         inputs["organ_masks"] = torch.from_numpy(placed) if torch.is_tensor(inputs["pixel_values"]) else placed

@@ -10,6 +10,7 @@ from ctvlp.models.contrastive.batches import Rows
 from ctvlp.models.contrastive.layers import TransformerLayer
 from ctvlp.models.contrastive.losses import contrastive_loss, unit
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel, TextFeatures
+from ctvlp.models.initialization import standard_init
 from ctvlp.models.t3d.configuration_t3d import T3DConfig
 from ctvlp.models.t3d.losses import cluster_loss, prototype_logits
 
@@ -66,7 +67,7 @@ class T3DModel(ContrastiveModel):
             message = "Multi-view alignment alone never aligns scans with text, so zero-shot scores will be chance."
             warnings.warn(message, InputWarning, stacklevel=1)
         if self.config.multi_view_weight:
-            self.crop_encoder = CropEncoder(self.config, self.vision_model.channels)
+            self.crop_encoder = standard_init(CropEncoder(self.config, self.vision_model.channels))
 
     def encode(self, batch: Rows, vision: VisionFeatures, text: TextFeatures) -> dict[str, Tensor]:
         config = self.config

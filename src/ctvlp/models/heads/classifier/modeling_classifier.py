@@ -9,6 +9,7 @@ from transformers.utils import can_return_tuple
 from ctvlp.errors import InputWarning, ModelError
 from ctvlp.files import StrPath
 from ctvlp.models.backbones.partitioning import whole_weights
+from ctvlp.models.base.modeling_base import USE_THE_COLLATOR
 from ctvlp.models.contrastive.losses import unit
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
 from ctvlp.models.contrastive.processing_contrastive import ContrastiveProcessor
@@ -17,6 +18,7 @@ from ctvlp.models.heads.base import HeadModel, HeadOutput, pretrained_model, pre
 from ctvlp.models.heads.classifier.configuration_classifier import CTClassifierConfig, layout_id
 from ctvlp.models.heads.classifier.losses import class_loss, findings_loss
 from ctvlp.models.heads.classifier.processing_classifier import labels_for
+from ctvlp.models.initialization import standard_init
 
 
 class CTClassifierModel(HeadModel):
@@ -28,7 +30,7 @@ class CTClassifierModel(HeadModel):
     def __init__(self, config: CTClassifierConfig) -> None:
         super().__init__(config)
         config.require("labels", bool(config.labels), "one or more findings, or two or more classes")
-        self.classifier = nn.Linear(config.encoder_config.projection_dim, len(config.labels))
+        self.classifier = standard_init(nn.Linear(config.encoder_config.projection_dim, len(config.labels)))
         self.post_init()
         self._adapt()
 
@@ -82,16 +84,32 @@ class CTClassifierModel(HeadModel):
         pixel_values: Tensor | None = None,
         labels: Tensor | None = None,
         image_embeds: Tensor | None = None,
-        **inputs: Any,
+        **inputs_from_StudyCollator: Any,
     ) -> HeadOutput:
-        """Logits (batch, labels), before calibration. A probe also takes `image_embeds` that `embed` gave earlier.
+        """Score scans.
 
-        `labels` is (batch, findings) of 1 and 0, or (batch,) of class indices. Below 0 is unknown.
+        Args:
+            pixel_values: (batch, channels, depth, height, width).
+            labels: (batch, findings) of 1 and 0, or (batch,) of class indices. Below 0 is unknown.
+            image_embeds: For a probe, in place of the scans: what `embed` gave earlier.
+            inputs_from_StudyCollator: Also `output_hidden_states`, `output_attentions` and `return_dict`.
+
+        Returns:
+            A `HeadOutput`, with `logits` (batch, labels) before calibration.
+
+        Example:
+            >>> model(**processor("scan.nii.gz", return_tensors="pt")).logits.sigmoid()
         """
+        inputs, layers = inputs_from_StudyCollator, dict[str, Any]()
+        flags = self._output_flags(inputs)
         if image_embeds is None:
             if pixel_values is None:
-                raise ModelError("the classifier was given no scan", "Pass pixel_values from the processor.")
-            image_embeds = self.embed(pixel_values)
+                remedy = f"Pass pixel_values from the processor. {USE_THE_COLLATOR}"
+                raise ModelError("the classifier was given no scan", remedy)
+            features, layers = self.encoder.trace_volumes(pixel_values, flags)
+            image_embeds = unit(self.encoder.project_image(features))
+        elif flags:
+            raise ModelError("stored features have no hidden states or attentions", "Pass pixel_values.")
         elif self.training and not self.config.freeze_vision:
             remedy = "Set freeze_vision=True for a probe, or train on the scans."
             raise ModelError("stored features cannot train the vision tower", remedy)
@@ -99,11 +117,11 @@ class CTClassifierModel(HeadModel):
             logits = self.config.scale * self.classifier(image_embeds.to(self.dtype)).float()
             if labels is None:
                 self.warn_if_only_phantoms()
-                return HeadOutput(logits=logits)
+                return HeadOutput(logits=logits, **layers)
             loss = self._loss(logits, labels, inputs.get("layout_id"))
         if self.training and torch.is_grad_enabled():
             self._note_training(inputs)
-        return HeadOutput(loss=loss, logits=logits, losses={"classification": loss}, statistics={})
+        return HeadOutput(loss=loss, logits=logits, losses={"classification": loss}, statistics={}, **layers)
 
     def _loss(self, logits: Tensor, labels: Tensor, layout: Tensor | None) -> Tensor:
         config = self.config
@@ -124,6 +142,13 @@ class CTClassifierModel(HeadModel):
         self.note_experience(inputs)
         if not self.config.freeze_vision:
             self.encoder.vision_model.is_trained.fill_(True)
+        self._drop_calibration()
+
+    def _on_adapter(self) -> None:
+        super()._on_adapter()
+        self._drop_calibration()
+
+    def _drop_calibration(self) -> None:
         if self.config.calibration or self.config.thresholds:
             self.config.calibration, self.config.thresholds = {}, {}
             message = "Training makes the calibration and thresholds stale, so they are dropped."

@@ -20,6 +20,7 @@ from ctvlp.models.base.processing_base import ScanProcessor, ScanSettings
 from ctvlp.models.heads.base import pretrained_processor
 from ctvlp.models.heads.classifier.configuration_classifier import layout_id
 from ctvlp.reports import has_sided_anatomy, swap_sides
+from ctvlp.reports.sides import has_unread_sides
 from ctvlp.volumes import CTVolumeProcessor
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class ClassifierSettings(ScanSettings):
 def names_a_side(label: str) -> bool:
     """Whether a mirror image could make the label false: "Left effusion", "effusionR", "Middle lobe collapse"."""
     words = re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", label)
-    return swap_sides(words) != words or has_sided_anatomy(words) or bool(re.search(r"\b[LR]\b", words, re.IGNORECASE))
+    return swap_sides(words) != words or has_sided_anatomy(words) or has_unread_sides(words)
 
 
 class CTClassifierProcessor(ScanProcessor):

@@ -11,11 +11,9 @@ from ctvlp.errors import ModelError
 from ctvlp.files import StrPath
 from ctvlp.models.heads.reporter.configuration_reporter import CTReporterConfig
 from ctvlp.models.heads.reporter.language import load_language_model
+from ctvlp.models.keywords import HUB_OPTIONS, REPO_OPTIONS, only
 
 PREFIX = "language_model."
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
-"""The keywords of `from_pretrained` that hold for the language model's repo as well as for the adapter's."""
-REPO_OPTIONS = (*HUB_OPTIONS, "revision", "subfolder")
 
 _SAMPLE = "base_sample"
 _SAMPLE_SIZE = 4096
@@ -66,10 +64,6 @@ def completed(own: dict[str, Tensor], base: dict[str, Tensor], origin: str) -> d
         remedy = "Use the original ones. from_pretrained takes their folder as language_model_path."
         raise ModelError(f"the adapter was trained on other weights than {origin} holds", remedy)
     return base | {name: tensor for name, tensor in own.items() if name != _SAMPLE}
-
-
-def only(options: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name in names and value is not None}
 
 
 def _sample(weights: dict[str, Tensor]) -> Tensor:

@@ -7,6 +7,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from ctvlp.models.base.repo_ids import is_repo_id
 from ctvlp.models.heads.base import HeadConfig
+from ctvlp.models.keywords import text_config_from
 
 DEFAULT_TOKEN_GRID = (4, 8, 8)
 
@@ -56,7 +57,7 @@ class CTReporterConfig(HeadConfig):
     def build_sub_configs(self) -> None:
         super().build_sub_configs()
         if not isinstance(self.text_config, PreTrainedConfig):
-            self.text_config = AutoConfig.for_model(**{"model_type": "llama", **(self.text_config or {})})
+            self.text_config = text_config_from(self.text_config, "llama")
 
     def check(self) -> None:
         super().check()

@@ -10,7 +10,8 @@ from transformers.pytorch_utils import Conv1D
 
 from ctvlp.errors import ModelError
 from ctvlp.models.backbones.partitioning import whole_weights
-from ctvlp.models.backbones.text import load_text_config, loading
+from ctvlp.models.backbones.text import load_text_config
+from ctvlp.models.pretrained import load_weights
 
 
 def load_language_config(source: str, **overrides: Any) -> PreTrainedConfig:
@@ -30,19 +31,11 @@ def load_language_model(
     source: str, config: PreTrainedConfig, *, needs_head: bool = True, **options: Any
 ) -> PreTrainedModel:
     """Layers beyond `config` are dropped; a missing weight is an error."""
-    with loading(source):
-        model, loaded = AutoModelForCausalLM.from_pretrained(
-            source,
-            config=copy.deepcopy(config),
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-            **options,
-        )
-    spared = () if needs_head else (f"{name_of(model.get_output_embeddings(), model)}.",)
-    if missing := sorted(name for name in loaded["missing_keys"] if not name.startswith(spared)):
-        raise ModelError(f"has no weight for {missing[0]}", "Check model.text_config against it.", source=source)
-    return model
+
+    def unused(model: PreTrainedModel) -> tuple[str, ...]:
+        return () if needs_head else (f"{name_of(model.get_output_embeddings(), model)}.",)
+
+    return load_weights(AutoModelForCausalLM, source, unused=unused, config=copy.deepcopy(config), **options)
 
 
 def name_of(part: nn.Module, model: nn.Module) -> str:

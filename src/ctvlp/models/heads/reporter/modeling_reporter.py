@@ -10,28 +10,37 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, Cache, GenerationConfig, GenerationMixin, PreTrainedModel
-from transformers.utils import can_return_tuple
+from transformers.utils import ModelOutput, can_return_tuple
 
 from ctvlp.errors import ModelError
 from ctvlp.files import StrPath
 from ctvlp.models.backbones.partitioning import whole_weights
-from ctvlp.models.backbones.text import load_tokenizer
+from ctvlp.models.backbones.text import eager_attention
+from ctvlp.models.base.adapters import find_adapter
+from ctvlp.models.base.modeling_base import USE_THE_COLLATOR
 from ctvlp.models.base.repo_ids import as_repo_id
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
-from ctvlp.models.heads.base import HeadModel, HeadOutput, pretrained_model
+from ctvlp.models.heads.base import HeadModel, pretrained_model
 from ctvlp.models.heads.reporter import adapter, language
 from ctvlp.models.heads.reporter.configuration_reporter import CTReporterConfig
 from ctvlp.models.heads.reporter.processing_reporter import DEFAULT_REPORT_TOKENS, IGNORED
 from ctvlp.models.heads.reporter.projector import Projector
+from ctvlp.models.initialization import standard_init
+from ctvlp.models.keywords import REPO_OPTIONS, only
+from ctvlp.models.pretrained import find_file, load_tokenizer
 
 _OWN_FIELDS = {item.name for item in fields(CTReporterConfig)} - {"dtype"}
 _USE_THE_PROCESSOR = 'Pass all that processor(images=scans, return_tensors="pt") gives.'
 
 
 @dataclass
-class ReporterOutput(HeadOutput):
+class ReporterOutput(ModelOutput):
     """With `labels` there are no `logits`, since only the places that have a target are scored."""
 
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    losses: dict[str, Tensor] | None = None
+    statistics: dict[str, Tensor] | None = None
     cache: Cache | None = None
     hidden_states: tuple[Tensor, ...] | None = None
     attentions: tuple[Tensor, ...] | None = None
@@ -62,9 +71,8 @@ class CTReporterModel(HeadModel, GenerationMixin):
                 language.narrow_output(language_model, len(written))
         self.language_model = language_model
         self.register_buffer("output_tokens", written)
-        self.projector = Projector(
-            config, self.encoder.vision_model.channels, self.get_input_embeddings().embedding_dim
-        )
+        width = self.get_input_embeddings().embedding_dim
+        self.projector = standard_init(Projector(config, self.encoder.vision_model.channels, width))
         self._keeps_logits = "logits_to_keep" in inspect.signature(language_model.forward).parameters
         self.post_init()
         if config.lora_rank:  # after post_init, which would undo LoRA's start at zero
@@ -121,7 +129,7 @@ class CTReporterModel(HeadModel, GenerationMixin):
     @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         pixel_values: Tensor | None = None,
         scan_positions: Tensor | None = None,
         attention_mask: Tensor | None = None,
@@ -132,9 +140,27 @@ class CTReporterModel(HeadModel, GenerationMixin):
         cache: Cache | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
-        **inputs: Any,
+        **inputs_from_StudyCollator: Any,
     ) -> ReporterOutput:
-        """`labels` is like `input_ids`, with -100 off the report. `embed_scans` may stand in for `pixel_values`."""
+        """Predict each next token, given the scan.
+
+        Args:
+            input_ids, attention_mask: (batch, tokens), with room for the scan's tokens at `scan_positions`.
+            pixel_values: (batch, channels, depth, height, width).
+            scan_positions: (batch, scan tokens).
+            labels: Like `input_ids`, with -100 off the report.
+            scan_tokens, scan_offset: What `embed_scans` gave, in place of `pixel_values`.
+            inputs_from_StudyCollator: Also `output_hidden_states`, `output_attentions` and `return_dict`.
+
+        Returns:
+            A `ReporterOutput`: `logits` (batch, tokens, vocabulary), or with `labels` the `loss`.
+
+        Example:
+            >>> model(**processor("scan.nii.gz", return_tensors="pt")).logits[:, -1]
+        """
+        inputs = inputs_from_StudyCollator
+        if input_ids is None:
+            raise ModelError("the reporter was given no input_ids", f"{_USE_THE_PROCESSOR} {USE_THE_COLLATOR}")
         self.note_experience(inputs)
         if pixel_values is not None:
             scan_tokens, scan_offset = self.embed_scans(pixel_values)
@@ -142,13 +168,14 @@ class CTReporterModel(HeadModel, GenerationMixin):
         if scan_offset is not None:
             embeds = embeds + scan_offset.to(embeds)
         given = {"attention_mask": attention_mask, "position_ids": position_ids, "cache": cache, "use_cache": use_cache}
-        given |= {name: inputs.get(name) for name in ("output_attentions", "output_hidden_states")}
+        given |= self._output_flags(inputs)
         if labels is not None:
             targets = self._as_outputs(F.pad(labels[:, 1:], (0, 1), value=IGNORED))
             logits_to_keep, given["use_cache"] = targets != IGNORED, False
         given["logits_to_keep"] = logits_to_keep if self._keeps_logits else None
         options = {name: value for name, value in given.items() if value is not None}
-        outputs = self.language_model(inputs_embeds=embeds, return_dict=True, **options)
+        with eager_attention(self.language_model, "output_attentions" in options):
+            outputs = self.language_model(inputs_embeds=embeds, return_dict=True, **options)
         states = {name: outputs.get(name) for name in ("cache", "hidden_states", "attentions")}
         if labels is None:
             return ReporterOutput(logits=self._over_vocabulary(outputs.logits), **states)
@@ -207,25 +234,25 @@ class CTReporterModel(HeadModel, GenerationMixin):
         cls, source: StrPath, *args: Any, language_model_path: StrPath | None = None, **options: Any
     ) -> Any:
         """`language_model_path` is a folder that holds an adapter's language model, in place of its repo."""
-        repo, name = adapter.only(options, adapter.REPO_OPTIONS), str(source)
-        wants_info, options["output_loading_info"] = options.get("output_loading_info"), True
+        repo, name = only(options, REPO_OPTIONS), str(source)
+        if (options.get("adapter_kwargs") or {}).get("_adapter_model_path") or find_adapter(source, **repo):
+            return super().from_pretrained(source, *args, **options)  # peft's, which comes back here for its model
         config = options.get("config")
         if not isinstance(config, CTReporterConfig):
             config = CTReporterConfig.from_pretrained(config or name, **repo)
+        if not options.get("generation_config") and not find_file(source, "generation_config.json", **repo):
+            remedy = "Copy it back from the original: it says where a report ends."
+            raise ModelError("holds no generation_config.json", remedy, source=name)
         if config.adapter_only:
             options["config"] = config = copy.deepcopy(config)
             config.update({key: options.pop(key) for key in _OWN_FIELDS & options.keys()})
             options.setdefault("generation_config", GenerationConfig.from_pretrained(name, **repo))
             weights = adapter.with_base(name, config, language_model_path, options)
-            model, info = super().from_pretrained(None, *args, state_dict=weights, **options)
+            loaded = super().from_pretrained(None, *args, state_dict=weights, **options)
+            model = loaded[0] if isinstance(loaded, tuple) else loaded
             model.name_or_path = model.config.name_or_path = name
-        else:
-            model, info = super().from_pretrained(source, *args, **options)
-        if missing := sorted(info["missing_keys"]):  # they would be random, and the reports fluent all the same
-            raise ModelError(
-                f"has no weight for {missing[0]}", "Keep the settings that it was saved with.", source=name
-            )
-        return (model, info) if wants_info else model
+            return loaded
+        return super().from_pretrained(source, *args, **options)
 
     def load_state_dict(self, state_dict: dict[str, Tensor], *args: Any, **options: Any) -> Any:
         """An adapter's weights, from which `Trainer` may resume, leave the language model's own in place."""

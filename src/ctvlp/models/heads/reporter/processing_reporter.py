@@ -16,12 +16,12 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import BatchFeature, PreTrainedTokenizerBase
 
 from ctvlp.data.collator import Study
-from ctvlp.errors import InputError, InputWarning, ManifestError, ModelError
+from ctvlp.errors import InputError, InputWarning, ManifestError, ModelError, warn
 from ctvlp.files import StrPath
-from ctvlp.models.backbones.text import load_tokenizer
 from ctvlp.models.base.processing_base import ScanProcessor, ScanSettings
 from ctvlp.models.heads.base import pretrained_processor
 from ctvlp.models.heads.reporter.configuration_reporter import DEFAULT_TOKEN_GRID
+from ctvlp.models.pretrained import load_tokenizer
 from ctvlp.progress import Progress
 from ctvlp.reports import CT_RATE_FINDINGS, swap_sides
 from ctvlp.reports.targets import in_finding_order, without_unseen
@@ -96,8 +96,10 @@ class CTReporterProcessor(ScanProcessor):
 
         Other keywords say how to read the scans, as for `load_volume`.
         """
-        pixel_values = self.feature_extractor(images, "pt", **reading)["pixel_values"]
+        pixel_values = self.feature_extractor(images, "pt", **self._reading_options(reading))["pixel_values"]
         inputs = {"pixel_values": pixel_values, **self.prompts(len(pixel_values), text)}
+        if padding not in (True, "longest") and (padding == "max_length" or not inputs["attention_mask"].all()):
+            warn(f"padding={padding!r} has no effect: prompts are always padded to the longest.")
         return BatchFeature({name: tensor.numpy() for name, tensor in inputs.items()}, tensor_type=return_tensors)
 
     @property
@@ -159,6 +161,16 @@ class CTReporterProcessor(ScanProcessor):
         labels[:, : len(prompt)] = IGNORED
         positions = positions.repeat(len(studies), 1)
         return {"input_ids": input_ids, "attention_mask": mask, "scan_positions": positions, "labels": labels}
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | ({"has_chat_template": True} if self.tokenizer.chat_template else {})
+
+    @classmethod
+    def from_dict(cls, processor_dict: dict[str, Any], **kwargs: Any) -> Any:
+        if processor_dict.get("has_chat_template") and not processor_dict["tokenizer"].chat_template:
+            remedy = "Copy it back from the original: without it the prompt is not the one that the model learned."
+            raise ModelError("holds no chat_template.jinja", remedy, source=processor_dict["tokenizer"].name_or_path)
+        return super().from_dict(processor_dict, **kwargs)
 
     def _report_ids(self, report: str) -> list[int]:
         text = self.target_text(report)

@@ -7,13 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import initialization as init
+from transformers.utils import can_return_tuple
 
 from ctvlp.errors import ModelError
 from ctvlp.files import StrPath
+from ctvlp.models.backbones.base import fixed_statistics
+from ctvlp.models.base.modeling_base import USE_THE_COLLATOR
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
 from ctvlp.models.heads.base import HeadModel, HeadOutput, pretrained_model
 from ctvlp.models.heads.segmenter.configuration_segmenter import CTSegmenterConfig
 from ctvlp.models.heads.segmenter.decoder import LOGIT_GAIN, Decoder
+from ctvlp.models.initialization import marked, standard_init
 
 BACKGROUND_ODDS = 19
 """What an untrained model expects, against all labels together."""
@@ -26,7 +30,7 @@ class CTSegmenterModel(HeadModel):
 
     def __init__(self, config: CTSegmenterConfig) -> None:
         super().__init__(config)
-        self.decoder = Decoder(self.encoder.vision_model, config.decoder_width, len(config.labels) + 1)
+        self.decoder = standard_init(Decoder(self.encoder.vision_model, config.decoder_width, len(config.labels) + 1))
         self.post_init()
         self._freeze()
 
@@ -35,17 +39,37 @@ class CTSegmenterModel(HeadModel):
         """A new segmenter for these ids and names, on a method's model, folder or repo id. The rest is config."""
         return cls.on_encoder(pretrained_model(source), labels=labels, **settings)
 
-    def forward(self, pixel_values: Tensor, labels: Tensor | None = None, **inputs: Any) -> HeadOutput:
-        """`logits` are (batch, classes, depth, height, width).
+    @can_return_tuple
+    def forward(
+        self, pixel_values: Tensor | None = None, labels: Tensor | None = None, **inputs_from_StudyCollator: Any
+    ) -> HeadOutput:
+        """Score every voxel.
 
-        `labels` are (batch, depth, height, width) and hold the masks' own ids. Any that the config lacks is background.
+        Args:
+            pixel_values: (batch, channels, depth, height, width).
+            labels: The masks' own ids, (batch, depth, height, width). Any that the config lacks is background.
+            inputs_from_StudyCollator: Also `output_hidden_states`, `output_attentions` and `return_dict`.
+
+        Returns:
+            A `HeadOutput`, with `logits` (batch, classes, depth, height, width). Class 0 is the background.
+
+        Example:
+            >>> model(**processor("crop.nii.gz", return_tensors="pt")).logits.argmax(1)
         """
+        inputs, layers = inputs_from_StudyCollator, dict[str, Any]()
+        if pixel_values is None:
+            raise ModelError(
+                "the segmenter was given no scan", f"Pass pixel_values from the processor. {USE_THE_COLLATOR}"
+            )
+        if flags := self._output_flags(inputs):
+            with fixed_statistics(self):
+                _, layers = self.encoder.trace_volumes(pixel_values, flags)
         tower = self.encoder.vision_model
         volumes = tower.normalised(pixel_values)
         stages = {i: stage for i, stage in enumerate(tower.forward_stages(volumes)) if i in self.decoder.stages}
         logits = self.decoder(volumes, stages)
         if labels is None:
-            return HeadOutput(logits=logits)
+            return HeadOutput(logits=logits, **layers)
         if labels.shape != (expected := pixel_values[:, 0].shape) or labels.is_floating_point():
             cause = f"labels is {tuple(labels.shape)} of {labels.dtype}"
             raise ModelError(cause, f"It must be whole ids of shape {tuple(expected)}.")
@@ -53,7 +77,7 @@ class CTSegmenterModel(HeadModel):
         classes = self._classes_of(labels.long())
         losses = self._losses(logits.float(), classes)
         statistics = {"foreground": (classes > 0).float().mean()}
-        return HeadOutput(torch.stack(list(losses.values())).sum(), logits, losses, statistics)
+        return HeadOutput(torch.stack(list(losses.values())).sum(), logits, losses, statistics, **layers)
 
     def _classes_of(self, labels: Tensor) -> Tensor:
         ids = labels.new_tensor([0, *self.config.labels])
@@ -71,7 +95,7 @@ class CTSegmenterModel(HeadModel):
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, nn.ConvTranspose3d):  # each output voxel hears one input voxel
+        if isinstance(module, nn.ConvTranspose3d) and marked(module):  # each output voxel hears one input voxel
             init.normal_(module.weight, std=module.in_channels**-0.5)
         elif module is self.decoder.output:
             init.normal_(module.weight, std=self.config.decoder_width**-0.5 / LOGIT_GAIN)

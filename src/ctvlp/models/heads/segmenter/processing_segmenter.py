@@ -98,13 +98,14 @@ class CTSegmenterProcessor(ScanProcessor):
         """
         old = pretrained_processor(source).feature_extractor
         size = size or (old.size if old.spacing else DEFAULT_SIZE)
-        grid = CTVolumeProcessor(size, spacing or old.spacing or DEFAULT_SPACING, old.window, old.output_range)
+        grid = old.replace(size=size, spacing=spacing or old.spacing or DEFAULT_SPACING)
         return cls(grid, labels=labels, **settings)
 
     def __call__(self, images: Scan | Sequence[Scan], return_tensors: str | None = None, **reading: Any) -> Any:
         """`pixel_values` of whole scans. In a batch, air at the far ends brings each to the size of the largest."""
         is_batch = isinstance(images, Sequence) and not isinstance(images, str | bytes)
         sources: Any = images if is_batch else [images]
+        reading = self._reading_options(reading)
         scans = [self.resample(scan, **reading).voxels for scan in sources]
         shape = np.max([(0, 0, 0), *(scan.shape for scan in scans)], axis=0).tolist()
         batch = torch.full((len(scans), 1, *shape), AIR, dtype=torch.int16)

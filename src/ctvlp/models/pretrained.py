@@ -1,0 +1,105 @@
+"""The one way in which a checkpoint is opened, ctvlp's or another's: no pickle, no remote code, no Hub kernels."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import cached_file
+from transformers.utils import logging as hf_logging
+
+from ctvlp.errors import InputError, ModelError
+from ctvlp.files import StrPath
+from ctvlp.models.keywords import REPO_OPTIONS, only
+
+TEXT_REMEDY = (
+    "Check the name and the connection, or use --set to name a folder that holds it with safetensors weights "
+    "(the text tower is towers.text). `--preset small` needs only a small one."
+)
+
+
+def load(loader: Any, source: StrPath, remedy: str, **options: Any) -> Any:
+    """`loader.from_pretrained(source)`, where a failure is a `ModelError` that names the source."""
+    name, options = str(source), options | {"trust_remote_code": False}
+    with reading(name, remedy):
+        try:
+            return loader.from_pretrained(name, **options)
+        except OSError as error:
+            try:  # a model laid into the cache by `publish --local` is unknown to the Hub
+                return loader.from_pretrained(name, **options | {"local_files_only": True})
+            except OSError:
+                raise error from None
+
+
+@contextmanager
+def reading(source: StrPath, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ModelError(f"could not be loaded ({cause})", remedy, source=source) from error
+
+
+def load_weights(
+    loader: Any,
+    source: StrPath,
+    remedy: str = TEXT_REMEDY,
+    unused: Callable[[PreTrainedModel], tuple[str, ...]] = lambda model: (),
+    **options: Any,
+) -> Any:
+    """Another's model. Its spare heads and layers are dropped quietly; a weight that it lacks is an error.
+
+    Args:
+        loader: A model class or an Auto class.
+        source: A folder or a repo id.
+        remedy: What to tell the user if it cannot be loaded.
+        unused: From the model, the prefixes of the weights that the caller has no use for.
+        options: Those of `from_pretrained`.
+    """
+    verbosity = hf_logging.get_verbosity()
+    hf_logging.set_verbosity_error()
+    try:
+        model, info = load(loader, source, remedy, **weight_options(options))
+    finally:
+        hf_logging.set_verbosity(verbosity)
+    if missing := sorted(name for name in info["missing_keys"] if not name.startswith(unused(model))):
+        remedy = "It would be random. Give a checkpoint that was trained for this use, with its own config."
+        raise ModelError(f"has no weight for {missing[0]}", remedy, source=source)
+    return model
+
+
+def weight_options(given: dict[str, Any]) -> dict[str, Any]:
+    """By default transformers would fetch kernels from the Hub, and run them, whenever a model on CUDA changes mode."""
+    return given | {"use_kernels": bool(given.get("use_kernels")), "use_safetensors": True, "output_loading_info": True}
+
+
+def load_tokenizer(source: StrPath, remedy: str = TEXT_REMEDY) -> PreTrainedTokenizerBase:
+    tokenizer = load(AutoTokenizer, source, remedy)
+    require_vocabulary(tokenizer, source)
+    return tokenizer
+
+
+def require_vocabulary(tokenizer: PreTrainedTokenizerBase, source: StrPath, **options: Any) -> None:
+    """Without its files a tokenizer still loads, and turns every word into the unknown token."""
+    words = tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)
+    only_added = len(words - tokenizer.get_added_vocab().keys()) < 2
+    if len(words) < 2 or (only_added and not find_file(source, "tokenizer.json", **options)):
+        remedy = "Copy tokenizer.json back from the original, or add it with tokenizer.save_pretrained(folder)."
+        raise ModelError("holds no tokenizer with a vocabulary", remedy, source=source)
+
+
+def find_file(source: StrPath, name: str, **options: Any) -> Path | None:
+    """A file of a folder or a repo, or None if it cannot be had. `options` are those of `from_pretrained`."""
+    for local in ({}, {"local_files_only": True}):
+        try:
+            found = cached_file(
+                str(source), name, _raise_exceptions_for_missing_entries=False, **only(options, REPO_OPTIONS) | local
+            )
+        except (OSError, ValueError):
+            continue
+        return Path(found) if found else None
+    return None
