@@ -78,7 +78,7 @@ def test_reading_options_reach_the_scan(tmp_path):
         ("volume,study,split", ["a,s,train", "b,s,test"], r"two splits: study s"),
         ("volume,patient,split", ["a,1,train", "b,2,holdout", "c,3,"], "'holdout' in row 2, '' in row 3"),
         ("volume,patient", ["a,1", ",2"], "no volume: row 2"),
-        ("VolumeName,patient", ["a,1"], "no 'volume' column.*If 'VolumeName' is that column"),
+        ("VolumeName,patient", ["a,1"], "no 'volume' column.*Did you mean 'VolumeName'"),
         ("volume,Patient,patient", ["a,1,1"], "two columns for one name"),
         ("volume,patient,intercept", ["a,1,-1.024"], "intercept can be read in two ways: '-1.024' in row 1"),
         ("volume,patient", [], "has no rows"),

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ctvlp.data.delimited import read_utf8
 from ctvlp.data.tables import read_table, write_table
 from ctvlp.errors import InputWarning, ManifestError, OutputError
 
@@ -46,8 +47,17 @@ def test_a_table_as_people_save_it_gives_the_clean_rows(tmp_path, form):
 
 
 def test_windows_1252_is_read_and_announced(tmp_path):
-    with pytest.warns(InputWarning, match="line 2 .* Windows-1252"):
+    with pytest.warns(InputWarning, match="(?i)read as Windows-1252"):
         assert read(tmp_path, CLEAN.encode("cp1252")) == ROWS
+
+
+@pytest.mark.filterwarnings("ignore:.*is not UTF-8")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
+@given(st.text("ab é×µ°€’œß,\n", max_size=12))
+def test_a_short_text_is_never_taken_for_another_encoding(tmp_path_factory, encoding, text):
+    path, text = tmp_path_factory.getbasetemp() / "report.txt", f"CT {text} é."
+    path.write_bytes(text.encode(encoding))
+    assert read_utf8(path).decode() == text
 
 
 def test_a_header_of_unknown_names_is_found_beneath_a_title(tmp_path):

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 import os
-import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -17,7 +16,7 @@ from ctvlp.data.entries import FORMAT_VERSION, Header, read_entry, read_header, 
 from ctvlp.data.remarks import Remarks
 from ctvlp.data.rows import Row, has_organ_mask, labels_of, organs_of, reading_options, scan_of
 from ctvlp.data.stamps import source_of
-from ctvlp.errors import InputWarning
+from ctvlp.errors import OutputError, warn
 from ctvlp.files import StrPath
 from ctvlp.volumes import CTVolumeProcessor, Resampled, ScanFile
 
@@ -25,7 +24,15 @@ _RELEASE = version("ctvlp")  # in every key, since a release may mend a reader
 
 
 def cache_directory() -> Path:
-    """$CTVLP_CACHE, or else ~/.cache/ctvlp."""
+    """Where resampled scans are kept by default.
+
+    Returns:
+        $CTVLP_CACHE, or else ~/.cache/ctvlp.
+
+    Example:
+        >>> cache_directory()
+        PosixPath('/home/me/.cache/ctvlp')
+    """
     return Path(os.environ.get("CTVLP_CACHE") or "~/.cache/ctvlp").expanduser().absolute()
 
 
@@ -40,7 +47,7 @@ class Slot(NamedTuple):
 
 
 def packed_scan(scan: Resampled) -> tuple[Header, np.ndarray]:
-    voxels = scan.voxels.numpy().astype("<i2", copy=False)
+    voxels = np.ascontiguousarray(scan.voxels.numpy(), "<i2")
     geometry = {"affine": scan.affine.tolist(), "spacing": scan.source_spacing, "extent": scan.source_extent}
     return {"shape": voxels.shape, **geometry, "cropped": scan.cropped}, voxels
 
@@ -53,6 +60,10 @@ def unpacked_scan(header: Header, payload: np.ndarray) -> Resampled:
         source_extent=tuple(header["extent"]),
         cropped=header.get("cropped", 0.0),
     )
+
+
+def packed_organs(masks: np.ndarray) -> tuple[Header, np.ndarray]:
+    return {"shape": masks.shape}, np.packbits(masks)
 
 
 def stored_remarks(header: Header | None) -> Remarks:
@@ -69,6 +80,10 @@ class VolumeCache:
     Args:
         volume_processor: Defines the grid.
         directory: By default $CTVLP_CACHE, or else ~/.cache/ctvlp. Any number of runs and grids may share it.
+
+    Example:
+        >>> cache = VolumeCache(processor.feature_extractor)
+        >>> cache.load(data["train"][0]).voxels  # int16 HU, (depth, height, width)
     """
 
     def __init__(self, volume_processor: CTVolumeProcessor, directory: StrPath | None = None) -> None:
@@ -78,6 +93,7 @@ class VolumeCache:
         self._has_warned = False
 
     def load(self, row: Row) -> Resampled:
+        """The scan of a row of `load_studies`, on the grid."""
         slot = self.scan_slot(row)
         if scan := self.stored_scan(slot):
             return dataclasses.replace(scan, settings=self.volume_processor.grid_settings())
@@ -132,7 +148,7 @@ class VolumeCache:
         return self.store(slot, *packed_scan(scan), remarks)
 
     def store_organs(self, slot: Slot | None, masks: np.ndarray, remarks: Remarks | None = None) -> str | None:
-        return self.store(slot, {"shape": masks.shape}, np.packbits(masks), remarks)
+        return self.store(slot, *packed_organs(masks), remarks)
 
     def store(
         self, slot: Slot | None, header: Header, payload: np.ndarray, remarks: Remarks | None = None
@@ -143,16 +159,14 @@ class VolumeCache:
             header["remarks"] = dataclasses.asdict(remarks)
         try:
             write_entry(slot.path, {"state": slot.state, **header}, payload, self.staging)
-        except OSError as error:
-            return error.strerror or str(error)
+        except OutputError as error:
+            return getattr(error.__cause__, "strerror", None) or str(error)
         return None
 
     def warn_once(self, write_error: str | None) -> None:
         if write_error and not self._has_warned:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"{self.directory}: the cache cannot be written ({write_error}), so scans will be decoded each time "
-                "they are used. Free some space, or set CTVLP_CACHE to another folder.",
-                InputWarning,
-                stacklevel=3,
+                "they are used. Free some space, or set CTVLP_CACHE to another folder."
             )

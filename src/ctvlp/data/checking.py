@@ -31,7 +31,14 @@ _SHEET_SCANS = 24
 
 @dataclass
 class CheckReport:
-    """`splits` holds, for each split, its counts of rows, studies, patients and classes, and each finding's."""
+    """What `check_studies` found.
+
+    Attributes:
+        problems: Each with its `severity`, `kind`, `message` and `items`.
+        findings: The finding columns.
+        splits: For each split, its counts of rows, studies, patients and classes, and each finding's.
+        sheet: The contact sheet's path, if one was written.
+    """
 
     problems: list[Problem]
     findings: list[str] = field(default_factory=list)
@@ -67,7 +74,22 @@ def check_studies(
 ) -> CheckReport:
     """Read the tables and every scan and mask in them, and list what is wrong. The cache is neither read nor filled.
 
-    `sheet` is a PNG to write, showing some of the scans on `volume_processor`'s grid, the doubtful ones first.
+    Args:
+        source: As for `load_studies`.
+        volume_processor: Gives the grid on which scans are compared and shown.
+        findings: As for `load_studies`.
+        seed: As for `load_studies`. Training and evaluation take 0, or the sidecar's `split_seed`.
+        sheet: A PNG to write, showing some of the scans on that grid, the doubtful ones first.
+        overwrite: Replace the sheet if it exists.
+        workers: Processes; by default one a core.
+        progress: Told how many scans are read.
+
+    Returns:
+        The problems, errors first, and each split's counts.
+
+    Example:
+        >>> [found.message for found in check_studies("manifest.csv").problems]
+        []
     """
     processor = volume_processor or CTVolumeProcessor()
     if sheet is not None:

@@ -1,6 +1,5 @@
 """One source's rows made complete: paths, patients, studies, splits and findings."""
 
-import difflib
 import json
 import logging
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from ctvlp.data.manifest import splits_as_read, with_absolute_paths
 from ctvlp.data.problems import Problem, problem
 from ctvlp.data.sources import SourceTable
 from ctvlp.data.splits import seeded_splits, stated_splits
-from ctvlp.errors import ManifestError
+from ctvlp.errors import ManifestError, did_you_mean
 
 logger = logging.getLogger(__name__)
 
@@ -95,15 +94,9 @@ def _spelled(frame: pd.DataFrame, name: str) -> str | None:
 def _require_columns(frame: pd.DataFrame, require: Sequence[str], source: str) -> None:
     for column in require:
         if column not in frame:
-            close = difflib.get_close_matches(column, list(frame.columns), n=1, cutoff=0.5)
             header = ", ".join(repr(name[:40]) for name in frame.columns[:12])
-            raise ManifestError(
-                f"has no {column!r} column; its header reads {header}",
-                f"If {close[0]!r} is that column, rename it."
-                if close
-                else "Add it, or rename the column that holds it.",
-                source=source,
-            )
+            remedy = f"Add it, or rename the column that holds it. {did_you_mean(column, frame.columns, 0.5)}"
+            raise ManifestError(f"has no {column!r} column; its header reads {header}", remedy.strip(), source=source)
         if (frame[column].str.strip() == "").all():
             raise ManifestError(f"the column {column!r} is blank in every row", "Fill it in.", source=source)
 

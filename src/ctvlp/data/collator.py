@@ -65,6 +65,10 @@ class StudyCollator:
         skip_bad_scans: Leave out a scan that cannot be read, and list its error in the batch under `skipped`.
             A batch cannot be empty, so if none of its scans can be read, one of `spare_rows` stands in.
         spare_rows: Usually the training rows. Without them, the stand-in is the last row that could be read.
+
+    Example:
+        >>> args = TrainingArguments("out", remove_unused_columns=False)
+        >>> Trainer(model, args, StudyCollator(processor), data["train"]).train()
     """
 
     def __init__(
@@ -83,6 +87,7 @@ class StudyCollator:
         self.epoch_seed: tuple[int, int] | None = None
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """`pixel_values` (rows, channels, depth, height, width), and the loss's inputs, with a row for each study."""
         if not all("volume" in row and ("report" in row or not self.processor.needs_report) for row in rows):
             raise ManifestError(
                 "the rows reached the collator without their `volume` and `report` columns",

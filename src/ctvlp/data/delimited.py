@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import re
-import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import islice
@@ -12,9 +11,10 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.csv
+from bs4.dammit import UnicodeDammit
 
 from ctvlp.data.columns import column_key
-from ctvlp.errors import InputWarning, ManifestError
+from ctvlp.errors import ManifestError, warn
 
 Columns = tuple[list[str], list[pa.ChunkedArray]]
 """A header, and the text beneath each of its names."""
@@ -25,27 +25,18 @@ _LONGEST_CELL = 1 << 26
 
 
 def read_utf8(path: Path) -> bytes:
-    """A text file's content as UTF-8 with plain newlines, whichever way it was saved."""
+    """A text file's content as UTF-8 with plain newlines, whether it was saved as Unicode or as Windows-1252."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise ManifestError(f"cannot be read ({error.strerror})", "Check its permissions.", source=path) from None
-    encoding = json.detect_encoding(data[:4])
-    try:
-        if encoding != "utf-8":
-            data = data.decode(encoding).encode()
-        elif not data.isascii():
-            data.decode()
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8" or b"\0" in data:
-            raise ManifestError(f"is not readable text ({error.reason})", "Save it as UTF-8.", source=path) from None
-        line = data.count(b"\n", 0, error.start) + 1
-        warnings.warn(
-            f"{path}: line {line} is not UTF-8, so the file was read as Windows-1252. If it is not, save it as UTF-8.",
-            InputWarning,
-            stacklevel=2,
-        )
-        data = data.decode("cp1252", errors="replace").encode()
+    text = UnicodeDammit(data, [json.detect_encoding(data), "Windows-1252"])
+    if text.unicode_markup and len(text.tried_encodings) > 1:
+        if b"\0" in data:
+            raise ManifestError("is not readable text", "Save it as UTF-8.", source=path)
+        encoding = str(text.original_encoding).title()
+        warn(f"is not UTF-8, so it was read as {encoding}. If it is not, save it as UTF-8.", source=path)
+    data = (text.unicode_markup or "").encode()
     return re.sub(rb"\r\r?\n|\r", b"\n", data) if b"\r" in data else data
 
 

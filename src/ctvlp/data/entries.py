@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 from isal.isal_zlib import crc32
 
-from ctvlp.files import PARTIAL_PREFIX
+from ctvlp.files import PARTIAL_PREFIX, atomic_path
 
 FORMAT_VERSION = 1
 _MAGIC = b"CTVL"
@@ -24,12 +24,14 @@ _LONGEST_HEADER = 1 << 20
 _ABANDONED_AFTER_S = 3600
 
 Header = dict[str, Any]
+Entry = tuple[Header, np.ndarray]
 
 
 def write_entry(path: Path, header: Header, payload: np.ndarray, staging: Path) -> None:
     text, data = json.dumps(header, separators=(",", ":")).encode(), np.ascontiguousarray(payload).data.cast("B")
     prefix = _PREFIX.pack(_MAGIC, FORMAT_VERSION, len(text), crc32(text), len(data), crc32(data))
-    write_whole(path, [prefix, text, data], staging)
+    with atomic_path(path, overwrite=True, staging=staging) as partial, partial.open("wb") as file:
+        file.writelines([prefix, text, data])
 
 
 def read_header(path: Path, state: str) -> Header | None:
@@ -41,7 +43,7 @@ def read_header(path: Path, state: str) -> Header | None:
         return None
 
 
-def read_entry(path: Path, state: str) -> tuple[Header, np.ndarray] | None:
+def read_entry(path: Path, state: str) -> Entry | None:
     """As `read_header`, with the payload's bytes, if they match their checksum."""
     try:
         with path.open("rb") as file:

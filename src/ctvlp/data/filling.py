@@ -7,12 +7,13 @@ from itertools import count
 
 from datasets import Dataset
 
-from ctvlp.data.cache import VolumeCache, stored_remarks
-from ctvlp.data.entries import sweep
+from ctvlp.data.cache import Slot, VolumeCache, packed_organs, packed_scan, stored_remarks, unpacked_scan
+from ctvlp.data.entries import Entry, read_entry
 from ctvlp.data.remarks import Remarks, held_back
 from ctvlp.data.rows import Row, has_organ_mask, organs_of, scan_of
 from ctvlp.data.workers import Failure, Task, file_rows, run_each
 from ctvlp.errors import InputError, OutputError
+from ctvlp.files import sweep
 from ctvlp.progress import Progress
 
 
@@ -55,10 +56,20 @@ def fill_cache(
     """Decode every row that the cache lacks, in parallel. Bad scans are listed in the report, not raised.
 
     Args:
+        rows: Rows of `load_studies`.
+        cache: Its processor gives the grid.
         organs: Also keep these organs' masks, for the rows that have an `organ_mask`.
         workers: Processes; by default one a core. 1 works in this process.
+        progress: Told how many rows are done.
         must_store: Stop with an `OutputError` if the cache cannot be written. Otherwise that is one warning, and the
             remaining scans are still read and checked.
+
+    Returns:
+        How many rows were written and reused, and those that failed.
+
+    Example:
+        >>> fill_cache(data["train"], VolumeCache(processor.feature_extractor)).failures
+        []
     """
     fill, look_up = partial(_fill, cache, organs), partial(_look_up, cache, organs)
     return fill_rows(rows, cache, fill, look_up, workers=workers, progress=progress, must_store=must_store)
@@ -131,17 +142,25 @@ def _look_up(cache: VolumeCache, organs: Sequence[str], row: Row) -> Filled | No
 def _fill(cache: VolumeCache, organs: Sequence[str], row: Row) -> Filled:
     if filled := _look_up(cache, organs, row):  # another run may have been here meanwhile
         return filled
-    slot, error = cache.scan_slot(row), None
-    if scan := cache.stored_scan(slot):
-        remarks = stored_remarks(cache.header(slot))
-    else:
-        with held_back() as remarks:
-            scan = cache.volume_processor.resample(scan_of(row))
-        error = cache.store_scan(slot, scan, remarks)
-    if organs and has_organ_mask(row):
-        organ_slot = cache.organ_slot(row, organs, slot)
-        with held_back() as about_mask:
-            masks = organs_of(row, organs, scan)
-        error = cache.store_organs(organ_slot, masks, about_mask) or error
-        remarks.add(about_mask)
-    return Filled(remarks, is_written=bool(slot) and not error, write_error=error)
+    slot = cache.scan_slot(row)
+    entry, filled = fill_entry(cache, slot, lambda: packed_scan(cache.volume_processor.resample(scan_of(row))))
+    if not (organs and has_organ_mask(row)):
+        return filled
+    scan = unpacked_scan(*entry)
+    _, of_masks = fill_entry(
+        cache, cache.organ_slot(row, organs, slot), lambda: packed_organs(organs_of(row, organs, scan))
+    )
+    filled.remarks.add(of_masks.remarks)
+    error = filled.write_error or of_masks.write_error
+    return Filled(filled.remarks, is_written=bool(slot) and not error, write_error=error)
+
+
+def fill_entry(cache: VolumeCache, slot: Slot | None, make: Callable[[], Entry]) -> tuple[Entry, Filled]:
+    """The slot's entry if it is sound, or else a new one, which is stored with whatever its readers had to say."""
+    if slot and (entry := read_entry(*slot)):
+        return entry, Filled(stored_remarks(entry[0]), is_reused=True, label_ids=entry[0].get("ids", ()))
+    with held_back() as remarks:
+        header, payload = make()
+    error = cache.store(slot, header, payload, remarks)
+    is_written = bool(slot) and not error
+    return (header, payload), Filled(remarks, is_written, write_error=error, label_ids=header.get("ids", ()))

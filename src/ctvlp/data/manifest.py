@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from ctvlp.data.identity import identities, patients_of, without_placeholders, w
 from ctvlp.data.sidecar import FORMAT_VERSION, checked_sidecar, read_sidecar, sidecar_path
 from ctvlp.data.splits import seeded_splits
 from ctvlp.data.tables import read_table, require_table_suffix, text_frame, write_table
-from ctvlp.errors import InputWarning, ManifestError
+from ctvlp.errors import ManifestError, warn
 from ctvlp.files import StrPath, atomic_path, require_free
 
 logger = logging.getLogger(__name__)
@@ -78,7 +77,7 @@ def write_manifest(
     if not sidecar:
         if beside.exists():
             message = f"{beside} was there already and applies to {path}. Remove it if it describes another table."
-            warnings.warn(message, InputWarning, stacklevel=2)
+            warn(message)
         write_table(frame, path, overwrite)
         return
     text = (json.dumps(content, indent=2, ensure_ascii=False, default=str) + "\n").encode()

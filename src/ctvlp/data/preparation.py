@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-import warnings
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -15,7 +14,7 @@ from ctvlp.data.columns import bytes_column
 from ctvlp.data.filling import fill_cache
 from ctvlp.data.rows import scan_of
 from ctvlp.data.workers import Failure, file_rows
-from ctvlp.errors import InputWarning, VolumeError
+from ctvlp.errors import VolumeError, warn
 from ctvlp.files import StrPath
 from ctvlp.progress import Progress
 from ctvlp.volumes.probing import probe_scan
@@ -40,7 +39,18 @@ def prepare(
 ) -> Studies:
     """Fill the cache of resampled scans, and add the columns that the processor's method computes once.
 
-    Scans that cannot be read are listed in one error after all have been tried, or dropped with `skip_bad_scans`.
+    Args:
+        data: What `load_studies` returned, or one of its splits.
+        processor: The model's processor.
+        cache_dir: By default $CTVLP_CACHE, or else ~/.cache/ctvlp.
+        workers: Processes; by default one a core.
+        skip_bad_scans: Drop scans that cannot be read, with a warning. Otherwise one error lists them.
+
+    Returns:
+        The same splits, ready for `StudyCollator`.
+
+    Example:
+        >>> data = prepare(load_studies("manifest.csv"), processor)
     """
     cache = VolumeCache(processor.feature_extractor, cache_dir)
 
@@ -88,7 +98,7 @@ def without_failures(rows: Dataset, failures: Sequence[Failure], skip_option: st
     listed = "".join(f"\n  {failure.message}" for failure in failures[:_LISTED])
     summary = f"{len(failures)} of {len(rows)} scans cannot be read"
     if skip_option is None and len(failures) < len(rows):
-        warnings.warn(f"{summary}, and are skipped:{listed}", InputWarning, stacklevel=2)
+        warn(f"{summary}, and are skipped:{listed}")
         bad = {failure.row for failure in failures}
         return rows.select([index for index in range(len(rows)) if index not in bad])
     skip = f", or skip them with {skip_option}" if skip_option else ""

@@ -1,12 +1,11 @@
 """What is wrong with the data: collected first, so that one pass can list it all."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
-from ctvlp.errors import InputWarning, ManifestError
+from ctvlp.errors import ManifestError, warn
 
 _EXAMPLES = 5
 
@@ -38,4 +37,4 @@ def raise_or_warn(problems: Sequence[Problem]) -> None:
     if errors := [found.message for found in problems if found.severity == "error"]:
         raise ManifestError("\n".join(errors))
     for found in problems:
-        warnings.warn(found.message, InputWarning, stacklevel=3)
+        warn(found.message)

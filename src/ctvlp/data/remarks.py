@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from ctvlp.errors import InputWarning
+from ctvlp.errors import InputWarning, warn
 
 _SHOWN = 10
 
@@ -23,7 +23,7 @@ class Remarks:
     def tell(self) -> None:
         """Warn and log; of thousands, only the first few."""
         for message in _first(self.warnings, "warnings. `ctvlp check` lists them all"):
-            warnings.warn(message, InputWarning, stacklevel=3)
+            warn(message)
         for message in _first(self.notes, "notes of this kind"):
             logging.getLogger(__name__).info("%s", message)
 

@@ -19,7 +19,17 @@ _CHEST_ORGANS = ("lung", "heart", "aorta", "esophagus")
 
 
 def scan_of(row: Row) -> Scan:
-    """A row's scan, with the reading options that the row declares."""
+    """A row's scan, with the reading options that the row declares.
+
+    Args:
+        row: A row of `load_studies`.
+
+    Returns:
+        What `load_volume` and the processors take. A file is not opened yet.
+
+    Example:
+        >>> load_volume(scan_of(data["train"][0]))
+    """
     scan, options = image_of(row, "volume"), reading_options(row)
     if scan is None:
         raise VolumeError("A row has no volume", "Give each row the path of its scan.")
@@ -29,7 +39,18 @@ def scan_of(row: Row) -> Scan:
 
 
 def image_of(row: Row, column: str) -> Scan | None:
-    """What a path column (`volume`, `organ_mask`, `segmentation`) stands for: a path, an embedded image, or None."""
+    """What one of a row's path columns stands for.
+
+    Args:
+        row: A row of `load_studies`.
+        column: `volume`, `organ_mask` or `segmentation`.
+
+    Returns:
+        A path, the image if the dataset embeds it, or None if the cell is blank.
+
+    Example:
+        >>> load_mask(image_of(row, "segmentation"), like=load_volume(scan_of(row)))
+    """
     value = row.get(column)
     if (content := row.get(bytes_column(column))) is not None:
         try:
@@ -47,7 +68,19 @@ def reading_options(row: Row) -> dict[str, Any]:
 
 
 def labels_of(row: Row, column: str) -> Any:
-    """The sidecar's `organ_labels` or `segmentation_labels` that hold for this row, or None."""
+    """What the values in a row's mask mean, as its manifest's sidecar says.
+
+    Args:
+        row: A row of `load_studies`.
+        column: `organ_labels` or `segmentation_labels`.
+
+    Returns:
+        The sidecar's value, or None if it has none.
+
+    Example:
+        >>> labels_of(row, "segmentation_labels")
+        {'1': 'nodule'}
+    """
     value = row.get(column)
     if is_blank(value):
         return None

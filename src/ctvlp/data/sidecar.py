@@ -1,57 +1,41 @@
 """The JSON beside a manifest, for what holds for the whole table."""
 
-import difflib
 import json
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import Field
+
+from ctvlp.core.validation import require_format, validate
 from ctvlp.data.columns import column_key, expanded, printable, require_distinct
 from ctvlp.data.delimited import read_utf8
-from ctvlp.errors import InputWarning, ManifestError
+from ctvlp.errors import InputError, ManifestError, did_you_mean, warn
 from ctvlp.files import StrPath
 
 FORMAT_VERSION = 1
 
-
-def _is_ids(value: Any) -> bool:
-    return type(value) is int or (isinstance(value, list | tuple) and all(type(item) is int for item in value))
-
-
-def _is_name(value: Any) -> bool:
-    return isinstance(value, str) and bool(value.strip())
-
-
-def _is_names(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
-
-
-_RULES = {
-    "format_version": ("a whole number", lambda value: type(value) is int),
-    "split_seed": ("a whole number", lambda value: type(value) is int),
-    "findings": ("a list of column names", _is_names),
+_Name = Annotated[str, Field(pattern=r"\S")]
+_Names = list[str] | tuple[str, ...]
+_KEYS: dict[str, tuple[str, Any]] = {
+    "format_version": ("a whole number", int),
+    "split_seed": ("a whole number", int),
+    "findings": ("a list of column names", _Names),
     "scored_as": (
         'findings with the labels whose highest score stands for each, as in {"Hernia": ["Hiatal hernia"]}',
-        lambda value: isinstance(value, dict) and all(labels and _is_names(labels) for labels in value.values()),
+        dict[Any, Annotated[_Names, Field(min_length=1)]],
     ),
-    "cohort": ("a name", _is_name),
-    "licence": ("a name, such as cc-by-4.0", _is_name),
-    "origins": (
-        'a list such as [{"cohort": "ct-rate"}]',
-        lambda value: isinstance(value, list) and all(isinstance(origin, dict) for origin in value),
-    ),
+    "cohort": ("a name", _Name),
+    "licence": ("a name, such as cc-by-4.0", _Name),
+    "origins": ('a list such as [{"cohort": "ct-rate"}]', list[dict]),
     "organ_labels": (
         '"v1", "v2" or organs with their ids, as in {"lung": [1, 2]}',
-        lambda value: value in ("v1", "v2") or (isinstance(value, dict) and all(map(_is_ids, value.values()))),
+        Literal["v1", "v2"] | dict[Any, int | list[int] | tuple[int, ...]],
     ),
     "segmentation_labels": (
         'ids with their names, as in {"1": "nodule"}',
-        lambda value: (
-            isinstance(value, dict)
-            and all(str(id_).isdecimal() and isinstance(name, str) for id_, name in value.items())
-        ),
+        dict[Annotated[int, Field(ge=0)] | Annotated[str, Field(pattern=r"^\d+$")], str],
     ),
 }
 
@@ -87,16 +71,19 @@ def origins(manifests: Iterable[StrPath]) -> list[dict[str, str]]:
 
 def checked_sidecar(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
     require_distinct(content, path, "keys")
-    spelled = {column_key(key): key for key in _RULES} | {"license": "licence"}
+    spelled = {column_key(key): key for key in _KEYS} | {"license": "licence"}
     sidecar = {spelled.get(column_key(key), key): value for key, value in content.items() if value is not None}
     if printable(text := json.dumps(sidecar, ensure_ascii=False, default=str)) != text:
         raise ManifestError("holds an escape that is no character", "Correct it.", source=path)
-    for key, (form, holds) in _RULES.items():
-        if key in sidecar and not holds(sidecar[key]):
-            raise ManifestError(f"{key!r} cannot be {sidecar[key]!r}", f"It must be {form}.", source=path)
-        if sidecar.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-            raise ManifestError("was written by a newer ctvlp", "Upgrade ctvlp.", source=path)
-    for key in sidecar.keys() - _RULES.keys():
-        if close := difflib.get_close_matches(key, _RULES, n=1, cutoff=0.85):
-            warnings.warn(f"{path}: {key!r} is not read. Did you mean {close[0]!r}?", InputWarning, stacklevel=2)
+    require_format(sidecar.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path, ManifestError)
+    for key, value in sidecar.items():
+        if key in _KEYS:
+            try:
+                validate(value, _KEYS[key][1])
+            except InputError:
+                raise ManifestError(
+                    f"{key!r} cannot be {value!r}", f"It must be {_KEYS[key][0]}.", source=path
+                ) from None
+        elif hint := did_you_mean(key, _KEYS, 0.85):
+            warn(f"{key!r} is not read. {hint}", source=path)
     return sidecar

@@ -1,6 +1,5 @@
 """`load_studies`: one or more manifests as a `DatasetDict`."""
 
-import difflib
 import logging
 import uuid
 from collections.abc import Sequence
@@ -22,7 +21,7 @@ from ctvlp.data.identity import in_one_spelling
 from ctvlp.data.leaks import find_leaks
 from ctvlp.data.problems import Problem, problem, raise_or_warn
 from ctvlp.data.sources import Source, open_source
-from ctvlp.errors import ManifestError
+from ctvlp.errors import ManifestError, did_you_mean
 
 logger = logging.getLogger(__name__)
 
@@ -79,8 +78,14 @@ def load_studies(
         seed: Decides the split of a table that has no `split` column, unless its sidecar has a `split_seed`.
         require: The columns that every source must have.
 
-    Every row has `volume` (an absolute path), `report`, `patient`, `study` and `split`. Findings are 1, 0 or -1 for
-    unknown, and `finding_names` lists them. No scan is opened.
+    Returns:
+        Rows with `volume` (an absolute path), `report`, `patient`, `study` and `split`, and the table's other columns.
+        Findings are 1, 0 or -1 for unknown, and `finding_names` lists them. No scan is opened.
+
+    Example:
+        >>> data = load_studies("manifest.csv")
+        >>> data["train"][0]["report"]
+        'Mild emphysema. No nodule.'
     """
     return gather_studies(source, findings=findings, seed=seed, require=require).splits()
 
@@ -138,8 +143,8 @@ def _merge_findings(
     merged = {}
     for key, name in names.items():
         if not any(key in found for found in keyed):
-            close = difflib.get_close_matches(name, [column for one in cohorts for column in one.source.frame], n=1)
-            remedy = f"Did you mean {close[0]!r}?" if close else "Add the column, or leave the finding out."
+            columns = [column for one in cohorts for column in one.source.frame]
+            remedy = did_you_mean(name, columns) or "Add the column, or leave the finding out."
             problems.append(problem("error", "unknown-finding", source, f"no finding column is named {name!r}", remedy))
             continue
         parts = []

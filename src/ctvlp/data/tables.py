@@ -1,6 +1,5 @@
 """Tables of text, to and from CSV, TSV, JSON Lines, Parquet and xlsx."""
 
-import csv
 import json
 from collections import Counter
 from collections.abc import Collection
@@ -76,7 +75,9 @@ def write_table(frame: pd.DataFrame, path: StrPath, overwrite: bool = False) -> 
                 for row in typed.astype(object).where(typed.notna(), None).to_dict("records"):
                     file.write(json.dumps(row, ensure_ascii=False) + "\n")
         else:
-            _write_delimited(text_frame(frame), partial, "\t" if suffix == ".tsv" else ",")
+            text, separator = text_frame(frame).apply(_guard), "\t" if suffix == ".tsv" else ","
+            header = _guard(pd.Series(text.columns, dtype=str)).tolist()
+            text.to_csv(partial, sep=separator, header=header, index=False, lineterminator="\n")
 
 
 def require_table_suffix(path: StrPath) -> None:
@@ -130,22 +131,13 @@ def _typed(frame: pd.DataFrame) -> pd.DataFrame:
     return typed
 
 
-def _write_delimited(text: pd.DataFrame, path: Path, delimiter: str) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
-        writer.writerow(_guard(pd.Series(text.columns, dtype=str)))
-        for start in range(0, len(text), 10_000):
-            block = text.iloc[start : start + 10_000]
-            writer.writerows(zip(*(_guard(values) for _, values in block.items()), strict=True))
-
-
-def _guard(values: pd.Series) -> list[str]:
+def _guard(values: pd.Series) -> pd.Series:
     if values.str.contains("\r", regex=False).any():
         values = values.str.replace(r"\r\n?", "\n", regex=True)
     risky = values.str.match(_FORMULA)
     if risky.any():
         values = values.mask(risky & ~values.str.fullmatch(_NUMBER), "'" + values)
-    return values.tolist()
+    return values
 
 
 def _unguard(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from ctvlp.data.cache import Slot, VolumeCache, packed_scan, stored_remarks, unpacked_scan
-from ctvlp.data.entries import Header, read_entry
-from ctvlp.data.filling import CacheReport, Filled, fill_rows
-from ctvlp.data.remarks import held_back
+from ctvlp.data.cache import Slot, VolumeCache, packed_scan, unpacked_scan
+from ctvlp.data.entries import Header
+from ctvlp.data.filling import CacheReport, Filled, fill_entry, fill_rows
 from ctvlp.data.rows import Row, name_of, scan_of, segmentation_of
 from ctvlp.data.segmentation_labels import has_segmentation
 from ctvlp.data.stamps import source_of
@@ -57,13 +56,7 @@ class WholeScanCache:
         return fill_rows(rows, self.entries, self._fill, **options)
 
     def _fill(self, row: Row) -> Filled:
-        slot = self._slot(row)
-        if slot and (entry := read_entry(*slot)):
-            return Filled(stored_remarks(entry[0]), is_reused=True, label_ids=entry[0]["ids"])
-        with held_back() as remarks:
-            header, payload = self._read(row)
-        error = self.entries.store(slot, header, payload, remarks)
-        return Filled(remarks, is_written=bool(slot) and not error, write_error=error, label_ids=header["ids"])
+        return fill_entry(self.entries, self._slot(row), lambda: self._read(row))[1]
 
     def _slot(self, row: Row) -> Slot | None:
         scan, mask = self.entries.scan_slot(row), source_of(row, "segmentation")

@@ -2,7 +2,6 @@
 
 import datetime
 import re
-import warnings
 from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from ctvlp.data.delimited import Columns, columns_of, find_header
-from ctvlp.errors import InputWarning, ManifestError, OutputError
+from ctvlp.errors import ManifestError, OutputError, warn
 
 _LONGEST_CELL = 32_767
 _MOST_ROWS = 1_048_575
@@ -38,7 +37,7 @@ def read_workbook(path: Path, expect: Collection[str]) -> Columns:
     chosen = max(headers, key=lambda title: headers[title][1])
     if others := [title for title in headers if title != chosen and (headers[title][1] or not headers[chosen][1])]:
         message = f"{path}: only the sheet {chosen!r} was read, not {', '.join(map(repr, others))}."
-        warnings.warn(message, InputWarning, stacklevel=2)
+        warn(message)
     header, *body = sheets[chosen][headers[chosen][0] :]
     width = max(map(len, [header, *body]))
     return header + [""] * (width - len(header)), columns_of(body, width)

@@ -25,7 +25,7 @@ class RuleLabeller(Labeller):
         self.vocabulary = source if isinstance(source, Vocabulary) else Vocabulary.load(source) if source else default
         self.default_findings = self.vocabulary.findings
         if all(map(self.vocabulary.knows, CT_RATE_FINDINGS)):  # CT-RATE's, and whichever the user's vocabulary adds
-            added = (name for name in self.vocabulary.findings if not default.knows(name))
+            added = (name for name in self.vocabulary.findings if name not in default.findings)
             self.default_findings = (*CT_RATE_FINDINGS, *added)
 
     def label(self, texts: Sequence[str], findings: Sequence[str]) -> list[list[Assertion]]:

@@ -1,7 +1,6 @@
 """CT-RATE, in either edition: `train_fixed` is in HU, and `train` needs its metadata to be read."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -12,7 +11,7 @@ import pandas as pd
 from ctvlp.data.delimited import read_utf8
 from ctvlp.data.importers.job import NIFTI, Job, base_names, is_in, read_columns
 from ctvlp.data.importers.nifti_headers import header_spacing
-from ctvlp.errors import InputWarning, ManifestError
+from ctvlp.errors import ManifestError, warn
 from ctvlp.reports import CT_RATE_FINDINGS
 
 SECTIONS = {
@@ -104,10 +103,10 @@ def _not_chests(job: Job, parts: list[str]) -> list[str]:
     lines = []
     for part in parts:
         if path := job.find(rf"no_chest_{_PARTS[part]}\.txt"):
-            lines += read_utf8(Path(path)).decode("utf-8-sig").split()
+            lines += read_utf8(Path(path)).decode().split()
         else:
             message = f"{job.root}: metadata/no_chest_{part}.txt is missing, so scans that are not chests stay in."
-            warnings.warn(message, InputWarning, stacklevel=2)
+            warn(message)
     return base_names(pd.Series(lines, dtype=str)).tolist()
 
 
@@ -162,7 +161,7 @@ def _warn_if_mended(original: pd.DataFrame) -> None:
         stated, found = _numbers(row.spacing), header_spacing(row.volume)
         if found and np.allclose(found, stated, rtol=1e-3) and not np.allclose(found, 1):
             message = f"{row.volume} has a true header, so it may be in HU already. If so, pass --edition fixed."
-            warnings.warn(message, InputWarning, stacklevel=2)
+            warn(message)
             return
 
 

@@ -30,7 +30,7 @@ def read_texts(folder: Path, job: Job) -> pd.DataFrame:
         for path in (Path(parent, name) for name in names if name.lower().endswith(".txt")):
             name = path.relative_to(folder).with_suffix("")
             name = name.parent if name.name.lower() == "report" and name.parent.name else name
-            rows.append((name.as_posix(), read_utf8(path).decode("utf-8-sig").strip()))
+            rows.append((name.as_posix(), read_utf8(path).decode().strip()))
     return pd.DataFrame(rows, columns=["name", "report"], dtype=str)
 
 

@@ -45,9 +45,21 @@ def import_dataset(
     """List a dataset's scans as a manifest, and write it to `out` if that is given.
 
     Args:
+        layout: The dataset's name in `LAYOUTS`, or "folder" for your own scans.
+        root: The folder that holds it, whole or in part.
+        out: The manifest to write. A sidecar goes beside it.
         one_per_study: Keep only the first reconstruction of each scan.
         split: Put every row in this split, as for an external test set.
+        overwrite: Replace `out` if it exists.
+        progress: Told how many scans or folders have been looked into.
         options: The layout's own, and `spacing`, `orientation` and `intensity`, which are declared for every row.
+
+    Returns:
+        The manifest's `frame` and `sidecar`, what was `left_out` by reason, and `notes`.
+
+    Example:
+        >>> import_dataset("folder", "export", "manifest.csv", reports="ris.xlsx").left_out
+        {'has no report': ['scans/17.nii.gz']}
     """
     options = {name: value for name, value in options.items() if value is not None}
     declared = {name: options.pop(name) for name in _DECLARATIONS if name in options}
