@@ -35,8 +35,17 @@ def test_a_report_s_side_stays_true_under_any_augmentation():
     assert len(reports) == 2
 
 
-def test_anatomy_that_has_no_mirror_image_is_not_mirrored():
-    voxels, report = torch.rand(2, 3, 4), "Atelectasis in the right middle lobe."
+@pytest.mark.parametrize(
+    "report",
+    [
+        "Atelectasis in the right middle lobe.",
+        "Cholelithiasis.",
+        "A mass in the descending colon.",
+        "A large ventricle.",
+    ],
+)
+def test_anatomy_that_has_no_mirror_image_is_not_mirrored(report):
+    voxels = torch.rand(2, 3, 4)
     moved, _, after = Augmentation(flip_left_right=1.0).apply(voxels, None, report, np.random.default_rng(0))
     assert torch.equal(moved, voxels)
     assert after == report
@@ -63,6 +72,8 @@ def test_a_report_whose_sides_cannot_be_read_keeps_its_scan_s_sides(report):
     [
         "",
         "No nodule.",
+        "Blood in the left lateral ventricle. The ventricles and sulci are wide.",
+        "In the portal venous phase there is fluid in the RLQ.",
         "A solid 5 mm nodule at the level of the left hilum, re-demonstrated; r/o infection.",
         "Fracture of L1 and the L-spine. A bright cleft of 300 µm. On 2 L of oxygen, lactate 2 mmol/l.",
         "Levoscoliosis and destruction of the Rt. rib, linked to the lesion.",

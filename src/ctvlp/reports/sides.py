@@ -10,21 +10,27 @@ _OPPOSITE = {
     "lt": "rt",
     "lul": "rul",
     "lll": "rll",
+    "luq": "ruq",
+    "llq": "rlq",
 }
 _OPPOSITE |= {"levoscoliosis": "dextroscoliosis", "levoconvex": "dextroconvex"}
 _OPPOSITE |= {right: left for left, right in _OPPOSITE.items()}
 _SIDE = re.compile(rf"(?<![^\W_])(?:{'|'.join(_OPPOSITE)})(?![^\W_])", re.IGNORECASE | re.ASCII)
 _ONE_SIDED = re.compile(
     r"\b(?:middle[\s-]{1,9}lobe|rml\b|lingul|(?:minor|horizontal)\s{1,9}fissure|bronchus\s{1,9}intermedius"
-    r"|intermediate\s{1,9}bronch|apicoposterior|(?:hemi)?azygo|aort[io]c?o?-?pulmonary|ventric|atri(?:um|a|al)\b"
+    r"|intermediate\s{1,9}bronch|apicoposterior|(?:hemi)?azygo|aort[io]c?o?-?pulmonary|atri(?:um|a|al)\b"
     r"|lad\b|lcx\b|rca\b|circumflex|anterior\s{1,9}descending|(?:left|right)\s{1,9}(?:main\s{1,9})?coronary"
     r"|(?:left|right)[\s-]{1,9}(?:sided\s)?(?:heart|aortic)|dextrocardia|situs|mitral|tricuspid|vena\s{1,9}cava|[si]vc\b"
-    r"|liver|hepat|gall\s?bladder|spleen|splen|stomach|gastric|pancrea|appendi|sigmoid|c[a]?ecum)",
+    r"|liver|hepat|gall\s?bladder|spleen|splen|stomach|gastric|pancrea|appendi|sigmoid|ca?ec(?:um|al)|ileoca?ec"
+    r"|biliary|bile\b|chol(?:ecyst|edoch|elith|ang)|gallstone|cbd\b|portal(?![\s-]{1,9}(?:venous[\s-]{1,9})?phase)|duoden|pylor|cirrho|steato"
+    r"|terminal\s{1,9}ileum|[ad]e?scending\s{1,9}colon|caudate\s{1,9}lobe"
+    r"|(?<!lateral\s)(?<!third\s)(?<!fourth\s)(?<!3rd\s)(?<!4th\s)"  # the brain's ventricles have a mirror image
+    r"ventric(?!ulo(?:meg|stom|perit)|ular\s{1,9}(?:system|shunt|drain)|les,?\s{1,9}(?:and\s{1,9})?(?:sulci|cistern)))",
     re.IGNORECASE,
 )
 _OTHER_SIDE_WORDS = (  # in lower case and without accents
     r"(?<!\d )(?<![a-z]{2}/)[lr](?![ -]?(?:spine|shaped)|/o\b| ?[1-5]\b(?! ?[mc]m|\.\d))|\d{1,2}[lr]",  # R hilum, 4R
-    r"lft|rg?ht|rgt|[lr](?:[uml]z|[ul]q|[ul]ls|pa|ms?b|ij|[si]pv|ima|aa?|v|h?s|b\d\d?)|o.?clock",
+    r"lft|rg?ht|rgt|[lr](?:[uml]z|[ul]ls|pa|ms?b|ij|[si]pv|ima|aa?|v|h?s|b\d\d?)|o.?clock",
     r"(?!(?:cleft|leftover|(?:b|f|up|out|copy|down)right))[^\W_]{0,20}(?:left|right)[^\W_]*",  # leftsided
     r"(?:la?evo|dextro)(?:scol|con|rot|curv|pos|ver|card)\w*|dext(?:er|r[aiou]m?|rae)|sinist(?:er|r\w*)|sin|[ds]x|dxt|sn",
     r"link(?!ed|ing|age)\w+|recht\w*|li|re(?![-:])|(?:li|re)[oum]l",  # German, Dutch

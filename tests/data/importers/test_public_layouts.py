@@ -176,3 +176,34 @@ def test_the_wrong_folder_says_what_was_expected(tmp_path, cli, layout):
     assert ran.code == 2
     assert f"{tmp_path}: has no " in ran.stderr or "holds no scans" in ran.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_merlin(tmp_path):
+    (tmp_path / "merlin_data").mkdir()
+    for name in ("AC1.nii.gz", "AC2.nii", "AC3.nii.gz", "AC4.nii.gz", "AC6.nii.gz"):
+        nifti(tmp_path / "merlin_data" / name)
+    reports = [
+        ("AC1", "Ascites.", "train"),
+        ("AC2", "A renal cyst.", "val"),
+        ("AC3", "Normal.", "train"),
+        ("AC3", "Normal.", "test"),
+        ("AC4", "One.", "train"),
+        ("AC4", "Another.", "train"),
+        ("AC5", "Normal.", "test"),
+    ]
+    pd.DataFrame(reports, columns=["study id", "Findings", "Split"]).to_excel(tmp_path / "reports_final.xlsx")
+    assert finding_names(imported("merlin", tmp_path)[1]) == []
+
+    table(tmp_path / "zero_shot_findings_disease_cls.csv", study_id=["AC2", "AC1"], renal_cyst=[1, -1], ascites=[0, 1])
+    table(tmp_path / "metadata.csv", **{"study id": ["AC1", "AC3"]}, contrast=[1, 0])
+    result, data = imported("merlin", tmp_path)
+    assert finding_names(data) == ["Renal cyst", "Ascites"]
+    columns = ("study", "report", "Renal cyst", "Ascites", "contrast")
+    assert {split: [[row[name] for name in columns] for row in rows] for split, rows in data.items()} == {
+        "train": [["AC1", "Ascites.", -1, 1, "1"]],
+        "validation": [["AC2", "A renal cyst.", 1, 0, ""]],
+        "test": [["AC3", "Normal.", -1, -1, "0"]],
+    }
+    assert result.left_out["has several different reports"] == ["AC4", "AC4"]
+    assert result.left_out["listed, but not downloaded"] == ["AC5"]
+    assert load_volume(scan_of(data["validation"][0])).array.shape == body().T.shape

@@ -10,7 +10,7 @@ import pandas as pd
 
 from ctvlp.data.columns import KNOWN_COLUMNS, PATH_COLUMNS, SPLITS
 from ctvlp.data.identity import written_paths
-from ctvlp.data.importers import bimcv_r, cc_ccii, ct_rate, decathlon, folder, inspect, rad_chestct
+from ctvlp.data.importers import bimcv_r, cc_ccii, ct_rate, decathlon, folder, inspect, merlin, rad_chestct
 from ctvlp.data.importers.job import Imported, Job
 from ctvlp.data.manifest import real_path, write_manifest
 from ctvlp.data.tables import require_table_suffix
@@ -24,6 +24,7 @@ LAYOUTS: dict[str, Callable[..., pd.DataFrame]] = {
     "rad-chestct": rad_chestct.read,
     "bimcv-r": bimcv_r.read,
     "inspect": inspect.read,
+    "merlin": merlin.read,
     "cc-ccii": cc_ccii.read,
     "decathlon": decathlon.read,
     "folder": folder.read,
