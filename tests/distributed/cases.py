@@ -95,6 +95,8 @@ class Launches:
         cases["whole"] = self.method("t3d", "whole", **LONGER | own)
         cases["terminated"] = self.method("t3d", "resumed", "sigterm", **LONGER | own)
         cases["resumed"] = self.method("t3d", "resumed", **LONGER | own)
+        cases["to-damage"] = self.method("t3d", "damaged", "sigterm", **LONGER | own)
+        cases["damaged"] = self.method("t3d", "damaged", "damaged_checkpoint", **LONGER | own)
         cases["nan_gradient"] = self.method("t3d", "nan_gradient", "nan_gradient", **LONGER | own)
         longer = {key: value for key, value in LONGER.items() if key.startswith("training")}
         cases["nan_scan"] = self.head("classifier", "nan_scan", "nan_scan", **longer | own)

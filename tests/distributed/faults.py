@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import torch
 
@@ -78,3 +79,12 @@ def sigkill_while_saving(patch):
 def a_device_with_bf16(patch):
     """No fault: without a GPU, transformers refuses 16-bit weights, which DeepSpeed can train on a CPU."""
     patch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
+
+
+def damaged_checkpoint(_patch):
+    """In the run `damaged`, the newest checkpoint loses half of an optimiser's file, and none has checksums."""
+    if os.environ["RANK"] == "0":
+        for path in list(Path("damaged").rglob("checksums.json")):
+            path.unlink()
+        last = max(Path("damaged/checkpoints/checkpoint-3").rglob("*optim*.pt"))
+        os.truncate(last, last.stat().st_size // 2)

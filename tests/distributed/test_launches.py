@@ -146,6 +146,13 @@ def test_sigterm_to_one_process_saves_in_all_and_nothing_is_lost(prefix, backend
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
 
 
+def test_a_damaged_part_of_a_checkpoint_takes_both_back_to_the_one_before(launch):
+    told = launch.succeeded("damaged").stderr
+    assert "checkpoint-3: is damaged" in told
+    assert "Resuming from checkpoint-2" in told
+    torch.testing.assert_close(weights(launch.folder / "damaged"), weights(launch.folder / "whole"), rtol=0, atol=0)
+
+
 def test_sigkill_while_one_process_is_still_saving(launches):
     assert "Resuming from checkpoint-2" in launches.zero3.succeeded("killed").stderr
     folder = launches.zero2.folder
