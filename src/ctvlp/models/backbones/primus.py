@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import field
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,9 @@ from torch.nn import functional as F
 
 from ctvlp.errors import ModelError
 from ctvlp.models.backbones.base import FeatureInfo, VisionBackbone, VisionConfig
+
+QUERIES_AT_ONCE = 128
+"""Few enough that their scores against a whole scan's keys stay in a CPU's cache."""
 
 
 class PrimusConfig(VisionConfig):
@@ -53,7 +57,7 @@ class PrimusAttention(nn.Module):
             project(tokens).unflatten(-1, (self.heads, -1)) for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         parts = (part.transpose(1, 2) for part in (_rotated(query, turns), _rotated(key, turns), value))
-        return self.proj(self.norm(F.scaled_dot_product_attention(*parts).transpose(1, 2).flatten(2)))
+        return self.proj(self.norm(_attention(*parts).transpose(1, 2).flatten(2)))
 
 
 class GatedMLP(nn.Module):
@@ -129,3 +133,26 @@ def _rotated(heads: Tensor, turns: Tensor) -> Tensor:
     """Turn each pair of adjacent channels of (batch, tokens, heads, channels), in at least single precision."""
     pairs = torch.view_as_complex(heads.to(torch.promote_types(heads.dtype, torch.float32)).unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * turns).flatten(-2).to(heads.dtype)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Scaled dot-product attention of (batch, heads, tokens, channels).
+
+    On a CPU with AVX-512 BF16 and no AMX, torch's fused kernel is no faster in bf16 than in float32, while its matrix
+    product is several times faster. So there, inference on a whole scan spells attention out.
+    """
+    is_large_bf16 = query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] > 8 * QUERIES_AT_ONCE
+    if not (is_large_bf16 and not torch.is_grad_enabled() and _has_bf16_without_amx()):
+        return F.scaled_dot_product_attention(query, key, value)
+    result = torch.empty_like(query)
+    for head in product(*map(range, query.shape[:2])):
+        keys, values = key[head].T.contiguous(), value[head].contiguous()
+        queries = (query[head] * query.shape[-1] ** -0.5).split(QUERIES_AT_ONCE)
+        for some, out in zip(queries, result[head].split(QUERIES_AT_ONCE), strict=True):
+            out.copy_((some @ keys).softmax(-1) @ values)
+    return result
+
+
+def _has_bf16_without_amx() -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") and not capabilities.get("amx_bf16"))
