@@ -17,15 +17,14 @@ from datasets import Dataset, DatasetDict, concatenate_datasets
 
 from ctvlp.data.cache import VolumeCache
 from ctvlp.data.columns import MASK_COLUMNS, PATH_COLUMNS, READING_COLUMNS, bytes_column
-from ctvlp.data.entries import sweep, write_whole
 from ctvlp.data.findings import finding_names
 from ctvlp.data.manifest import read_manifest, write_manifest
 from ctvlp.data.remarks import Remarks
 from ctvlp.data.rows import Row, name_of, reading_options
 from ctvlp.data.sidecar import read_sidecar, sidecar_path
 from ctvlp.data.workers import Failure, file_rows, run_each
-from ctvlp.errors import ManifestError, OutputError
-from ctvlp.files import StrPath, require_free
+from ctvlp.errors import ManifestError
+from ctvlp.files import StrPath, atomic_path, require_free, sweep, writing
 from ctvlp.progress import Progress
 from ctvlp.volumes import Resampled
 
@@ -123,17 +122,15 @@ def _continues(manifest: Path, rows: Dataset, settings: dict[str, Any]) -> bool:
 def _export(cache: VolumeCache, folder: Path, overwrite: bool, row: Row) -> tuple[str, bool]:
     content = int8_nifti(cache.load(row), cache.volume_processor.window)
     path = folder / "volumes" / _file_name(row)
-    try:
+    with writing(path):
         if path.exists():
             if path.read_bytes() == content:
                 return str(path), False
             if not overwrite:
                 cause = "exists with other content, since its scan or the grid has changed"
                 raise ManifestError(cause, "Overwrite it, or export to another folder.", source=path)
-        write_whole(path, [content], folder)
-    except OSError as error:
-        remedy = "Check the free space and your permissions there, then run it again to continue."
-        raise OutputError(f"cannot be written ({error.strerror or error})", remedy, source=path) from error
+    with atomic_path(path, overwrite=True, staging=folder) as partial_path:
+        partial_path.write_bytes(content)
     return str(path), True
 
 
