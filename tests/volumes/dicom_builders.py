@@ -13,6 +13,11 @@ ENCODERS = {
     uid.JPEGLSLossless: lambda a: imagecodecs.jpegls_encode(a.view("u2")),
     uid.JPEG2000Lossless: lambda a: imagecodecs.jpeg2k_encode(a, codecformat="j2k", reversible=True),
 }
+STUDY = {  # what the standard asks of an image, beyond what reading it needs
+    **dict.fromkeys(["PatientBirthDate", "PatientSex", "AccessionNumber"], ""),
+    **{"PatientName": "Test^Phantom", "StudyID": "1", "StudyDate": "20200101", "StudyTime": "120000"},
+    **{"FrameOfReferenceUID": "1.2.3.99", "SliceThickness": 2},
+}
 
 
 def body(slices=6, rows=12, columns=10, seed=0):

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import IO, Any
 
@@ -129,6 +129,13 @@ def data_files(path: Path) -> list[Path]:
     """The files that hold a header's voxels: itself, or those that a .nhdr or .mhd names."""
     with reading_as("NRRD or MetaImage", path):
         return _storage(path).files
+
+
+def key_values(path: Path) -> dict[str, str]:
+    """A NRRD header's own ``key:=value`` lines."""
+    with path.open("rb") as file:
+        lines = takewhile(str.strip, file.read(_LONGEST_HEADER).decode(errors="replace").split("\n"))
+    return {key: value.strip() for key, found, value in (line.partition(":=") for line in lines) if found}
 
 
 def _shape(size: tuple[int, ...], components: int, source: Path) -> tuple[int, int, int]:

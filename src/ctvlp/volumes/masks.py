@@ -1,28 +1,30 @@
-"""Label maps and TotalSegmentator folders, brought to a scan's grid through the affines."""
+"""Masks of every format, brought to a scan's grid through the affines."""
 
 import logging
 import os
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
 
-from ctvlp.errors import InputWarning, VolumeError
+from ctvlp.errors import VolumeError, warn
 from ctvlp.volumes.grid import Frame
+from ctvlp.volumes.mask_formats import read_segments
+from ctvlp.volumes.mask_formats.segments import Segments, ids_by_name, name_key
 from ctvlp.volumes.nifti import read_label_names
-from ctvlp.volumes.reading import ITK_SUFFIXES, NIFTI_SUFFIXES, Scan, gather, open_scan
+from ctvlp.volumes.reading import ITK_SUFFIXES, NIFTI_SUFFIXES, Scan, gather_labels, open_scan
+from ctvlp.volumes.reading import MAX_LABEL as MAX_LABEL
 from ctvlp.volumes.resampling import Resampled
 from ctvlp.volumes.scan_file import ScanFile
-from ctvlp.volumes.stream import SliceStream, rescale
 from ctvlp.volumes.totalsegmentator import HEART_V1, LABEL_NAMES, LOBES, evident_version, structures_of
 from ctvlp.volumes.volume import Volume
 
 logger = logging.getLogger(__name__)
 
-MAX_LABEL = 65535
 # In voxels. A point on the border between two goes the same way whatever the rounding in the headers.
 TIE_BREAK = 1e-3
 
@@ -38,19 +40,35 @@ class LabelMap:
     frame: Frame
 
 
-def load_mask(path: Scan, like: Volume) -> Volume:
+def load_mask(path: Scan, like: Volume, *, names: Mapping[int, str] | None = None) -> Volume:
     """A mask's labels on the grid of `like`, by nearest neighbour, and 0 where the mask does not reach.
 
-    A label map keeps its ids. A TotalSegmentator folder, of either version, gets those of version 2.
+    Args:
+        path: A label map, which keeps its ids. A TotalSegmentator folder, of either version, which gets those of
+            version 2. Or a DICOM SEG, an RTSTRUCT or a .seg.nrrd; where their segments overlap, the smaller is kept.
+        like: The scan.
+        names: For those last three, whose numbering differs from file to file: the segments to take, by the id to
+            give each. By default, all of them under the file's own numbers.
+
+    Returns:
+        A `Volume` of the scan's shape. Its `names` are those that the file holds, by id.
+
+    Example:
+        >>> mask = load_mask("rtstruct.dcm", like=load_volume("study/"), names={1: "left lung", 2: "right lung"})
     """
     frame = Frame.of(like.array.shape, like.affine)
-    if (files := _structure_files(path)) is None:
+    files = _structure_files(path)
+    if files is None and (segments := read_segments(path, frame)):
+        return _painted(_renumbered(segments, names) if names else segments, like, frame)
+    if files is None:
         mask = _read(path, frame.centre, frame.box)
         labels = np.zeros_like(like.array, mask.labels.dtype)
         frame.turn(labels)[...] = _nearest(mask, frame.affine, frame.shape)
         if not labels.any() and mask.labels.any():
-            _warn(mask.source, "none of its labelled voxels lies on the scan's grid. Check that it is this scan's.")
-        return Volume(labels, like.affine)
+            warn(
+                "none of its labelled voxels lies on the scan's grid. Check that it is this scan's.", source=mask.source
+            )
+        return Volume(labels, like.affine, names=_own_names(mask.source))
     ids = {name: label for label, name in LABEL_NAMES["v2"].items()}
     ids |= dict.fromkeys(HEART_V1, ids["heart"])
     if not files.keys() & ids.keys():
@@ -61,15 +79,16 @@ def load_mask(path: Scan, like: Volume) -> Volume:
     for name in sorted(files.keys() & ids.keys(), key=ids.__getitem__):
         mask = _read(files[name], frame.centre, frame.box)
         frame.turn(labels)[_nearest(mask, frame.affine, frame.shape) > 0] = ids[name]
-    return Volume(labels, like.affine)
+    return Volume(labels, like.affine, names={ids[n]: LABEL_NAMES["v2"][ids[n]] for n in ids if n in files})
 
 
 def organ_masks(mask: Scan, organs: Sequence[str], grid: Resampled, labels: Labels = None) -> np.ndarray:
     """Which voxels of `grid` each organ reaches, as booleans (organs, depth, height, width). Thin organs survive.
 
     Args:
-        mask: A label map, or a folder with a binary file for each structure.
-        organs: "lung", "heart", or any TotalSegmentator structure. One that the scan does not show is all False.
+        mask: Any mask that `load_mask` reads. Segments that overlap each count in full.
+        organs: "lung", "heart", any TotalSegmentator structure, or a segment's name. One that the scan does not show
+            is all False.
         labels: The ids of each organ in a label map, or TotalSegmentator's "v1" or "v2". By default they come from the
             table in the file's header; without one they are v2's, unless the anatomy shows v1.
     """
@@ -81,18 +100,102 @@ def organ_masks(mask: Scan, organs: Sequence[str], grid: Resampled, labels: Labe
             for file in _files_of(organ, files, str(mask), organs):
                 _mark(target[None], _read(file, *scan_box), np.arange(MAX_LABEL + 1)[None] > 0, grid.affine)
         return found
+    frame = Frame.of(shape[::-1], grid.affine)
+    fine = frame.affine @ np.diag([*(np.array(grid.source_spacing[::-1]) / frame.spacing), 1])
+    if segments := read_segments(mask, replace(frame, affine=fine)):
+        _require_overlap(segments, *scan_box)
+        for target, own in zip(found, _segment_ids(segments, organs, labels), strict=True):
+            for label in segments.regions.keys() & own:
+                _mark(target[None], _label_map(segments, label), np.array([[False, True]]), grid.affine)
+        return found
     label_map = _read(mask, *scan_box)
     members = np.zeros((len(organs), MAX_LABEL + 1), bool)
     for row, ids in zip(members, _organ_ids(label_map, organs, labels), strict=True):
         row[ids] = True
     _mark(found, label_map, members, grid.affine)
     if organs and not found.any():
-        _warn(label_map.source, f"shows none of {', '.join(organs)}. If it uses other label ids, declare them.")
+        warn(f"shows none of {', '.join(organs)}. If it uses other label ids, declare them.", source=label_map.source)
     return found
 
 
-def _warn(source: Path | str, message: str) -> None:
-    warnings.warn(f"{source}: {message}", InputWarning, stacklevel=3)
+def _renumbered(segments: Segments, names: Mapping[int, str]) -> Segments:
+    wanted = {int(label): name for label, name in names.items() if int(label)}
+    if _is_unnamed(segments):
+        return segments
+    ids = ids_by_name(segments, wanted)
+    if not ids or len(set(ids.values())) < len(ids):
+        cause = "has several segments of one name" if ids else f"has no segment named {' or '.join(wanted.values())}"
+        raise VolumeError(cause, f"Its segments are: {', '.join(segments.names.values())}.", source=segments.source)
+    if lacking := [name for label, name in wanted.items() if label not in ids.values()]:
+        warn(f"has no segment named {', '.join(lacking)}.", source=segments.source)
+    regions = {ids[own]: region for own, region in segments.regions.items() if own in ids}
+    return Segments(segments.source, {label: wanted[label] for label in ids.values()}, regions)
+
+
+def _is_unnamed(segments: Segments) -> bool:
+    """Slicer calls the labels of a label map that it imports Segment_1 and so on."""
+    return all(re.fullmatch(rf"(?i)(segment|label)[ _]?{label}", name) for label, name in segments.names.items())
+
+
+def _painted(segments: Segments, like: Volume, frame: Frame) -> Volume:
+    _require_overlap(segments, frame.centre, frame.box)
+    labels = np.zeros_like(like.array, np.min_scalar_type(max(segments.names, default=0)))
+    sizes = {label: part.array.sum() * abs(np.linalg.det(part.affine)) for label, part in segments.regions.items()}
+    covered: set[int] = set()
+    for label in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        region = _label_map(segments, label)
+        corners = np.array(list(product(*[(-0.5, side - 0.5) for side in region.frame.shape], [1]))).T
+        corners = (np.linalg.inv(frame.affine) @ region.frame.affine @ corners)[:3]
+        low = np.floor(corners.min(axis=1)).clip(0, frame.shape).astype(int)
+        high = (np.ceil(corners.max(axis=1)) + 1).clip(0, frame.shape).astype(int)
+        box, affine = frame.turn(labels)[tuple(map(slice, low, high))], frame.affine.copy()
+        affine[:3, 3] += affine[:3, :3] @ low
+        if box.size:
+            inside = _nearest(region, affine, box.shape) > 0
+            covered.update(np.unique(box[inside & (box > 0)]).tolist())
+            np.copyto(box, label, casting="unsafe", where=inside)
+    if sizes and not labels.any():
+        warn(
+            "none of its labelled voxels lies on the scan's grid. Check that it is this scan's.", source=segments.source
+        )
+    if cut := [segments.names[label] for label in sorted(covered)]:
+        remedy = "Choose segments with `names`, or read each in full with `organ_masks`."
+        warn(f"its segments overlap, and smaller ones hide part of {', '.join(cut)}. {remedy}", source=segments.source)
+    return Volume(labels, like.affine, names=segments.names)
+
+
+def _label_map(segments: Segments, label: int) -> LabelMap:
+    region = segments.regions[label]
+    frame = Frame.of(region.array.shape, region.affine)
+    return LabelMap(segments.source, frame.turn(region.array.view(np.uint8)), frame)
+
+
+def _require_overlap(segments: Segments, scan_centre: np.ndarray, scan_box: np.ndarray) -> None:
+    frames = [Frame.of(region.array.shape, region.affine) for region in segments.regions.values()]
+    if not frames:
+        warn("all its segments are empty.", source=segments.source)
+    elif max(_shared(frame, scan_centre, scan_box).min() for frame in frames) < 1e-3:
+        raise VolumeError("does not overlap its scan", "Check that it is this scan's.", source=segments.source)
+
+
+def _segment_ids(segments: Segments, organs: Sequence[str], labels: Labels) -> list[list[int]]:
+    if isinstance(labels, Mapping):
+        declared = {organ: np.ravel(labels.get(organ, [])).tolist() for organ in organs}
+        return _checked_ids(declared, organs, segments.source)
+    names = LABEL_NAMES[labels] if labels in LABEL_NAMES and _is_unnamed(segments) else segments.names
+    ids = [_ids_named(organ, names) for organ in organs]
+    if lacking := [organ for organ, own in zip(organs, ids, strict=True) if not own]:
+        cause = f"has no segment named {', '.join(lacking)}"
+        remedy = f"Rename its segments, or declare each organ's ids. It has: {segments.names}."
+        if not any(ids):
+            raise VolumeError(cause, remedy, source=segments.source)
+        warn(f"{cause}, so that is left out of the mask. {remedy}", source=segments.source)
+    return ids
+
+
+def _ids_named(organ: str, names: Mapping[int, str]) -> list[int]:
+    keys = set(map(name_key, structures_of(organ)))
+    return [label for label, name in names.items() if name_key(name) in keys]
 
 
 def _structure_files(mask: Scan) -> dict[str, Path] | None:
@@ -111,7 +214,7 @@ def _files_of(organ: str, files: dict[str, Path], folder: str, organs: Sequence[
     names = structures_of(organ) & files.keys()
     lacking = [part for parts in (LOBES, HEART_V1) if names & set(parts) for part in parts if part not in names]
     if lacking or not names:
-        _warn(folder, f"has no file for {', '.join(lacking or [organ])}, so that is left out of the mask.")
+        warn(f"has no file for {', '.join(lacking or [organ])}, so that is left out of the mask.", source=folder)
     return [files[name] for name in sorted(names)]
 
 
@@ -120,19 +223,26 @@ def _organ_ids(mask: LabelMap, organs: Sequence[str], labels: Labels) -> list[li
         ids = {organ: np.ravel(labels.get(organ, [])).tolist() for organ in organs}
     else:
         names = _label_names(mask, labels)
-        ids = {organ: [label for label, name in names.items() if name in structures_of(organ)] for organ in organs}
+        ids = {organ: _ids_named(organ, names) for organ in organs}
+    return _checked_ids(ids, organs, mask.source)
+
+
+def _checked_ids(ids: dict[str, list[int]], organs: Sequence[str], source: Path) -> list[list[int]]:
     for organ, values in ids.items():
         if not values or not all(isinstance(value, int) and 0 < value <= MAX_LABEL for value in values):
             remedy = f'Declare each organ\'s ids, from 1 to {MAX_LABEL}, as in {{"{organ}": [1, 2]}}.'
-            raise VolumeError(f"no valid label ids are known for {organ}", remedy, source=mask.source)
+            raise VolumeError(f"no valid label ids are known for {organ}", remedy, source=source)
     return [ids[organ] for organ in organs]
+
+
+def _own_names(source: Path) -> dict[int, str]:
+    return read_label_names(source) if source.name.lower().endswith(NIFTI_SUFFIXES) and source.is_file() else {}
 
 
 def _label_names(mask: LabelMap, version: str | None) -> dict[int, str]:
     if version not in (None, *LABEL_NAMES):
         raise VolumeError(f"labels is {version!r}", 'Give "v1", "v2", or the ids of each organ.', source=mask.source)
-    in_nifti = mask.source.name.lower().endswith(NIFTI_SUFFIXES) and mask.source.is_file()
-    table = read_label_names(mask.source) if in_nifti else {}
+    table = _own_names(mask.source)
     if version and any(table.get(label, name) != name for label, name in LABEL_NAMES[version].items() if name in LOBES):
         remedy = "Leave the version undeclared, or declare the ids of each organ."
         raise VolumeError(f"its own label table is not TotalSegmentator {version}'s", remedy, source=mask.source)
@@ -142,15 +252,18 @@ def _label_names(mask: LabelMap, version: str | None) -> dict[int, str]:
     chosen = version or evident or "v2"
     if evident and evident != (version or "v2"):
         remedy = "Declare the right version, or the ids of each organ."
-        _warn(mask.source, f"looks like a TotalSegmentator {evident} label map, and is read as {chosen}. {remedy}")
+        warn(
+            f"looks like a TotalSegmentator {evident} label map, and is read as {chosen}. {remedy}", source=mask.source
+        )
     return LABEL_NAMES[chosen]
 
 
 def _read(mask: Scan, scan_centre: np.ndarray, scan_box: np.ndarray) -> LabelMap:
-    stream = open_scan(mask)
+    file = ScanFile(mask) if isinstance(mask, str | os.PathLike) and str(mask).strip() else mask
+    # Labels may come as DICOM images of any modality, and are not meant to be HU.
+    stream = open_scan(mask, intensity=(file.intensity or "hu") if isinstance(file, ScanFile) else None)
     source, frame = stream.file.path, Frame.of(stream.shape, stream.affine)
-    smaller = np.minimum(frame.box, scan_box)
-    shared = np.minimum((frame.box + scan_box) / 2 - np.abs(frame.centre - scan_centre), smaller) / smaller
+    shared = _shared(frame, scan_centre, scan_box)
     remedy = "Check that it is this scan's, and that it was saved with the scan's affine."
     if shared.min() < 1e-3:
         distance = np.linalg.norm(frame.centre - scan_centre)
@@ -158,29 +271,14 @@ def _read(mask: Scan, scan_centre: np.ndarray, scan_box: np.ndarray) -> LabelMap
             f"does not overlap its scan (their centres are {distance:.0f} mm apart)", remedy, source=source
         )
     if shared.prod() < 0.5:
-        _warn(source, f"only {shared.prod():.0%} of its field of view is shared with its scan. {remedy}")
-    dtype = (
-        np.uint8
-        if stream.dtype.itemsize == 1 and np.all(stream.slope == 1) and not np.any(stream.intercept)
-        else np.uint16
-    )
-    return LabelMap(source, frame.turn(gather(stream, _label_slices(stream), dtype)), frame)
+        warn(f"only {shared.prod():.0%} of its field of view is shared with its scan. {remedy}", source=source)
+    return LabelMap(source, frame.turn(gather_labels(stream)), frame)
 
 
-def _label_slices(stream: SliceStream) -> Iterator[np.ndarray]:
-    for labels, slope, intercept in stream.stored_slices():
-        whole = True
-        if labels.dtype.kind == "f" or slope != 1 or intercept != 0:
-            values = np.nan_to_num(rescale(labels, slope, intercept), copy=False)
-            labels = values.round()
-            whole = np.abs(values - labels).max() < 0.01
-        if not whole or labels.min() < 0 or int(labels.max()) > MAX_LABEL:
-            raise VolumeError(
-                f"is not a label map: its values are not all whole numbers from 0 to {MAX_LABEL}",
-                "Give the mask, not a scan or probabilities, and resample masks by nearest neighbour only.",
-                source=stream.file.path,
-            )
-        yield labels
+def _shared(frame: Frame, scan_centre: np.ndarray, scan_box: np.ndarray) -> np.ndarray:
+    """Along each patient axis, the share of the smaller field of view that lies in the other."""
+    smaller = np.minimum(frame.box, scan_box)
+    return np.minimum((frame.box + scan_box) / 2 - np.abs(frame.centre - scan_centre), smaller) / smaller
 
 
 def _nearest(mask: LabelMap, affine: np.ndarray, shape: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -188,6 +286,13 @@ def _nearest(mask: LabelMap, affine: np.ndarray, shape: Sequence[int] | np.ndarr
     to_mask = np.linalg.inv(mask.frame.affine) @ affine
     if tuple(shape) == mask.labels.shape and np.allclose(to_mask, np.eye(4), atol=1e-4):
         return mask.labels
+    shift = to_mask[:3, 3].round().astype(int)
+    if (np.abs(to_mask[:3] - np.column_stack([np.eye(3), shift])) @ [*shape, 1]).max() < 0.4:  # a crop of one grid
+        labels = np.zeros_like(mask.labels, shape=tuple(shape))
+        low, high = (-shift).clip(0, shape), (mask.labels.shape - shift).clip(0, shape)
+        if (low < high).all():
+            labels[tuple(map(slice, low, high))] = mask.labels[tuple(map(slice, low + shift, high + shift))]
+        return labels
     to_mask[:3, 3] += TIE_BREAK
     return ndimage.affine_transform(mask.labels, to_mask, output_shape=tuple(shape), order=0, mode="grid-constant")
 

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
@@ -17,7 +17,7 @@ from ctvlp.volumes import nifti
 from ctvlp.volumes.geometry import LPS_TO_RAS, voxel_spacing
 from ctvlp.volumes.hounsfield import hu_slices
 from ctvlp.volumes.scan_file import ScanFile
-from ctvlp.volumes.stream import SliceStream, stream_array
+from ctvlp.volumes.stream import SliceStream, rescale, stream_array
 from ctvlp.volumes.volume import Volume
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ Scan: TypeAlias = Union[StrPath, ScanFile, Volume, SpatialImage, "SimpleITK.Imag
 NIFTI_SUFFIXES = (".nii", ".nii.gz")
 ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
 PLAUSIBLE_SPACING_MM = (0.01, 40)
+MAX_LABEL = 65535
 
 
 def load_volume(scan: Scan, **options: Any) -> Volume:
@@ -49,6 +50,28 @@ def gather(stream: SliceStream, slices: Iterable[np.ndarray], dtype: type[np.gen
     for values in slices:
         data += np.ascontiguousarray(values, dtype).data
     return np.frombuffer(data, dtype).reshape(stream.shape, order=stream.order)
+
+
+def gather_labels(stream: SliceStream) -> np.ndarray:
+    """A label map's ids, indexed (i, j, k)."""
+    in_bytes = stream.dtype.itemsize == 1 and np.all(stream.slope == 1) and not np.any(stream.intercept)
+    return gather(stream, _label_slices(stream), np.uint8 if in_bytes else np.uint16)
+
+
+def _label_slices(stream: SliceStream) -> Iterator[np.ndarray]:
+    for labels, slope, intercept in stream.stored_slices():
+        whole = True
+        if labels.dtype.kind == "f" or slope != 1 or intercept != 0:
+            values = np.nan_to_num(rescale(labels, slope, intercept), copy=False)
+            labels = values.round()
+            whole = np.abs(values - labels).max() < 0.01
+        if not whole or labels.min() < 0 or int(labels.max()) > MAX_LABEL:
+            raise VolumeError(
+                f"is not a label map: its values are not all whole numbers from 0 to {MAX_LABEL}",
+                "Give the mask, not a scan or probabilities, and resample masks by nearest neighbour only.",
+                source=stream.file.path,
+            )
+        yield labels
 
 
 def open_scan(scan: Scan, **options: Any) -> SliceStream:

@@ -48,7 +48,14 @@ _V1_TRUNK = [  # its first 49 of 104
 LABEL_NAMES = {"v1": dict(enumerate(_V1_TRUNK, start=1)), "v2": dict(enumerate(_V2, start=1))}
 LAST_V1_LABEL = 104
 
-_PARTS = {"lung": LOBES, "heart": ("atrial_appendage_left", *HEART_V1)}
+_PARTS = {
+    "lung": LOBES,
+    "heart": ("atrial_appendage_left", *HEART_V1),
+    "adrenal": _ADRENALS,
+    "bowel": ("small_bowel", "duodenum", "colon"),
+    "bladder": ("urinary_bladder",),
+    "kidney": tuple(_pairs("kidney_cyst")),
+}
 
 
 def structures_of(organ: str) -> set[str]:

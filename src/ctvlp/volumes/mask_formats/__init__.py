@@ -1,0 +1,63 @@
+"""Masks that name their segments, which may overlap: DICOM SEG, RTSTRUCT and Slicer's .seg.nrrd."""
+
+import os
+import warnings
+from contextlib import suppress
+
+from ctvlp.errors import InputError, VolumeError
+from ctvlp.volumes.grid import Frame
+from ctvlp.volumes.mask_formats.segments import Segments
+from ctvlp.volumes.reading import ITK_SUFFIXES, NIFTI_SUFFIXES, Scan
+from ctvlp.volumes.scan_file import ScanFile
+
+
+def read_segments(mask: Scan, scan: Frame) -> Segments | None:
+    """None for a mask of any other format. Contours are filled on the voxels of `scan`."""
+    if not isinstance(mask, ScanFile | str | os.PathLike) or not str(mask).strip():
+        return None
+    file = mask if isinstance(mask, ScanFile) else ScanFile(mask)
+    name = file.path.name.lower()
+    if not os.path.exists(file.path):  # noqa: PTH110 (it never raises)
+        return None
+    if name.endswith((".nrrd", ".nhdr")) and file.path.is_file():
+        from ctvlp.volumes.mask_formats.slicer import read_slicer
+
+        return read_slicer(file)
+    return None if name.endswith(NIFTI_SUFFIXES + ITK_SUFFIXES) and file.path.is_file() else _read_dicom(file, scan)
+
+
+def _read_dicom(file: ScanFile, scan: Frame) -> Segments | None:
+    """The one SEG or RTSTRUCT among the files, or the one that `series` names."""
+    import pydicom
+
+    from ctvlp.volumes.dicom_io.files import export_files
+    from ctvlp.volumes.mask_formats.dicom_seg import read_seg
+    from ctvlp.volumes.mask_formats.rtstruct import read_rtstruct
+
+    found = []
+    for entry in export_files(file.path):
+        # Any other file is for the readers of scans to judge.
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            names = ("SeriesNumber", "SeriesDescription", "SeriesInstanceUID", "SOPInstanceUID")
+            header = entry.header("Modality", "SegmentationType", *names)
+            if "SegmentationType" in header or header.Modality == "RTSTRUCT":
+                found.append((entry, [str(header.get(name) or "") for name in names]))
+    if not found:
+        return None
+    wanted = [one for one in found if not file.series or file.series.casefold() in map(str.casefold, one[1])]
+    if len(wanted) != 1:
+        listing = "; ".join(f"{entry.path.name} (series {names[0]} {names[1]!r})" for entry, names in found[:8])
+        cause = f"holds {len(wanted)} DICOM masks" if wanted else f"has no mask in series {file.series!r}"
+        raise VolumeError(cause, f"Give one file: {listing}.", source=file.path)
+    entry = wanted[0][0]
+    try:
+        with entry.open() as data, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="pydicom")  # its remarks on conformance
+            dataset = pydicom.dcmread(data, force=True)
+            if dataset.get("Modality") == "RTSTRUCT":
+                return read_rtstruct(dataset, entry.path, scan)
+            return read_seg(dataset, entry)
+    except InputError:
+        raise
+    except Exception as error:  # pydicom has no error class of its own for a damaged file
+        raise VolumeError(f"cannot be read as a DICOM mask ({error})", "Export it again.", source=entry.path) from error
