@@ -141,6 +141,7 @@ def test_check_refuses_a_class_in_two_spellings(tmp_path):
     report = check_studies(table(tmp_path / "m.csv", "volume,patient,class", *rows), processor(), workers=1)
     errors = [(found.kind, *found.items) for found in report.problems if found.severity == "error"]
     assert errors == [("class-spelling", "'Benign' and 'benign'")]
+    assert len(spelled_twice(["Benign", "Benign.", "\uff22enign"])) == 2
     assert spelled_twice(["1", "-1", "1.0", "Stage 1", "stage_1", "11"]) == [("1", "1.0"), ("Stage 1", "stage_1")]
 
 

@@ -1,6 +1,7 @@
 """When two cells name one patient, study or class, and who a row's patient is."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
 
@@ -58,7 +59,7 @@ def spelled_twice(names: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def _name_key(name: str) -> str:
-    name = name.strip()
+    name = unicodedata.normalize("NFKC", name).strip().rstrip(".")
     return "-" * name.startswith("-") + column_key(plain_id(name.removeprefix("-")))
 
 
