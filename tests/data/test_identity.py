@@ -87,6 +87,12 @@ def test_spellings_are_compared_across_manifests(tmp_path, cohorts, kind):
     assert studies.table["Site"].to_pylist() == ["north", "south"]
 
 
+def test_the_draw_never_changes():
+    drawn = splits(pd.DataFrame({"volume": [f"/{n}" for n in range(50)], "patient": range(50)}))
+    marks = {"test": "T", "validation": "V", "train": "."}
+    assert "".join(marks[drawn[f"/{n}"]] for n in range(50)) == "...........T..........VTTV..T.TV...V..V.T...T.VTTV"
+
+
 def test_a_drawn_split_stays_as_released_and_its_leaks_are_named(tmp_path):
     ids = [f"{number}{end}" for number in range(20) for end in ("", ".0")]
     manifest = table(tmp_path / "m.csv", "volume,patient", *enumerate(ids))
