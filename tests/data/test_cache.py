@@ -15,6 +15,7 @@ import torch
 
 from ctvlp.data import VolumeCache, cache_directory, fill_cache, load_studies
 from ctvlp.data import workers as workers_module
+from ctvlp.data.whole_scans import WholeScanCache
 from ctvlp.errors import InputWarning, OutputError, VolumeError
 from ctvlp.volumes import CTVolumeProcessor, organ_masks
 from tests.data.builders import hounsfield, processor, save, scan, table
@@ -277,3 +278,18 @@ def test_workers_also_start_where_there_is_no_fork(tmp_path, cache, monkeypatch)
     rows = rows_of(tmp_path, 2)
     assert fill_cache(rows, cache, workers=2).written == 2
     assert all(is_true(cache, row) for row in rows)
+
+
+def test_named_segments_take_the_sidecar_s_ids_and_follow_a_change_of_them(tmp_path):
+    path = scan(tmp_path / "a.nii")
+    labels = np.zeros((10, 14, 12), np.uint8)
+    labels[:4] = 1
+    mask = sitk.GetImageFromArray(labels)
+    mask.CopyInformation(sitk.ReadImage(path))
+    for key, value in {"Name": "Tumour", "Layer": "0", "LabelValue": "1"}.items():
+        mask.SetMetaData(f"Segment0_{key}", value)
+    sitk.WriteImage(mask, tmp_path / "a.seg.nrrd")
+    cache = WholeScanCache(processor(spacing={"depth": 2, "height": 1, "width": 1}), tmp_path / "cache")
+    for label in (3, 5):
+        row = {"volume": path, "segmentation": tmp_path / "a.seg.nrrd", "segmentation_labels": {label: "tumour"}}
+        assert cache.fill([row], workers=1).label_ids == {label}

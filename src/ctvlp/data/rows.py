@@ -111,7 +111,10 @@ def organs_of(row: Row, organs: Sequence[str], grid: Resampled) -> np.ndarray:
 def segmentation_of(row: Row, grid: Resampled) -> np.ndarray | None:
     """The row's labels at the centres of the grid's voxels, (depth, height, width)."""
     mask = image_of(row, "segmentation")
-    return None if mask is None else load_mask(mask, Volume(grid.voxels.numpy().T, grid.affine)).array.T
+    if mask is None:
+        return None
+    like = Volume(grid.voxels.numpy().T, grid.affine)
+    return load_mask(mask, like, names=labels_of(row, "segmentation_labels")).array.T
 
 
 def name_of(row: Row) -> str:

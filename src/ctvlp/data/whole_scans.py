@@ -10,13 +10,14 @@ from datasets import Dataset
 from ctvlp.data.cache import Slot, VolumeCache, packed_scan, unpacked_scan
 from ctvlp.data.entries import Header
 from ctvlp.data.filling import CacheReport, Filled, fill_entry, fill_rows
-from ctvlp.data.rows import Row, name_of, scan_of, segmentation_of
+from ctvlp.data.rows import Row, labels_of, name_of, scan_of, segmentation_of
 from ctvlp.data.segmentation_labels import has_segmentation
 from ctvlp.data.stamps import source_of
 from ctvlp.errors import ManifestError
 from ctvlp.files import StrPath
 from ctvlp.volumes import CTVolumeProcessor, Resampled
 from ctvlp.volumes.processor import AXES
+from ctvlp.volumes.reading import NIFTI_SUFFIXES
 from ctvlp.volumes.whole import resample_whole
 
 POINTS_PER_LABEL = 1000
@@ -60,7 +61,11 @@ class WholeScanCache:
 
     def _slot(self, row: Row) -> Slot | None:
         scan, mask = self.entries.scan_slot(row), source_of(row, "segmentation")
-        return self.entries.slot("labelled", [scan.path.name, mask[0]], scan.state + mask[1]) if scan and mask else None
+        if not (scan and mask):
+            return None
+        # Outside NIfTI, segments may be numbered by the sidecar's names.
+        names = "" if mask[0].lower().endswith(NIFTI_SUFFIXES) else str(labels_of(row, "segmentation_labels") or "")
+        return self.entries.slot("labelled", [scan.path.name, mask[0]], scan.state + mask[1] + names)
 
     def _read(self, row: Row) -> tuple[Header, np.ndarray]:
         if not has_segmentation(row):
