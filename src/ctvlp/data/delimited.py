@@ -36,7 +36,7 @@ def read_utf8(path: Path) -> bytes:
             raise ManifestError("is not readable text", "Save it as UTF-8.", source=path)
         encoding = str(text.original_encoding).title()
         warn(f"is not UTF-8, so it was read as {encoding}. If it is not, save it as UTF-8.", source=path)
-    data = (text.unicode_markup or "").encode()
+    data = data if text.original_encoding == "utf-8" else (text.unicode_markup or "").encode()  # spares a large copy
     return re.sub(rb"\r\r?\n|\r", b"\n", data) if b"\r" in data else data
 
 

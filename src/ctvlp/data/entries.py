@@ -1,27 +1,20 @@
 """The cache's files: a checksum, a JSON header and raw bytes. Each appears whole or not at all."""
 
-import contextlib
 import json
 import os
-import socket
 import struct
-import time
-import uuid
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import psutil
 from isal.isal_zlib import crc32
 
-from ctvlp.files import PARTIAL_PREFIX, atomic_path
+from ctvlp.files import atomic_path
 
 FORMAT_VERSION = 1
 _MAGIC = b"CTVL"
 _PREFIX = struct.Struct("<4sIIIQI")  # magic, version, then the length and CRC of the header, and of the payload
 _LONGEST_HEADER = 1 << 20
-_ABANDONED_AFTER_S = 3600
 
 Header = dict[str, Any]
 Entry = tuple[Header, np.ndarray]
@@ -66,34 +59,3 @@ def _header(file: BinaryIO, state: str) -> tuple[Header, int, int]:
     if header["state"] != state:
         raise ValueError("stale")
     return header, length, checksum
-
-
-def write_whole(path: Path, parts: Iterable[bytes | memoryview], staging: Path) -> None:
-    """Write in `staging`, then rename. The name says who wrote it, so that `sweep` can clear up after a kill."""
-    for folder in (staging, path.parent):
-        folder.mkdir(parents=True, exist_ok=True)
-    partial = staging / f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}@{socket.gethostname()}@{os.getpid()}"
-    try:
-        with partial.open("wb") as file:
-            file.writelines(parts)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def sweep(staging: Path) -> None:
-    """Remove the partial files of dead writers, and leave those of a run that is going on beside this one."""
-    with contextlib.suppress(OSError):
-        for partial in staging.glob(f"{PARTIAL_PREFIX}*@*@*"):
-            with contextlib.suppress(OSError, ValueError):
-                _, host, pid = partial.name.split("@")
-                dead = host == socket.gethostname() and not _is_running(int(pid))
-                if dead or time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_S:
-                    partial.unlink()
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error as error:
-        return not isinstance(error, psutil.NoSuchProcess)
