@@ -191,7 +191,7 @@ def test_calibration_is_saved_used_and_dropped_by_training(phantoms, scans, batc
 
     with pytest.warns(ctvlp.InputWarning, match="stale"):
         model.train()(**batch)
-    assert model.config.calibration == model.config.thresholds == {}
+    assert model.eval().config.calibration == model.config.thresholds == {}
 
 
 def test_decisions():

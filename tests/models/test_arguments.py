@@ -10,7 +10,6 @@ import torch
 import transformers as hf
 
 import ctvlp
-from ctvlp.models.contrastive.statements import Coverage
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:This model was trained only on synthetic")
@@ -144,12 +143,3 @@ def test_a_batch_of_one_draws_a_warning_unless_it_is_only_an_epoch_s_last(phanto
     with warnings.catch_warnings(action="error", category=ctvlp.InputWarning):
         model(**collate(rows[:2]))
         model(**collate(rows[:1]))
-
-
-def test_a_plain_loop_is_not_stopped_by_the_luck_of_its_first_batches():
-    with warnings.catch_warnings(action="error"):
-        coverage = Coverage()
-        coverage.watch([True] * 107 + [False] * 117)
-        coverage.watch([False] * 500)
-    with pytest.warns(ctvlp.InputWarning, match="only 50 of 200"):
-        Coverage().watch([True] * 50 + [False] * 150)

@@ -5,6 +5,7 @@ from ctvlp.models.baselines import CTCLIPModel, CTSigLIPModel
 from ctvlp.models.colipri import ColipriModel, ColipriProcessor
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
 from ctvlp.models.contrastive.processing_contrastive import ContrastiveProcessor
+from ctvlp.models.losses import LossTerm, register_loss_term
 from ctvlp.models.merlin import MerlinModel, MerlinProcessor
 from ctvlp.models.registry import register_method
 from ctvlp.models.scale_vlp import ScaleVLPModel, ScaleVLPProcessor
@@ -19,4 +20,4 @@ register_method(CTSigLIPModel)
 register_method(ColipriModel, ColipriProcessor)
 register_method(MerlinModel, MerlinProcessor)
 
-__all__ = ["ContrastiveModel", "ContrastiveProcessor", "register_method"]
+__all__ = ["ContrastiveModel", "ContrastiveProcessor", "LossTerm", "register_loss_term", "register_method"]

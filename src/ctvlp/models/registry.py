@@ -1,21 +1,18 @@
 """The methods and heads that ctvlp knows, its own and other packages'."""
 
-import warnings
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformers import AutoConfig, AutoFeatureExtractor, AutoModel, AutoProcessor
 
-from ctvlp.errors import InputWarning, ModelError
+from ctvlp.errors import ModelError
 from ctvlp.files import StrPath
+from ctvlp.models.base.auto_map import CLASSES
 from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
 from ctvlp.models.contrastive.processing_contrastive import ContrastiveProcessor
 from ctvlp.volumes import CTVolumeProcessor
-
-ENTRY_POINTS = "ctvlp.methods"
 
 
 class Classes(NamedTuple):
@@ -36,7 +33,13 @@ def register_method(
 ) -> None:
     """Make a method known to the Auto classes, the pipelines and the commands, under its config's `model_type`.
 
-    `recipe` is a YAML file that `ctvlp train` then finds by its name.
+    Args:
+        model: A subclass of `ContrastiveModel`, whose `config_class` has a `model_type` of its own.
+        processor: Its processor, if its loss needs more inputs.
+        recipe: A YAML file that `ctvlp train` then finds by its name.
+
+    Example:
+        >>> register_method(MarginModel, recipe=Path(__file__).with_name("margin.yaml"))
     """
     _register(model, processor, METHODS)
     if recipe is not None:
@@ -56,12 +59,4 @@ def _register(model: type[ScanModel], processor: type[ScanProcessor], known: dic
     AutoProcessor.register(config, processor, exist_ok=True)
     AutoFeatureExtractor.register(config, CTVolumeProcessor, exist_ok=True)
     known[config.model_type] = Classes(config, model, processor)
-
-
-def import_installed_methods() -> None:
-    """Import each module that an installed package lists under the `ctvlp.methods` entry point."""
-    for entry in entry_points(group=ENTRY_POINTS):
-        try:
-            entry.load()
-        except Exception as error:  # one broken package must not take the library down
-            warnings.warn(f"The method {entry.name} could not be imported: {error!r}", InputWarning, stacklevel=2)
+    CLASSES.update({own.__name__: own for own in (config, model, processor)})

@@ -31,6 +31,13 @@ class ResNet3DConfig(VisionConfig):
     """A ResNet of `depth` 18, 34 or 50, with `width` times the usual channels.
 
     The feature map is 8 times coarser than the input, times `stem_stride`, times 2 with `max_pool`.
+
+    Args:
+        stem_kernel, stem_stride: The first convolution's size and stride, along each axis.
+        max_pool: Halve the resolution after it.
+
+    Example:
+        >>> config = T3DConfig(vision_config=ResNet3DConfig(depth=18, width=0.5))
     """
 
     model_type = "ct_resnet"

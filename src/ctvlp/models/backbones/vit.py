@@ -35,6 +35,14 @@ class ViT3DConfig(VisionConfig):
     """A ViT, by default ViT-B. Sizes are (depth, height, width).
 
     Position embeddings are learned for `volume_size` and interpolated for any other input, such as a crop.
+
+    Args:
+        volume_size, patch_size: In voxels.
+        hidden_size, intermediate_size: The width of the tokens, and inside each block's MLP.
+        num_hidden_layers, num_attention_heads, layer_norm_eps: As in transformers' `ViTConfig`.
+
+    Example:
+        >>> config = T3DConfig(vision_config=ViT3DConfig(volume_size=[64, 96, 96], patch_size=[8, 8, 8]))
     """
 
     model_type = "ct_vit"

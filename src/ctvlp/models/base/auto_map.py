@@ -7,6 +7,7 @@ installed package: a checkpoint holds no code of its own.
 from pathlib import Path
 from typing import Any
 
+from ctvlp.core.registry import load_plugins
 from ctvlp.files import StrPath
 
 SHIM_FILE = "ctvlp_auto.py"
@@ -21,14 +22,16 @@ def __getattr__(name):
 '''
 
 
+CLASSES: dict[str, type] = {}
+"""Every registered config, model and processor, by its name."""
+
+
 def registered_class(name: str) -> type:
     """The config, model or processor class of that name, ctvlp's own or an installed method's."""
-    from ctvlp.models.registry import HEADS, METHODS  # the registry imports this module
-
-    for classes in (METHODS | HEADS).values():
-        for found in classes:
-            if found.__name__ == name:
-                return found
+    if name not in CLASSES:
+        load_plugins()
+    if name in CLASSES:
+        return CLASSES[name]
     raise AttributeError(f"ctvlp has no class {name}. Upgrade ctvlp, or install the package of this model's method.")
 
 

@@ -1,6 +1,6 @@
 """The settings that every model has."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import field, fields
 from typing import Any, ClassVar
 
@@ -21,7 +21,7 @@ def require_fields(config: type[PreTrainedConfig], settings: Iterable[str]) -> N
 
 
 class ScanConfig(InstalledCode, CheckedConfig):
-    """The base of every config. `trained_on` is what training has seen so far, and the model fills it in."""
+    """The base of every config. `trained_on` is what training has seen so far, as of the model's last save."""
 
     recipe: ClassVar[str | None] = None
     """The recipe that trains a head. A method has none here."""
@@ -45,6 +45,10 @@ class ScanConfig(InstalledCode, CheckedConfig):
         for name in (item.name for item in fields(self)):
             if name.endswith("_weight"):
                 self.require(name, getattr(self, name) >= 0, "0 or more")
+
+    def taught_findings(self, findings: Sequence[str]) -> list[str]:
+        """Those of a processor's findings that a loss term trained by name, so that their scores are not zero-shot."""
+        return []
 
     def require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:

@@ -46,14 +46,28 @@ class ScanModel(InstalledCode, PreTrainedModel):
     def __init__(self, config: ScanConfig) -> None:
         config.check()  # from_pretrained sets overrides on a config that is already built
         super().__init__(config)
+        self._seen: dict[str, Any] = {}
+
+    @property
+    def trained_on(self) -> dict[str, Any]:
+        """The range of spacing and field of view that training has seen, up to the latest batch."""
+        return self._seen or self.config.trained_on
 
     def note_experience(self, batch: Mapping[str, Any]) -> None:
         """Record the spacing and field of view of a training batch from `StudyCollator`."""
         if "geometry" in batch:
-            self.config.trained_on = experience.updated(self.config.trained_on, batch["geometry"], batch["is_phantom"])
+            self._seen = experience.updated(self.trained_on, batch["geometry"], batch["is_phantom"])
+
+    def update_config(self) -> None:
+        """Write what training has changed into the config. Saving does this, as does `eval()`; `forward` never does."""
+        self.config.trained_on, self._seen = self.trained_on, {}
+
+    def save_pretrained(self, *args: Any, **options: Any) -> None:
+        self.update_config()
+        super().save_pretrained(*args, **options)
 
     def warn_if_only_phantoms(self) -> None:
-        if self.config.trained_on.get("only_phantoms"):
+        if self.trained_on.get("only_phantoms"):
             warnings.warn(experience.PHANTOM_WARNING, InputWarning, stacklevel=1)
 
     @contextmanager
@@ -69,6 +83,8 @@ class ScanModel(InstalledCode, PreTrainedModel):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
+        if not mode:
+            self.update_config()
         for tower in self._frozen_towers():
             tower.eval()  # or its BatchNorm statistics would still drift
         return self

@@ -11,7 +11,15 @@ from ctvlp.models.initialization import standard_init
 
 
 class CTCLIPModel(ContrastiveModel):
-    """CLIP. Its loss term is `global`."""
+    """CLIP. Its loss term is `global`.
+
+    Args:
+        config: A `CTCLIPConfig`. The towers start at random; `from_towers` starts them from checkpoints.
+
+    Example:
+        >>> model = CTCLIPModel.from_pretrained("runs/model")
+        >>> model(**processor("scan.nii.gz", ["Emphysema.", "No emphysema."], return_tensors="pt")).logits_per_image
+    """
 
     config_class = CTCLIPConfig
 
@@ -20,7 +28,15 @@ class CTCLIPModel(ContrastiveModel):
 
 
 class CTSigLIPModel(ContrastiveModel):
-    """SigLIP. Its loss term is `sigmoid`."""
+    """SigLIP. Its loss term is `sigmoid`.
+
+    Args:
+        config: A `CTSigLIPConfig`. The towers start at random; `from_towers` starts them from checkpoints.
+
+    Example:
+        >>> model = CTSigLIPModel.from_pretrained("runs/model")
+        >>> model(**processor("scan.nii.gz", ["Emphysema.", "No emphysema."], return_tensors="pt")).logits_per_image
+    """
 
     config_class = CTSigLIPConfig
 

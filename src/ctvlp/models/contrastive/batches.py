@@ -1,6 +1,6 @@
 """One batch, however it is held: in micro-batches on a device, or spread over processes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 
 import torch
@@ -19,9 +19,15 @@ class Rows(dict[str, Tensor]):
     def __missing__(self, name: str) -> Tensor:
         raise ModelError(
             f"a loss that is switched on needs `{name}`, which the batch lacks",
-            "Build training batches with ctvlp.StudyCollator(processor), from ctvlp.prepare(data, processor); "
-            "or switch that loss off in the config.",
+            "Build training batches with ctvlp.StudyCollator(processor), from ctvlp.prepare(data, processor), "
+            "and give the processor the model's loss_terms; or switch that loss off in the config.",
         )
+
+
+def add_new(tensors: dict[str, Tensor], more: Mapping[str, Tensor], term: str) -> None:
+    """Add a loss term's tensors, none of which may replace another's."""
+    if taken := [name for name in more if tensors.setdefault(name, more[name]) is not more[name]]:
+        raise ModelError(f"the loss term {term} gives `{taken[0]}`, a name that is taken", "Choose another.")
 
 
 def in_micro_batches(encode: Callable[[Rows], Rows], batch: Rows, size: int | None, model: nn.Module) -> Rows:

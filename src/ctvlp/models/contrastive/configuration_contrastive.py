@@ -1,6 +1,7 @@
 """The settings that every method has."""
 
-from dataclasses import fields
+from collections.abc import Sequence
+from dataclasses import field, fields
 from typing import Any, ClassVar
 
 from transformers import AutoConfig, PreTrainedConfig
@@ -9,6 +10,7 @@ from ctvlp.models.backbones import backbone_class
 from ctvlp.models.backbones.text import POOLINGS
 from ctvlp.models.base.configuration_base import ScanConfig
 from ctvlp.models.keywords import text_config_from
+from ctvlp.models.losses.base import LOSS_TERMS, build_terms, settings_of
 
 
 class ContrastiveConfig(ScanConfig):
@@ -24,10 +26,14 @@ class ContrastiveConfig(ScanConfig):
         temperature: logits are cosines over this. With `learn_temperature` it is only the starting value.
         statement_weight: the weight of the statement loss. 0 switches it off.
         overlap_weight: the weight, relative to the statement loss, of keeping findings' statements distinct.
+        loss_terms: registered `LossTerm`s to add, by name: each a weight, or a dict of its settings.
         freeze_vision, freeze_text: hold a tower fixed, normalisation statistics included. Its projection trains.
         freeze_word_embeddings: hold only the text tower's vocabulary fixed.
         allow_random_frozen_tower: accept a frozen vision tower that was never trained, as a control.
         micro_batch_size: hold activations for only this many studies at once. The loss is the whole batch's.
+
+    Example:
+        >>> config = T3DConfig(vision_config={"model_type": "ct_resnet", "depth": 18}, statement_weight=1.0)
     """
 
     sub_configs: ClassVar = {"vision_config": AutoConfig, "text_config": AutoConfig}
@@ -50,6 +56,7 @@ class ContrastiveConfig(ScanConfig):
     learn_temperature: bool = True
     statement_weight: float = 0.0
     overlap_weight: float = 0.0
+    loss_terms: dict[str, Any] = field(default_factory=dict)
     freeze_vision: bool = False
     freeze_text: bool = False
     freeze_word_embeddings: bool = False
@@ -68,9 +75,29 @@ class ContrastiveConfig(ScanConfig):
         """A copy of a vision tower's settings that names its `model_type`: the method's own, unless given."""
         return {"model_type": cls.default_backbone, **(given or {})}
 
+    @property
+    def term_settings(self) -> dict[str, Any]:
+        """`loss_terms`, after the statement loss, which has fields of its own."""
+        statement = {"weight": float(self.statement_weight), "overlap_weight": float(self.overlap_weight)}
+        return ({"statement": statement} if self.statement_weight else {}) | self.loss_terms
+
+    def taught_findings(self, findings: Sequence[str]) -> list[str]:
+        """A term whose package is not installed is passed over, since using a model does not need it."""
+        terms = build_terms({name: given for name, given in self.term_settings.items() if name in LOSS_TERMS})
+        return [name for name in findings if any(name in term.taught_findings(findings) for term in terms)]
+
+    def to_dict(self) -> dict[str, Any]:
+        # No terms are not written down, so that a config in format 1 is saved as it was read.
+        return {name: value for name, value in super().to_dict().items() if name != "loss_terms" or value}
+
     def check(self) -> None:
         """Refuse settings that cannot work. A method extends this."""
         super().check()
+        self.require("loss_terms", isinstance(self.loss_terms, dict), "a weight, or a dict of settings, for each name")
+        weights = [settings_of(given)["weight"] for given in self.loss_terms.values()]
+        are_weights = all(isinstance(weight, int | float) and weight >= 0 for weight in weights)
+        self.require("loss_terms", are_weights, "a weight of 0 or more for each name")
+        self.require("loss_terms", "statement" not in self.loss_terms, "without statement: set statement_weight")
         self.require("text_pooling", self.text_pooling in POOLINGS, f"one of {', '.join(POOLINGS)}")
         self.require("projection_dim", self.projection_dim > 0, "above 0")
         self.require("micro_batch_size", self.micro_batch_size is None or self.micro_batch_size > 0, "above 0, or null")

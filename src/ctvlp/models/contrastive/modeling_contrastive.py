@@ -30,12 +30,12 @@ from ctvlp.models.backbones.text import (
 from ctvlp.models.base.adapters import find_adapter
 from ctvlp.models.base.configuration_base import require_fields
 from ctvlp.models.base.modeling_base import USE_THE_COLLATOR, ScanModel
-from ctvlp.models.contrastive.batches import Rows, gather, in_micro_batches
+from ctvlp.models.contrastive.batches import Rows, add_new, gather, in_micro_batches
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
-from ctvlp.models.contrastive.losses import direction_overlap, statement_loss, unit
-from ctvlp.models.contrastive.statements import Coverage
+from ctvlp.models.contrastive.losses import unit
 from ctvlp.models.initialization import marked, standard_init
 from ctvlp.models.loading import load_model
+from ctvlp.models.losses import LossTerm, build_terms
 
 MAX_LOGIT_SCALE = 100.0
 RANDOM_TOWER = (
@@ -43,12 +43,21 @@ RANDOM_TOWER = (
     "Start it from a checkpoint (towers.vision), or set model.freeze_vision=false. "
     "For a control experiment, set model.allow_random_frozen_tower=true.",
 )
-_PASSED_TO_LOSSES = ("study_ids", "patient_ids", "geometry", "is_phantom", "statement_targets", "names_finding")
+_PASSED_TO_LOSSES = ("study_ids", "patient_ids", "geometry", "is_phantom")
 
 
 @dataclass
 class ContrastiveOutput(ModelOutput):
-    """`loss` is the sum of the weighted terms in `losses`. `statistics` holds counts worth logging."""
+    """What a method's `forward` returns.
+
+    Args:
+        loss: With `return_loss`, the sum of the weighted terms in `losses`.
+        logits_per_image, logits_per_text: Cosines over the temperature: (scans, texts), and its transpose.
+        text_embeds, image_embeds: Unit vectors (texts, projection_dim) and (scans, projection_dim).
+        statistics: Counts worth logging.
+        text_model_output, vision_model_output: With `output_hidden_states` or `output_attentions`, what
+            `get_text_features` and `get_image_features` return.
+    """
 
     loss: Tensor | None = None
     logits_per_image: Tensor | None = None
@@ -88,6 +97,15 @@ class ContrastiveModel(ScanModel):
 
     A method supplies `losses`. Where those need more than the two embeddings, it also extends `encode`, and creates
     its layers in `build_heads`. `pool_image` decides how a feature map becomes one vector.
+
+    Args:
+        config: The method's config. The towers start at random; `from_towers` starts them from checkpoints.
+
+    Example:
+        >>> class MyModel(ContrastiveModel):
+        ...     config_class = MyConfig
+        ...     def losses(self, rows):
+        ...         return {"pull": 1 - (rows["image_embeds"] * rows["text_embeds"]).sum(1).mean()}
     """
 
     config_class = ContrastiveConfig
@@ -107,27 +125,50 @@ class ContrastiveModel(ScanModel):
         self.logit_scale = nn.Parameter(torch.zeros(()))
         standard_init(self, "logit_scale")
         self.statistics: dict[str, Tensor] = {}
-        self._coverage = Coverage()
+        self._terms: tuple[dict[str, Any], list[LossTerm]] = {}, []
         self._modes_met: set[bool] = set()
         self.build_heads()
         self.post_init()
         self._freeze()
 
     def build_heads(self) -> None:
-        """Create the method's own layers: only those in use, as a parameter without a gradient breaks DDP."""
+        """Create the method's own layers: only those in use, as a parameter without a gradient breaks DDP.
+
+        They keep the values that they are built with.
+        """
 
     def pool_image(self, features: VisionFeatures) -> Tensor:
-        """The (batch, channels) vector that is projected into the shared space."""
+        """Make one vector of each scan, which is then projected into the shared space.
+
+        Args:
+            features: The tower's `feature_map` (batch, channels, depth, height, width), `tokens` and `pooled`.
+
+        Returns:
+            (batch, channels).
+        """
         return features.pooled
 
     def encode(self, batch: Rows, vision: VisionFeatures, text: TextFeatures) -> dict[str, Tensor]:
-        """What `losses` needs beyond the embeddings and ids: one row per study, of a shape that no batch changes."""
+        """Compute what `losses` needs beyond the embeddings and ids, for one micro-batch.
+
+        Args:
+            batch: The collator's tensors, each (batch, ...).
+            vision, text: The towers' features of these studies.
+
+        Returns:
+            Tensors (batch, ...), whose other axes no batch changes.
+        """
         return {}
 
     def losses(self, rows: Rows) -> dict[str, Tensor]:
         """The weighted terms, from the rows of the whole batch. Every process runs this, so nothing may be random.
 
-        `rows` holds `image_embeds`, `text_embeds`, `study_ids`, `patient_ids` and whatever `encode` returned.
+        Args:
+            rows: The unit vectors `image_embeds` and `text_embeds` (batch, projection_dim), `study_ids` and
+                `patient_ids` (batch,), and whatever `encode` returned.
+
+        Returns:
+            A scalar for each term, by its name.
         """
         raise NotImplementedError
 
@@ -147,6 +188,26 @@ class ContrastiveModel(ScanModel):
     @property
     def scale(self) -> Tensor:
         return as_scale(self.logit_scale)
+
+    @property
+    def loss_terms(self) -> list[LossTerm]:
+        """The registered terms that the config switches on. Only training needs their packages."""
+        if self._terms[0] != (settings := self.config.term_settings):
+            self._terms = copy.deepcopy(settings), build_terms(settings)
+        return self._terms[1]
+
+    def check_data(self, dataset: Any, processor: Any) -> None:
+        """Before training, let each loss term refuse rows that cannot teach it. `ctvlp train` calls this.
+
+        Args:
+            dataset: The training split, from `load_studies`.
+            processor: The model's processor.
+
+        Example:
+            >>> model.check_data(data["train"], processor)
+        """
+        for term in self.loss_terms:
+            term.check_data(dataset, processor)
 
     @property
     def has_random_frozen_tower(self) -> bool:
@@ -311,11 +372,8 @@ class ContrastiveModel(ScanModel):
             raise ModelError(cause, "Pass pairs, or leave out return_loss.")
         rows = in_micro_batches(self._encode_studies, batch, self.config.micro_batch_size, self)
         rows.update({name: batch[name] for name in _PASSED_TO_LOSSES if name in batch})
-        if self.config.statement_weight:
-            statements = self.embed_distinct(batch["statement_ids"], batch["statement_mask"]).unflatten(1, (-1, 2))
-            rows["statement_similarities"] = (statements * rows["image_embeds"][:, None, None]).sum(-1)
-            if self.config.overlap_weight:
-                rows["statement_overlap"] = direction_overlap(statements)
+        for term in self.loss_terms:
+            add_new(rows, term.encode(batch, rows, self), term.name)
         return rows
 
     def _encode_studies(self, batch: Rows) -> Rows:
@@ -339,11 +397,8 @@ class ContrastiveModel(ScanModel):
         self.statistics = {}
         with torch.autocast(distinct.device.type, enabled=False):
             terms = self.losses(rows)
-            if weight := self.config.statement_weight:
-                similarities, targets = rows["statement_similarities"], rows["statement_targets"]
-                terms["statement"] = weight * statement_loss(similarities, targets, self.scale)
-                if self.config.overlap_weight:
-                    terms["overlap"] = weight * self.config.overlap_weight * rows["statement_overlap"].mean()
+            for term in self.loss_terms:
+                add_new(terms, term.weighted(rows, self), term.name)
         if not terms:
             raise ModelError("every loss is switched off", "Give at least one of them a weight above 0.")
         return terms
@@ -354,16 +409,23 @@ class ContrastiveModel(ScanModel):
         elif self.has_random_frozen_tower:
             warnings.warn(". ".join(RANDOM_TOWER), InputWarning, stacklevel=1)
         self.note_experience(rows)
-        if self.config.statement_weight and "names_finding" in rows:
-            self._coverage.watch(rows["names_finding"].tolist())
 
     @classmethod
     @whole_weights()
     def from_towers(cls, text: str, vision: str | None = None, **settings: Any) -> Self:
         """A new model on a pretrained text encoder and, optionally, a 2D or 3D vision checkpoint.
 
-        Each is a repo id or a folder. `settings` are config fields; `vision_config` and `text_config` are dicts that
-        override what the checkpoints say, for instance to keep fewer layers.
+        Args:
+            text: The text encoder's repo id or folder.
+            vision: A repo id, a folder or a .safetensors file. By default the tower starts at random.
+            settings: Config fields. `vision_config` and `text_config` are dicts that override what the checkpoints
+                say, for instance to keep fewer layers.
+
+        Returns:
+            The model, in training mode.
+
+        Example:
+            >>> model = T3DModel.from_towers("sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k")
         """
         require_fields(cls.config_class, settings)
         vision_settings = cls.config_class.vision_settings(settings.pop("vision_config", None))

@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase
 from transformers.tokenization_utils_base import PaddingStrategy, TruncationStrategy
@@ -14,14 +13,19 @@ from transformers.tokenization_utils_base import PaddingStrategy, TruncationStra
 from ctvlp.data.collator import Study
 from ctvlp.data.rows import Row
 from ctvlp.errors import InputError, ModelError, warn
+from ctvlp.labellers import Assertion, Labeller, load_labeller
 from ctvlp.models.backbones.text import DEFAULT_TOKEN_LIMIT
 from ctvlp.models.base.processing_base import ScanProcessor, ScanSettings
 from ctvlp.models.contrastive import statements
+from ctvlp.models.contrastive.batches import add_new
 from ctvlp.models.contrastive.chunking import Chunker
-from ctvlp.reports import CT_RATE_FINDINGS, Report, Vocabulary, parse_report
+from ctvlp.models.losses import build_terms
+from ctvlp.progress import Progress
+from ctvlp.reports import CT_RATE_FINDINGS, Report, Vocabulary, parse_report, swap_sides
 from ctvlp.volumes import CTVolumeProcessor, Scan
 
 _parse = lru_cache(maxsize=4096)(parse_report)
+_labeller = lru_cache(maxsize=4)(load_labeller)  # not on the processor, which is copied and saved
 
 
 @dataclass
@@ -35,6 +39,9 @@ class ProcessorSettings(ScanSettings):
         unmentioned_is_absent: Whether a finding that a report does not mention counts as denied.
         phrasings: How many wordings of each statement one batch uses.
         max_text_length: The tokens that the text encoder reads at once. By default the tokenizer's limit, up to 512.
+        labeller: What reads the statement loss's targets from the reports: a registered name, or a model. By default
+            the rules, with `vocabulary`. It is loaded only for training.
+        loss_terms: As in the model's config. Their inputs are added to each batch.
     """
 
     findings: list[str] = field(default_factory=lambda: list(CT_RATE_FINDINGS))
@@ -43,15 +50,27 @@ class ProcessorSettings(ScanSettings):
     unmentioned_is_absent: bool = True
     phrasings: int = 2
     max_text_length: int | None = None
+    labeller: str | None = None
+    loss_terms: dict[str, Any] = field(default_factory=dict)
 
 
 class ContrastiveProcessor(ScanProcessor):
-    """Turns scans and text into a model's inputs. Keyword arguments are the fields of `settings_class`.
+    """Turns scans and text into a model's inputs.
 
     A method extends `loss_inputs` for what its loss needs per batch, and `prepare` for what it computes once.
+
+    Args:
+        feature_extractor: The grid and the HU window.
+        tokenizer: The text encoder's.
+        settings: The fields of `settings_class`, by default `ProcessorSettings`.
+
+    Example:
+        >>> grid = CTVolumeProcessor(size={"depth": 64, "height": 96, "width": 96})
+        >>> processor = ContrastiveProcessor(grid, tokenizer, findings=["Emphysema"])
     """
 
     settings_class: ClassVar[type[ScanSettings]] = ProcessorSettings
+    shared_with_config: ClassVar[tuple[str, ...]] = ("loss_terms",)
     needs_report = True
     derived_from_findings: ClassVar[tuple[str, ...]] = ()
     """Settings that are worked out afresh when a checkpoint goes on with other findings."""
@@ -116,29 +135,44 @@ class ContrastiveProcessor(ScanProcessor):
     def parse(self, report: str) -> Report:
         return self._parse_for(report, self.settings.findings)
 
+    @property
+    def labeller(self) -> Labeller:
+        named = self.settings.labeller
+        return _labeller(self.settings.vocabulary if named in (None, "rules") else named)
+
+    def assertions(self, reports: Sequence[str], progress: Progress | None = None) -> np.ndarray:
+        """What each report says of each of the processor's findings: `Assertion` values, (reports, findings)."""
+        return self.labeller.read(reports, self.settings.findings, progress)
+
+    def prepare(self, dataset: Any, config: Any = None, progress: Progress | None = None) -> Any:
+        """A labeller may be a model, so it reads every report now, and the loaders' workers inherit its answers."""
+        if self.settings.labeller and (config is None or config.term_settings):
+            reports = dataset["report"][:]
+            mirrored = map(swap_sides, reports if self.augmentation.flip_left_right else ())
+            self.assertions([*reports, *mirrored], progress)
+        return dataset
+
     def positive_findings(self, row: Row) -> list[str]:
         """The findings that a row's report affirms."""
-        found = self.parse(row["report"]).findings
-        return [name for name, finding in found.items() if finding.present and not finding.uncertain]
+        said = self.assertions([row["report"]])[0]
+        return [name for name, one in zip(self.settings.findings, said, strict=True) if one == Assertion.PRESENT]
 
     def loss_inputs(self, studies: Sequence[Study], rng: np.random.Generator) -> dict[str, Tensor]:
-        """The batch's text, and whatever else the loss needs: tensors with one row per study."""
+        """The batch's text, and whatever else the losses need.
+
+        Args:
+            studies: The batch's studies, loaded and augmented.
+            rng: The batch's random numbers. Every random choice is made here, and none in the model.
+
+        Returns:
+            `input_ids`, `attention_mask` and the loss terms' inputs, each (batch, ...).
+        """
         chunker, dropout = self.chunker, self.augmentation.sentence_dropout
         texts = [chunker.sample(study.report, dropout, rng) if study.is_training else study.report for study in studies]
         inputs = dict(zip(("input_ids", "attention_mask"), chunker.encode(texts), strict=True))
-        if findings := self.settings.findings:
-            reports = [self.parse(study.report) for study in studies]
-            sentences = statements.draw_statements(
-                findings, self.settings.prompts, len(studies), self.settings.phrasings, rng
-            )
-            inputs["statement_ids"], inputs["statement_mask"] = self.encode_per_study(sentences, len(studies))
-            inputs["statement_targets"] = torch.tensor(
-                [
-                    statements.statement_targets(report, findings, self.settings.unmentioned_is_absent)
-                    for report in reports
-                ]
-            )
-            inputs["names_finding"] = torch.tensor([statements.names_finding(report, findings) for report in reports])
+        # The config alone switches the statement loss on, so its inputs are always there.
+        for term in build_terms({"statement": 1.0} | self.settings.loss_terms):
+            add_new(inputs, term.inputs(studies, rng, self), term.name)
         return inputs
 
     def encode_per_study(self, texts: Sequence[str], studies: int) -> tuple[Tensor, Tensor]:
@@ -147,7 +181,9 @@ class ContrastiveProcessor(ScanProcessor):
         return input_ids.unflatten(0, (studies, -1)), mask.unflatten(0, (studies, -1))
 
     def saved_settings(self) -> dict[str, Any]:
-        return super().saved_settings() | {"vocabulary": self.settings.vocabulary.to_dict()}
+        saved = super().saved_settings() | {"vocabulary": self.settings.vocabulary.to_dict()}
+        # Unused, these are not written down, so that a processor in format 1 is saved as it was read.
+        return {name: value for name, value in saved.items() if value or name not in ("labeller", "loss_terms")}
 
     def __repr__(self) -> str:
         return (

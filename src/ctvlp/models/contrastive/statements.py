@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctvlp.errors import InputError, ReportError, warn
+from ctvlp.errors import InputError, ReportError
 from ctvlp.reports import Report
 
 # The wordings of `evaluation.HELD_OUT_PROMPTS` stay out of this list, so that they measure new wording.
@@ -36,8 +36,6 @@ PHRASINGS = (
     ("CT with {}.", "CT without {}."),
 )
 
-REPORTS_TO_JUDGE = 200
-"""A plain training loop, which nothing checks beforehand, is judged once on this many reports."""
 _REMEDY = (
     "Name findings that these reports discuss (data.findings), give a vocabulary in their wording "
     "(processor.vocabulary), or switch the loss off (model.statement_weight=0)."
@@ -101,16 +99,6 @@ class Coverage:
         self._add(named)
         if self.reports >= enough and 2 * self.named < self.reports:
             raise ReportError(self._cause, _REMEDY)
-
-    def watch(self, named: Iterable[bool]) -> None:
-        """Judge a run by its first reports. They are only a sample, so it is stopped only if none names a finding."""
-        if self.reports >= REPORTS_TO_JUDGE:
-            return
-        self._add(named)
-        if self.reports >= REPORTS_TO_JUDGE and not self.named:
-            raise ReportError(self._cause, _REMEDY)
-        if self.reports >= REPORTS_TO_JUDGE and self.reports - 2 * self.named > 3 * self.reports**0.5:  # 3 sigma
-            warn(f"So far {self._cause}. {_REMEDY}")
 
     def _add(self, named: Iterable[bool]) -> None:
         for flag in named:

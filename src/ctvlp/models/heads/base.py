@@ -88,6 +88,7 @@ class HeadModel(ScanModel):
     @classmethod
     def _config_on(cls, pretrained: ContrastiveModel, **settings: Any) -> Any:
         require_fields(cls.config_class, settings)
+        pretrained.update_config()
         encoder_config = copy.deepcopy(pretrained.config)
         encoder_config.update({"freeze_vision": False, "freeze_text": False, "freeze_word_embeddings": False})
         return cls.config_class(encoder_config=encoder_config, **settings)

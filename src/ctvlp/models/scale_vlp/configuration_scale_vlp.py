@@ -13,6 +13,9 @@ class ScaleVLPConfig(ContrastiveConfig):
         kappa_mean, kappa_covariance: the spatial kernel's widths. By default, the batch's median distances.
         saliency: a patch counts by its feature's "norm", or all are "uniform".
         standardize_tokens: scale each of the tower's channels to zero mean and unit variance before the head.
+
+    Example:
+        >>> model = ScaleVLPModel(ScaleVLPConfig(use_knowledge=False))
     """
 
     model_type = "scale_vlp"

@@ -28,7 +28,15 @@ class VisionHead(nn.Module):
 
 
 class ScaleVLPModel(ContrastiveModel):
-    """SCALE-VLP. Its loss terms are `spatial` and `knowledge`, or `plain` with neither."""
+    """SCALE-VLP. Its loss terms are `spatial` and `knowledge`, or `plain` with neither.
+
+    Args:
+        config: A `ScaleVLPConfig`. The towers start at random; `from_towers` starts them from checkpoints.
+
+    Example:
+        >>> model = ScaleVLPModel.from_pretrained("runs/model")
+        >>> model(**processor("scan.nii.gz", ["Emphysema.", "No emphysema."], return_tensors="pt")).logits_per_image
+    """
 
     config_class = ScaleVLPConfig
     image_parts = (*ContrastiveModel.image_parts, "vision_head")

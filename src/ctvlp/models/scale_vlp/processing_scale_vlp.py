@@ -28,13 +28,24 @@ class ScaleVLPSettings(ProcessorSettings):
 
 
 class ScaleVLPProcessor(ContrastiveProcessor):
-    """Turns scans and text into SCALE-VLP's inputs. `ctvlp.prepare` adds the reports' knowledge vectors."""
+    """Turns scans and text into SCALE-VLP's inputs. `ctvlp.prepare` adds the reports' knowledge vectors.
+
+    Args:
+        feature_extractor: The grid and the HU window.
+        tokenizer: The text encoder's.
+        settings: The fields of `ScaleVLPSettings`.
+
+    Example:
+        >>> processor = ScaleVLPProcessor(CTVolumeProcessor(), tokenizer, findings=["Emphysema"])
+        >>> processor("scan.nii.gz", "No emphysema.", return_tensors="pt")
+    """
 
     settings_class = ScaleVLPSettings
 
     def prepare(
         self, dataset: Dataset, config: ContrastiveConfig | None = None, progress: Progress | None = None
     ) -> Dataset:
+        dataset = super().prepare(dataset, config, progress)
         if config is not None and "knowledge" not in config.term_weights:
             return dataset
         if self.settings.knowledge_model is None:

@@ -37,6 +37,9 @@ class SpectrumConfig(ContrastiveConfig):
         direction_margin: μ, by which the true direction must beat its reverse.
         min_gap, min_burden, min_confidence: δ, s_min and η, which a relation must reach.
         max_relations, max_triples: how many of the heaviest are kept in a batch.
+
+    Example:
+        >>> model = SpectrumModel(SpectrumConfig(aligner="blind"))
     """
 
     model_type = "spectrum"

@@ -57,7 +57,15 @@ class AttentionPool(nn.Module):
 
 
 class SpectrumModel(ContrastiveModel):
-    """Spectrum. Its loss terms are `global`, `organ`, and `SCOPE_TERM` for each scope and burden term."""
+    """Spectrum. Its loss terms are `global`, `organ`, and `SCOPE_TERM` for each scope and burden term.
+
+    Args:
+        config: A `SpectrumConfig`. The towers start at random; `from_towers` starts them from checkpoints.
+
+    Example:
+        >>> model = SpectrumModel.from_pretrained("runs/model")
+        >>> model(**processor("scan.nii.gz", ["Emphysema.", "No emphysema."], return_tensors="pt")).logits_per_image
+    """
 
     config_class = SpectrumConfig
     image_parts = (*ContrastiveModel.image_parts, "study_pool")
@@ -165,6 +173,16 @@ class SpectrumModel(ContrastiveModel):
         """The paper's burden order for a collated batch: 0…1 per study, NaN for one that is in no relation.
 
         It reads the reports and takes pairs that are already in order, so it does not show that a scan can be graded.
+
+        Args:
+            batch: From `StudyCollator`.
+            finding: One of `config.finding_organs`.
+
+        Returns:
+            (batch,).
+
+        Example:
+            >>> model.burden_order(StudyCollator(processor)(data["test"].to_list()), "Pleural effusion")
         """
         tensors = {name: value.to(self.device) for name, value in batch.items() if isinstance(value, Tensor)}
         with self.evaluating():

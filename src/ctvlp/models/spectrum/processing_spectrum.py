@@ -45,10 +45,20 @@ def score_burden(label: object, said: Finding) -> tuple[float, float]:
 
 
 class SpectrumProcessor(ContrastiveProcessor):
-    """Turns scans, organ masks and text into Spectrum's inputs. It splits reports by organ and scores their burden."""
+    """Turns scans, organ masks and text into Spectrum's inputs. It splits reports by organ and scores their burden.
+
+    Args:
+        feature_extractor: The grid and the HU window.
+        tokenizer: The text encoder's.
+        settings: The fields of `SpectrumSettings`.
+
+    Example:
+        >>> processor = SpectrumProcessor(CTVolumeProcessor(), tokenizer, findings=["Emphysema"])
+        >>> processor("scan.nii.gz", "No emphysema.", return_tensors="pt")
+    """
 
     settings_class = SpectrumSettings
-    shared_with_config = ("organs", "finding_organs")
+    shared_with_config = (*ContrastiveProcessor.shared_with_config, "organs", "finding_organs")
     derived_from_findings = ("finding_organs",)
 
     def __init__(
@@ -106,7 +116,7 @@ class SpectrumProcessor(ContrastiveProcessor):
         if masked < len(dataset):
             message = "%s: %d of %d studies have no organ mask, and count at the whole-study scope only."
             logger.info(message, dataset.split or "Data", len(dataset) - masked, len(dataset))
-        return dataset
+        return super().prepare(dataset, config, progress)
 
     def loss_inputs(self, studies: Sequence[Study], rng: np.random.Generator) -> dict[str, Tensor]:
         # A report that the parser cannot read has no snippets, so its organs have nothing to be aligned with.

@@ -16,6 +16,9 @@ class T3DConfig(ContrastiveConfig):
         cluster_head: "prototype", or "linear" as the paper prints it, which cannot learn from shuffled batches.
         num_clusters: the linear head's outputs. It must be at least the batch size over all processes.
         cluster_temperature: TMA's temperature.
+
+    Example:
+        >>> model = T3DModel(T3DConfig(num_crops=2))
     """
 
     model_type = "t3d"

@@ -58,7 +58,15 @@ class CropEncoder(nn.Module):
 
 
 class T3DModel(ContrastiveModel):
-    """T3D. Its loss terms are `global` and `multi_view`."""
+    """T3D. Its loss terms are `global` and `multi_view`.
+
+    Args:
+        config: A `T3DConfig`. The towers start at random; `from_towers` starts them from checkpoints.
+
+    Example:
+        >>> model = T3DModel.from_pretrained("runs/model")
+        >>> model(**processor("scan.nii.gz", ["Emphysema.", "No emphysema."], return_tensors="pt")).logits_per_image
+    """
 
     config_class = T3DConfig
 

@@ -27,6 +27,9 @@ class CTClassifierConfig(HeadConfig):
         threshold_metric: what a threshold maximises: "youden" (sensitivity + specificity) or "f1".
         calibration: by label, the slope and offset that turn its logit into a calibrated one.
         thresholds: by finding, the calibrated score from which it counts as present.
+
+    Example:
+        >>> config = CTClassifierConfig(encoder_config=pretrained.config, labels=["Emphysema"], lora_rank=8)
     """
 
     model_type = "ct_classifier"

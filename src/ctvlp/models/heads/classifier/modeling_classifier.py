@@ -22,7 +22,15 @@ from ctvlp.models.initialization import standard_init
 
 
 class CTClassifierModel(HeadModel):
-    """A linear layer on a method's unit image vector. Its loss term is `classification`."""
+    """A linear layer on a method's unit image vector. Its loss term is `classification`.
+
+    Args:
+        config: A `CTClassifierConfig`. `from_encoder` starts from trained weights.
+
+    Example:
+        >>> model = CTClassifierModel.from_pretrained("runs/classifier")
+        >>> model(**processor("scan.nii.gz", return_tensors="pt")).logits
+    """
 
     config_class = CTClassifierConfig
     pools_image = True
@@ -31,6 +39,7 @@ class CTClassifierModel(HeadModel):
         super().__init__(config)
         config.require("labels", bool(config.labels), "one or more findings, or two or more classes")
         self.classifier = standard_init(nn.Linear(config.encoder_config.projection_dim, len(config.labels)))
+        self._stale: dict[str, Any] = {}
         self.post_init()
         self._adapt()
 
@@ -53,6 +62,12 @@ class CTClassifierModel(HeadModel):
             processor: The pretrained model's, if that was never saved.
             prompts: The "present" and the "absent" sentence. By default, the model's own.
             settings: Fields of `CTClassifierConfig`.
+
+        Returns:
+            The model, in training mode.
+
+        Example:
+            >>> probe = CTClassifierModel.from_encoder("runs/t3d", ["Emphysema", "Lung nodule"], freeze_vision=True)
         """
         pretrained = pretrained_model(source)
         if processor is None and not pretrained.name_or_path:
@@ -142,15 +157,22 @@ class CTClassifierModel(HeadModel):
         self.note_experience(inputs)
         if not self.config.freeze_vision:
             self.encoder.vision_model.is_trained.fill_(True)
-        self._drop_calibration()
+        self._mark_calibration_stale()
+
+    def update_config(self) -> None:
+        super().update_config()
+        self.config.update({name: {} for name, stale in self._stale.items() if getattr(self.config, name) is stale})
+        self._stale = {}
 
     def _on_adapter(self) -> None:
         super()._on_adapter()
-        self._drop_calibration()
+        self._mark_calibration_stale()
+        self.update_config()
 
-    def _drop_calibration(self) -> None:
-        if self.config.calibration or self.config.thresholds:
-            self.config.calibration, self.config.thresholds = {}, {}
+    def _mark_calibration_stale(self) -> None:
+        was_stale = any(self._stale.values())
+        self._stale = {name: getattr(self.config, name) for name in ("calibration", "thresholds")}
+        if any(self._stale.values()) and not was_stale:
             message = "Training makes the calibration and thresholds stale, so they are dropped."
             warnings.warn(f"{message} Fit them again with Classifier.calibrate.", InputWarning, stacklevel=1)
 

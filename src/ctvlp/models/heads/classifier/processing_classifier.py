@@ -44,7 +44,15 @@ def names_a_side(label: str) -> bool:
 
 
 class CTClassifierProcessor(ScanProcessor):
-    """Turns scans, and the labels in a manifest's rows, into the classifier's inputs."""
+    """Turns scans, and the labels in a manifest's rows, into the classifier's inputs.
+
+    Args:
+        feature_extractor: The grid and the HU window.
+        settings: The fields of `ClassifierSettings`.
+
+    Example:
+        >>> CTClassifierProcessor.from_pretrained("runs/classifier")("scan.nii.gz", return_tensors="pt")
+    """
 
     settings_class = ClassifierSettings
     shared_with_config = ("labels", "exclusive")
@@ -61,7 +69,16 @@ class CTClassifierProcessor(ScanProcessor):
     def from_encoder(
         cls, source: StrPath | ScanProcessor, labels: Sequence[str] | None = None, **settings: Any
     ) -> Self:
-        """A processor on the grid of a pretrained model, or of its processor. By default, for its own findings."""
+        """A processor on the grid of a pretrained model, or of its processor. By default, for its own findings.
+
+        Args:
+            source: A method's processor, folder or repo id.
+            labels: Findings or classes, in the order of the model's.
+            settings: The fields of `ClassifierSettings`.
+
+        Example:
+            >>> processor = CTClassifierProcessor.from_encoder("runs/t3d", model.config.labels)
+        """
         pretrained = pretrained_processor(source)
         return cls(copy.deepcopy(pretrained.feature_extractor), labels=labels_for(pretrained, labels), **settings)
 
@@ -92,7 +109,17 @@ class CTClassifierProcessor(ScanProcessor):
         }
 
     def balanced_weights(self, rows: Dataset) -> dict[str, float]:
-        """`class_weights` under which a finding's positives weigh as much as its negatives, or all classes alike."""
+        """`class_weights` under which a finding's positives weigh as much as its negatives, or all classes alike.
+
+        Args:
+            rows: The training split. No scan is read.
+
+        Returns:
+            A weight for each label that has both positives and negatives.
+
+        Example:
+            >>> model.config.class_weights = processor.balanced_weights(data["train"])
+        """
         usable = {name: counts for name, counts in self.counts(rows).items() if all(counts)}
         if self.settings.exclusive:
             return {name: (have + lack) / (len(usable) * have) for name, (have, lack) in usable.items()}

@@ -30,6 +30,9 @@ class CTReporterConfig(HeadConfig):
         num_output_tokens: how many those are. `from_encoder` counts them.
         adapter_only: leave the language model's own weights out of a saved folder, and fetch them on loading.
         language_model_id: the repo id that they are fetched by.
+
+    Example:
+        >>> config = CTReporterConfig(encoder_config=pretrained.config, text_config={"model_type": "qwen2"})
     """
 
     model_type = "ct_reporter"

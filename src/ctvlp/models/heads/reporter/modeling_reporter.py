@@ -50,6 +50,14 @@ class CTReporterModel(HeadModel, GenerationMixin):
     """Writes a scan's report with the standard `generate`.
 
     The scan's tokens replace the embeddings at `scan_positions`, so the language model needs no new word.
+
+    Args:
+        config: A `CTReporterConfig`. `from_encoder` starts from trained weights.
+        language_model: One that is loaded already. By default it is built at random.
+
+    Example:
+        >>> model = CTReporterModel.from_pretrained("runs/reporter")
+        >>> model.generate(**processor("scan.nii.gz", return_tensors="pt"))
     """
 
     config_class = CTReporterConfig
@@ -90,8 +98,18 @@ class CTReporterModel(HeadModel, GenerationMixin):
     ) -> Self:
         """A new reporter on any method's model and a causal language model, each a repo id or a folder.
 
-        `settings` are config fields; `text_config` is a dict that overrides the language model's, for instance to keep
-        fewer layers. `output_tokens`, from the processor's `tokens_in`, limits the vocabulary.
+        Args:
+            source: Any method's model, or its folder or repo id.
+            language_model: A causal language model's folder or repo id.
+            output_tokens: From the processor's `tokens_in`. It limits the vocabulary.
+            settings: Fields of `CTReporterConfig`. `text_config` is a dict that overrides the language model's, for
+                instance to keep fewer layers.
+
+        Returns:
+            The model, in training mode.
+
+        Example:
+            >>> model = CTReporterModel.from_encoder("runs/t3d", "HuggingFaceTB/SmolLM2-135M-Instruct")
         """
         pretrained, name = pretrained_model(source), str(language_model)
         if settings.get("limit_vocabulary") and not output_tokens:
@@ -185,7 +203,20 @@ class CTReporterModel(HeadModel, GenerationMixin):
         return ReporterOutput(loss=loss, losses={"report": loss}, statistics=statistics, **states)
 
     def generate(self, *args: Any, pixel_values: Tensor | None = None, **options: Any) -> Any:
-        """As for any causal language model. Each scan is read once, however many beams or samples there are."""
+        """As for any causal language model. Each scan is read once, however many beams or samples there are.
+
+        Args:
+            pixel_values: (batch, channels, depth, height, width).
+            options: The rest of the processor's output, and the options of transformers' `generate`.
+
+        Returns:
+            Token ids (batch, tokens): each prompt, then its report.
+
+        Example:
+            >>> inputs = processor("scan.nii.gz", return_tensors="pt")
+            >>> ids = model.generate(**inputs)[:, inputs["input_ids"].shape[1] :]
+            >>> processor.batch_decode(ids, skip_special_tokens=True)
+        """
         self.warn_if_only_phantoms()
         with self.evaluating():
             if pixel_values is not None:
@@ -209,10 +240,19 @@ class CTReporterModel(HeadModel, GenerationMixin):
         """Save the whole model; with `merge`, LoRA added into its weights; or with `adapter_only`, just what trained.
 
         `from_pretrained` loads all three. The model itself does not change.
+
+        Args:
+            save_directory: The folder.
+            merge, adapter_only: At most one of them. By default, as the config says.
+            options: Those of transformers.
+
+        Example:
+            >>> model.save_pretrained("reporter", merge=True)
         """
         merge = (self.merge_on_save and not adapter_only) if merge is None else merge
         if merge and adapter_only:
             raise ModelError("a model cannot be saved both merged and as an adapter", "Choose one.")
+        self.update_config()
         saved = copy.deepcopy(self.config)
         saved.adapter_only = (saved.adapter_only and not merge) if adapter_only is None else adapter_only
         saved.lora_rank = 0 if merge else saved.lora_rank

@@ -61,7 +61,16 @@ class ReporterSettings(ScanSettings):
 
 
 class CTReporterProcessor(ScanProcessor):
-    """Turns scans into the inputs of `generate`. Keyword arguments are the fields of `ReporterSettings`."""
+    """Turns scans into the inputs of `generate`.
+
+    Args:
+        feature_extractor: The grid and the HU window.
+        tokenizer: The language model's.
+        settings: The fields of `ReporterSettings`.
+
+    Example:
+        >>> CTReporterProcessor.from_pretrained("runs/reporter")("scan.nii.gz", return_tensors="pt")
+    """
 
     settings_class: ClassVar[type[ScanSettings]] = ReporterSettings
     shared_with_config = ("token_grid", "embedding_token")
@@ -78,7 +87,16 @@ class CTReporterProcessor(ScanProcessor):
 
     @classmethod
     def from_encoder(cls, source: StrPath | ScanProcessor, language_model: StrPath, **settings: Any) -> Self:
-        """A processor with a pretrained model's grid and findings, and a language model's tokenizer."""
+        """A processor with a pretrained model's grid and findings, and a language model's tokenizer.
+
+        Args:
+            source: A method's processor, folder or repo id.
+            language_model: A causal language model's folder or repo id.
+            settings: The fields of `ReporterSettings`.
+
+        Example:
+            >>> processor = CTReporterProcessor.from_encoder("runs/t3d", "HuggingFaceTB/SmolLM2-135M-Instruct")
+        """
         pretrained = pretrained_processor(source)
         settings.setdefault("findings", list(getattr(pretrained.settings, "findings", CT_RATE_FINDINGS)))
         return cls(pretrained.feature_extractor, load_tokenizer(str(language_model)), **settings)
@@ -92,9 +110,20 @@ class CTReporterProcessor(ScanProcessor):
         padding: bool | str = True,
         **reading: Any,
     ) -> BatchFeature:
-        """Each scan with its prompt, always padded on the left. `text` is one instruction for all, or one each.
+        """Each scan with its prompt, always padded on the left.
 
-        Other keywords say how to read the scans, as for `load_volume`.
+        Args:
+            images: A scan or a list of them.
+            text: One instruction for all, or one each. By default, the saved `prompt`.
+            return_tensors: "pt" for torch. By default NumPy.
+            reading: How to read the scans, as for `load_volume`.
+
+        Returns:
+            `pixel_values` (scans, channels, depth, height, width), `input_ids` and `attention_mask` (scans, tokens),
+            and `scan_positions` (scans, scan tokens).
+
+        Example:
+            >>> model.generate(**processor("scan.nii.gz", return_tensors="pt"))
         """
         pixel_values = self.feature_extractor(images, "pt", **self._reading_options(reading))["pixel_values"]
         inputs = {"pixel_values": pixel_values, **self.prompts(len(pixel_values), text)}

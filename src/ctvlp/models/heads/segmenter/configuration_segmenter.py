@@ -16,6 +16,9 @@ class CTSegmenterConfig(HeadConfig):
         dice_weight, cross_entropy_weight: of the loss's two terms.
         batch_dice: one Dice over the whole batch, which suits patches that lack a class. Otherwise one for each
             patch, so that a small lesion counts as much as a large one.
+
+    Example:
+        >>> config = CTSegmenterConfig(encoder_config=pretrained.config, labels={1: "liver", 2: "spleen"})
     """
 
     model_type = "ct_segmenter"

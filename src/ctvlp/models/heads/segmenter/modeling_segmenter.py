@@ -24,7 +24,15 @@ BACKGROUND_ODDS = 19
 
 
 class CTSegmenterModel(HeadModel):
-    """Segments patches of any size. The `ct-segmentation` pipeline slides it over a whole scan."""
+    """Segments patches of any size. The `ct-segmentation` pipeline slides it over a whole scan.
+
+    Args:
+        config: A `CTSegmenterConfig`. `from_encoder` starts from a trained tower.
+
+    Example:
+        >>> model = CTSegmenterModel.from_pretrained("runs/segmenter")
+        >>> model(**processor("crop.nii.gz", return_tensors="pt")).logits.argmax(1)
+    """
 
     config_class = CTSegmenterConfig
 
@@ -36,7 +44,19 @@ class CTSegmenterModel(HeadModel):
 
     @classmethod
     def from_encoder(cls, source: StrPath | ContrastiveModel, labels: dict[int, str], **settings: Any) -> Any:
-        """A new segmenter for these ids and names, on a method's model, folder or repo id. The rest is config."""
+        """A new segmenter on a pretrained vision tower.
+
+        Args:
+            source: Any method's model, or its folder or repo id.
+            labels: The masks' ids, with their names.
+            settings: Fields of `CTSegmenterConfig`.
+
+        Returns:
+            The model, in training mode.
+
+        Example:
+            >>> model = CTSegmenterModel.from_encoder("runs/t3d", {1: "liver", 2: "spleen"})
+        """
         return cls.on_encoder(pretrained_model(source), labels=labels, **settings)
 
     @can_return_tuple

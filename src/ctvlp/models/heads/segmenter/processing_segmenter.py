@@ -59,7 +59,15 @@ def checked_overlap(overlap: Any) -> float:
 
 
 class CTSegmenterProcessor(ScanProcessor):
-    """The grid's `spacing` holds for the whole scan. Its `size` is that of a training patch and of a sliding window."""
+    """The grid's `spacing` holds for the whole scan. Its `size` is that of a training patch and of a sliding window.
+
+    Args:
+        feature_extractor: The grid, which must have a `spacing`, and the HU window.
+        settings: The fields of `SegmenterSettings`.
+
+    Example:
+        >>> CTSegmenterProcessor.from_pretrained("runs/segmenter")("scan.nii.gz", return_tensors="pt")
+    """
 
     settings_class = SegmenterSettings
     shared_with_config = ("labels",)
@@ -95,6 +103,14 @@ class CTSegmenterProcessor(ScanProcessor):
         """A processor with the HU window of a method's processor, folder or repo id.
 
         `size` and `spacing` default to that one's if it has a fixed spacing, and else to 96 voxels of 1 mm.
+
+        Args:
+            labels: The masks' ids, with their names.
+            size, spacing: Voxels and mm, each by `depth`, `height` and `width`.
+            settings: The fields of `SegmenterSettings`.
+
+        Example:
+            >>> processor = CTSegmenterProcessor.from_encoder("runs/t3d", {1: "liver", 2: "spleen"})
         """
         old = pretrained_processor(source).feature_extractor
         size = size or (old.size if old.spacing else DEFAULT_SIZE)
@@ -102,7 +118,16 @@ class CTSegmenterProcessor(ScanProcessor):
         return cls(grid, labels=labels, **settings)
 
     def __call__(self, images: Scan | Sequence[Scan], return_tensors: str | None = None, **reading: Any) -> Any:
-        """`pixel_values` of whole scans. In a batch, air at the far ends brings each to the size of the largest."""
+        """`pixel_values` of whole scans. In a batch, air at the far ends brings each to the size of the largest.
+
+        Args:
+            images: A scan or a list of them.
+            return_tensors: "pt" for torch. By default NumPy.
+            reading: How to read them, as for `load_volume`.
+
+        Returns:
+            `pixel_values` (scans, channels, depth, height, width), at the grid's spacing.
+        """
         is_batch = isinstance(images, Sequence) and not isinstance(images, str | bytes)
         sources: Any = images if is_batch else [images]
         reading = self._reading_options(reading)

@@ -1,0 +1,5 @@
+"""Loss terms that any method can add to its own."""
+
+from ctvlp.models.losses.base import LOSS_TERMS, LossTerm, build_terms, register_loss_term
+
+__all__ = ["LOSS_TERMS", "LossTerm", "build_terms", "register_loss_term"]
