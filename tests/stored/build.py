@@ -29,6 +29,8 @@ WIDTH = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_
 TEXT = WIDTH | {"vocab_size": len(WORDS.split()), "max_position_embeddings": 16}
 VIT = WIDTH | {"model_type": "ct_vit", "volume_size": list(SIZE.values()), "patch_size": [4, 4, 4]}
 RESNET = {"model_type": "ct_resnet", "depth": 18, "width": 1 / 64, "stem_kernel": 3, "max_pool": False}
+PRIMUS = WIDTH | {"model_type": "ct_primus", "hidden_size": 24, "patch_size": [4, 4, 4], "layer_scale": 1.0}
+I3D = {"model_type": "ct_i3d", "depths": [1, 1], "embedding_size": 2}
 VOCABULARY = {"cues": {"negation_before": ["no"]}, "findings": {name: {"terms": [name.lower()]} for name in FINDINGS}}
 ORGANS = {"organs": ["lung"], "finding_organs": {"Emphysema": "lung"}}
 OWN_SETTINGS = {
@@ -36,6 +38,8 @@ OWN_SETTINGS = {
     "spectrum": (ORGANS | {"burden_dim": 2}, ORGANS),
     "scale_vlp": ({"standardize_tokens": True}, {"knowledge_model": None}),
     "ct_clip": ({"standardize_features": True, "text_pooling": "mean"}, {}),
+    "colipri": ({"vision_config": PRIMUS, "num_pooling_heads": 2}, {}),
+    "merlin": ({"vision_config": I3D, "attention_window": 4}, {}),
 }
 
 
