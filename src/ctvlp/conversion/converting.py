@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import file_exists, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HTTPError
 from transformers import PreTrainedTokenizerBase
-from transformers.utils import cached_file
 
 from ctvlp.conversion.colipri import COLIPRI
 from ctvlp.conversion.merlin import MERLIN
@@ -82,12 +81,15 @@ def convert(
 
 def default_model() -> str:
     """The model of a pipeline that is given none: `ctvlp/t3d` where that resolves, or else COLIPRI, converted once."""
+    cached = try_to_load_from_cache(OWN_DEFAULT, "config.json")
     try:
-        cached_file(OWN_DEFAULT, "config.json")
+        resolves = file_exists(OWN_DEFAULT, "config.json")
+    except (OSError, HTTPError):  # with no Hub to ask, loading by name reads the cache
+        resolves = isinstance(cached, str)
+    if resolves:
         return OWN_DEFAULT
-    except OSError:  # the Hub does not know a model that `publish --local` laid into the cache
-        if isinstance(cached := try_to_load_from_cache(OWN_DEFAULT, "config.json"), str):
-            return str(Path(cached).parent)
+    if isinstance(cached, str):  # the Hub does not know a model that `publish --local` laid into the cache
+        return str(Path(cached).parent)
     folder = cache_directory() / "models" / "colipri"
     logger.warning("No model was given and %s was not found, so this is COLIPRI, for chest CT: %s", OWN_DEFAULT, folder)
     if not (folder / "config.json").is_file():
