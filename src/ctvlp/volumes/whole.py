@@ -27,7 +27,5 @@ def resample_whole(scan: Scan, grid: CTVolumeProcessor, **reading: Any) -> Whole
     stream = open_scan(scan, **reading)
     spec = replace(grid.geometry, axes="patient", alignment="center")
     found = resample_stream(stream, spec, grid.intensity_map, whole=True)
-    settings = grid.grid_settings() | {"size": None}
-    return WholeScan(
-        **vars(found) | {"settings": settings}, source_shape=tuple(stream.shape), source_affine=stream.affine
-    )
+    found = replace(found, settings=grid.grid_settings() | {"size": None})
+    return WholeScan(**vars(found), source_shape=tuple(stream.shape), source_affine=stream.affine)
