@@ -58,13 +58,13 @@ def test_a_preset_of_one_s_own_survives_in_the_resolved_recipe(tmp_path):
 @pytest.mark.parametrize(
     ("assignment", "message"),
     [
-        ("training.learning_rat=1", "Did you mean training.learning_rate"),
-        ("trainer.seed=1", "Did you mean training"),
+        ("training.learning_rat=1", "Did you mean 'learning_rate'"),
+        ("trainer.seed=1", "Did you mean 'training'"),
         ("model.alpha=0.5", "model.alpha: is an unknown setting"),
-        ("model.vision_config.deep=18", "vision_config.depth"),
-        ("model.num_crops=three", "type int"),
-        ("model.num_crops=true", "type int"),
-        ("model.freeze_text=maybe", "type bool"),
+        ("model.vision_config.deep=18", "vision_config.deep: .*'depth'"),
+        ("model.num_crops=three", "integer"),
+        ("model.num_crops=true", "integer"),
+        ("model.freeze_text=maybe", "boolean"),
         ("processor.augmentation.flip=1", "unknown setting"),
         ("data.fraction=2", "at most 1"),
         ("training.hub_token=abc", "HF_TOKEN"),
@@ -87,6 +87,10 @@ def test_a_wrong_setting_is_named(assignment, message):
         ("extends: t3d\npreset: tiny", "no preset"),
         ("extends: t3d\ntraining: {global_batch_size: 8, per_device_train_batch_size: 2}", "states both"),
         ("", "not a recipe"),
+        ("extends: t3d\nmodel: &loop {vision_config: *loop}", "not valid YAML"),
+        ("extends: t3d\ntraining: {run_name: 2020-13-45}", "not valid YAML"),
+        ("extends: t3d\npreset: tiny\npresets: {1: {}}", "no preset"),
+        (f"extends: {'x' * 300}", "neither a recipe"),
     ],
 )
 def test_a_wrong_file_is_explained(text, message, tmp_path):

@@ -46,9 +46,11 @@ def whole(run, tmp_path_factory):
     """An unbroken run, and what a kill would have left of its folder before each change to it."""
     folder, left, copying = tmp_path_factory.mktemp("whole") / "out", [], []
 
+    trainer = os.getpid()  # the cache's workers are forks of it
+
     def copy_first(original):
         def changed(*args, **kwargs):
-            if folder.exists() and not copying:
+            if os.getpid() == trainer and folder.exists() and not copying:
                 copying.append(True)
                 left.append(shutil.copytree(folder, folder.with_name(f"killed-{len(left)}")))
                 copying.clear()

@@ -4,6 +4,8 @@ import logging
 import tempfile
 from typing import Any
 
+from transformers.trainer_utils import HubStrategy
+
 from ctvlp.errors import RecipeError
 from ctvlp.files import StrPath
 from ctvlp.hub.contents import gathered
@@ -21,6 +23,10 @@ class GuardedUploads:
     args: Any
     model: Any
     hub_model_id: str | None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.args.hub_strategy = HubStrategy.END  # or Trainer would upload its folder at every checkpoint
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         """Runs before training, so that a wrong name or token costs no time."""
@@ -62,6 +68,3 @@ class GuardedUploads:
                 commit = repo.commit(contents, branch, overwrite=True, message=commit_message or "End of training")
         logger.info("Uploaded the model to %s.", repo.repo_id)
         return commit
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        pass

@@ -19,6 +19,7 @@ from ctvlp.errors import InputWarning, RecipeError, warn
 from ctvlp.files import StrPath
 from ctvlp.inference.launch import is_set, launched_processes
 from ctvlp.inference.sharding import confirm_joined
+from ctvlp.training.overrides import use_one_gpu
 from ctvlp.training.settings import Settings
 from ctvlp.training.zero import requested_config, with_deepspeed
 
@@ -105,7 +106,7 @@ def training_arguments(settings: Settings, checkpoints: StrPath) -> StudyArgumen
         warn(f"takes all {args.max_steps} steps, so learning_rate is never reached.", source="training.warmup_steps")
     if args.n_gpu > 1:
         logger.warning("Using one of %d GPUs. For all of them, start with torchrun or accelerate launch.", args.n_gpu)
-        args._n_gpu = 1  # as Trainer does itself where DataParallel cannot work
+        use_one_gpu(args)
     _require_trackers(args.report_to)
     return args
 

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ctvlp.conversion import RELEASES, hub_files
 from ctvlp.errors import InputWarning, RecipeError
 from ctvlp.files import StrPath
 from ctvlp.hub import base_models, write_bundle
@@ -28,8 +29,9 @@ def fetch(
         raise RecipeError("there is nothing to fetch", "Name a recipe, or a model with --model.")
     resolved = _resolved(recipes, preset, assignments)
     names = [name for recipe in resolved for name in needed_models(recipe)]
+    only = hub_files(name for name in [*models, *(recipe.method for recipe in resolved)] if name in RELEASES)
     repo_ids = []
-    for name in dict.fromkeys([*names, *models]):
+    for name in dict.fromkeys([*names, *(name for name in models if name not in RELEASES)]):
         if is_on_hub(name):
             repo_ids.append(name)
         elif Path(name).exists():
@@ -39,7 +41,7 @@ def fetch(
         else:
             raise RecipeError("is neither a repo id nor a folder", "Correct the name.", source=name)
     writes_reports = any(recipe.classes.config.pipeline == "ct-report-generation" for recipe in resolved)
-    return write_bundle(repo_ids, out, wordnet=writes_reports, stages=stages)
+    return write_bundle([*repo_ids, *only], out, wordnet=writes_reports, stages=stages, only=only)
 
 
 def needed_models(recipe: Recipe) -> list[str]:

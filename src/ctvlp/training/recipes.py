@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from transformers import PreTrainedConfig, TrainingArguments
 
+from ctvlp.core.validation import require_format
 from ctvlp.data.augmentation import Augmentation
 from ctvlp.errors import RecipeError
 from ctvlp.files import StrPath
@@ -121,7 +122,7 @@ def load_recipe(
             )
         layers.append((_sections(settings.get("presets", {}).get(preset) or {}), is_own))
     for assignment in map(parse_assignment, assignments):
-        require_keys(assignment, SECTIONS, "")
+        require_keys(assignment, SECTIONS)
         layers.append((assignment, True))
 
     settings = merge({section: {} for section in SECTIONS}, *(layer for layer, _ in layers))
@@ -165,13 +166,11 @@ def _lineage(path: Path) -> list[tuple[Path, Settings]]:
     files: list[tuple[Path, Settings]] = []
     while path not in dict(files):
         settings = read_settings(path)
-        require_keys(settings, _FILE_KEYS, f"{path}: ")
         kinds = dict.fromkeys(_FILE_KEYS, dict | None) | {"format_version": int, "presets": dict}
-        require_types(settings, kinds | dict.fromkeys(("method", "extends", "preset"), str), f"{path}: ")
-        if settings.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-            raise RecipeError("was written by a newer ctvlp", "Upgrade ctvlp.", source=path)
+        require_types(settings, kinds | dict.fromkeys(("method", "extends", "preset"), str), source=path)
+        require_format(settings.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path, RecipeError)
         for name, block in settings.get("presets", {}).items():
-            require_keys(block or {}, SECTIONS, f"{path}: presets.{name}.")
+            require_keys(block or {}, SECTIONS, f"presets.{name}", path)
         files.insert(0, (path, settings))
         if "extends" not in settings:
             return files
@@ -191,20 +190,20 @@ def _check(settings: Settings, source: str) -> None:
 
     model = own_fields(method.config)
     parts = {name: dict | None for name in method.config.sub_configs if name in model}
-    require_types(settings["towers"], {name.removesuffix("_config"): str | None for name in parts}, "towers.")
-    require_types(settings["model"], model | parts, "model.")
+    require_types(settings["towers"], {name.removesuffix("_config"): str | None for name in parts}, "towers")
+    require_types(settings["model"], model | parts, "model")
     if "vision_config" in parts:
         vision = method.config.vision_settings(settings["model"].get("vision_config"))
         backbone = backbone_class(str(vision.pop("model_type")))
-        require_types(vision, own_fields(backbone.config_class), "model.vision_config.")
+        require_types(vision, own_fields(backbone.config_class), "model.vision_config")
     elsewhere = ("findings", *method.processor.shared_with_config)  # given under `data` and `model`
     processor = {
         name: kind for name, kind in field_types(method.processor.settings_class).items() if name not in elsewhere
     }
-    require_types(settings["processor"], processor | GRID_TYPES, "processor.")
-    require_types(settings["processor"].get("augmentation", {}), field_types(Augmentation), "processor.augmentation.")
-    require_types(settings["data"], field_types(DataSettings), "data.")
-    require_types(settings["training"], field_types(TrainingArguments) | _TRAINING_TYPES, "training.")
+    require_types(settings["processor"], processor | GRID_TYPES, "processor")
+    require_types(settings["processor"].get("augmentation", {}), field_types(Augmentation), "processor.augmentation")
+    require_types(settings["data"], field_types(DataSettings), "data")
+    require_types(settings["training"], field_types(TrainingArguments) | _TRAINING_TYPES, "training")
     if settings["training"].get("hub_token"):
         remedy = "Set HF_TOKEN, or run `hf auth login`."
         raise RecipeError("would be saved in the run's recipe, as plain text", remedy, source="training.hub_token")

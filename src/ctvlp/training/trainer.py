@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 from accelerate.data_loader import SeedableRandomSampler
-from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.utils.data import DataLoader, RandomSampler, Sampler
-from transformers import PrinterCallback, ProgressCallback
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.integrations import TensorBoardCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -38,6 +37,17 @@ from ctvlp.training.validation import evaluate_shares
 logger = logging.getLogger(__name__)
 
 
+class _Checks(TrainerCallback):
+    def __init__(self, trainer: "StudyTrainer") -> None:
+        self.trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.trainer.check_launch()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self.trainer.check_gradient()
+
+
 class StudyTrainer(GuardedUploads, ResumableTrainer):
     """The loss is the model's own, so it is the same as under a plain `Trainer`."""
 
@@ -58,6 +68,7 @@ class StudyTrainer(GuardedUploads, ResumableTrainer):
         self._spans_processes = isinstance(self.model, ContrastiveModel)
         self._meter = Meter()
         self.add_callback(self._meter)
+        self.add_callback(_Checks(self))
         if progress:
             self.remove_callback(ProgressCallback)
             self.remove_callback(PrinterCallback)
@@ -102,17 +113,15 @@ class StudyTrainer(GuardedUploads, ResumableTrainer):
             warnings.filterwarnings("ignore", "Grad strides do not match")
             return super().train(*args, **kwargs)
 
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        prepared = super()._prepare_for_training(*args, **kwargs)
+    def check_launch(self) -> None:
         plugin = self.args.deepspeed_plugin
         zero.require_engine(self.model_wrapped, zero.stage_of(plugin and plugin.deepspeed_config))
         how, world = f"ZeRO-{plugin.zero_stage}" if plugin else "DDP", self.args.world_size
         shared = f", over {world} processes under {how}" if world > 1 else f", under {how}" if plugin else ""
         logger.info("A step takes %d studies%s.", min(global_batch_size(self.args), len(self.train_dataset)), shared)
-        return prepared
 
     def get_train_dataloader(self) -> DataLoader[Any]:
-        order = self.sampler or self._get_train_sampler()
+        order = self.sampler or self.default_sampler()
         if type(order) is RandomSampler:
             seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
             order = SeedableRandomSampler(self.train_dataset, data_seed=seed)
@@ -126,12 +135,6 @@ class StudyTrainer(GuardedUploads, ResumableTrainer):
         self._shares = []
         with self._meter.waiting():
             return super().get_batch_samples(*args, **kwargs)
-
-    def _prepare_inputs(self, inputs: Settings) -> Settings:
-        """Under DeepSpeed's 16-bit weights, Trainer would also round scores and labels."""
-        is_pinned = self.args.dataloader_pin_memory and self.args.device.type == "cuda"
-        inputs = send_to_device(dict(inputs), self.args.device, non_blocking=is_pinned)
-        return inputs | {name: self._prepare_input(inputs[name]) for name in inputs.keys() & {"pixel_values"}}
 
     def training_step(self, model: nn.Module, inputs: Settings, *args: Any, **kwargs: Any) -> Tensor:
         if not self._shares:
@@ -159,13 +162,17 @@ class StudyTrainer(GuardedUploads, ResumableTrainer):
                 self.model.note_experience(gather(Rows({name: inputs[name] for name in ("geometry", "is_phantom")})))
         return (loss, outputs) if return_outputs else loss
 
-    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
-        """Every process gets the same norm. Trainer has yet to take the step, and DeepSpeed has left it out."""
-        norm = super()._get_grad_norm(model, grad_norm)
-        overflowed = model.optimizer.overflow if self.is_deepspeed_enabled else not math.isfinite(norm)
-        if overflowed and self.accelerator.mixed_precision != "fp16":  # which finds its scale by overflowing
+    def check_gradient(self) -> None:
+        """Every process has the same gradient. Trainer has yet to take the step, and DeepSpeed has left it out."""
+        if self.accelerator.mixed_precision == "fp16":  # which finds its scale by overflowing
+            return
+        if self.is_deepspeed_enabled:
+            overflowed = self.model_wrapped.optimizer.overflow
+        else:
+            gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
+            overflowed = not math.isfinite(nn.utils.get_total_norm(gradients))
+        if overflowed:
             raise self._not_finite(f"the gradient is not finite at step {self.state.global_step + 1}", self._shares)
-        return norm
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if any_rank(not all(weight.isfinite().all() for weight in self.model.parameters() if weight.requires_grad)):
@@ -200,7 +207,11 @@ class StudyTrainer(GuardedUploads, ResumableTrainer):
             self._is_whole = False
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
-        with explained_out_of_memory(self.args, self.model.config, evaluating=True), self.whole_model():
+        with (
+            self.interruptible_evaluation(),
+            explained_out_of_memory(self.args, self.model.config, evaluating=True),
+            self.whole_model(),
+        ):
             return super().evaluate(*args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:

@@ -38,8 +38,7 @@ class TwoStageTrainer(StudyTrainer):
             def factor(stage: int, step: int) -> float:
                 return second[stage](step - switch) if step >= switch else first(step) if stage == 1 else 0.0
 
-            self.lr_scheduler = LambdaLR(optimizer, [partial(factor, g["stage"]) for g in optimizer.param_groups])
-            self._created_lr_scheduler = True
+            self.use_scheduler(LambdaLR(optimizer, [partial(factor, g["stage"]) for g in optimizer.param_groups]))
         return self.lr_scheduler
 
     def _schedule(self, steps: int, rate: float) -> Callable[[int], float]:

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 from accelerate import DeepSpeedPlugin, PartialState
-from accelerate.state import AcceleratorState
 from accelerate.utils import patch_environment
 from torch import distributed as dist
 
 from ctvlp.errors import RecipeError
 from ctvlp.inference.launch import is_set
+from ctvlp.training.overrides import reset_accelerate
 from ctvlp.training.recipes import CONFIGS
 from ctvlp.training.settings import Settings
 
@@ -119,7 +119,7 @@ def _start(on_cpu: bool, timeout: timedelta) -> None:
     if "WORLD_SIZE" not in os.environ:  # no launcher: one device, perhaps for the sake of offloading
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    AcceleratorState._reset_state(reset_partial_state=True)
+    reset_accelerate()
     PartialState(backend=backend, timeout=timeout)
 
 

@@ -1,6 +1,5 @@
 """Training a classifier: choosing its labels, a probe's features, and the calibration at the end."""
 
-import difflib
 import logging
 import shlex
 import warnings
@@ -12,7 +11,8 @@ from transformers import TrainingArguments, default_data_collator
 
 from ctvlp.data import finding_names
 from ctvlp.data.columns import column_key
-from ctvlp.errors import InputWarning, ManifestError, RecipeError
+from ctvlp.data.identity import spelled_twice
+from ctvlp.errors import InputWarning, ManifestError, RecipeError, did_you_mean
 from ctvlp.files import StrPath
 from ctvlp.inference.classification import Classifier
 from ctvlp.models.heads.classifier import CTClassifierModel, CTClassifierProcessor
@@ -136,17 +136,15 @@ class Classification(HeadJob):
             command = shlex.join(["ctvlp", "label", str(self.manifests[0]), "--out", "labelled.csv", *options])
             cause = f"has no finding column named {missing[0]!r}" if missing else "has no finding columns or classes"
             remedy = f"Add columns of 1 and 0 or a `class` column, or read findings from the reports: {command}"
-            close = difflib.get_close_matches(missing[0], rows.column_names, n=1, cutoff=0.8) if missing else []
-            raise self._unfit(cause, f"Did you mean {close[0]!r}? {remedy}" if close else remedy)
+            close = did_you_mean(missing[0], rows.column_names, cutoff=0.8) if missing else ""
+            raise self._unfit(cause, f"{close} {remedy}".lstrip())
         return list(dict.fromkeys(columns[column_key(name)] for name in asked))
 
     def _check_classes(self) -> None:
         if len(self.labels) < 2:
             raise self._unfit(f"has only the class {self.labels[0]!r}", "Give scans of two or more classes.")
-        spellings: dict[str, str] = {}
-        for name in self.labels:
-            if (first := spellings.setdefault(" ".join(name.casefold().split()), name)) != name:
-                raise self._unfit(f"has the classes {first!r} and {name!r}", "Spell each class one way.")
+        for first, other in spelled_twice(self.labels):
+            raise self._unfit(f"has the classes {first!r} and {other!r}", "Spell each class one way.")
         if "-1" in self.labels:
             warnings.warn("-1 is trained as a class. If it means unknown, leave it blank.", InputWarning, stacklevel=1)
 
