@@ -48,7 +48,7 @@ def test_a_contrastive_batch_of_one(passes, train):
     ran = train(recipe="clip", model__statement_weight=0, **settings)
     assert (ran.code, "no negatives, so its loss teaches nothing" in ran.stderr) == (2, True)
     ran = train(recipe="clip", training__max_steps=1, **settings)
-    assert (ran.code, "Only the statement loss" in ran.stderr, "eval_loss says nothing" in ran.stderr) == (
+    assert (ran.code, "Only the added loss terms" in ran.stderr, "eval_loss says nothing" in ran.stderr) == (
         0,
         True,
         True,
@@ -106,3 +106,14 @@ def test_a_share_whose_only_scan_is_bad_is_skipped(train, table, tmp_path, large
     settings = {"training__global_batch_size": 4, "training__gradient_accumulation_steps": 4}
     ran = train("--json", frame=table, data__skip_bad_scans=True, **settings)
     assert (ran.json["steps"], ran.json["skipped_scans"]) == (3, 1)
+
+
+def test_coverage_is_judged_once_on_all_rows_and_not_on_the_batches_so_far(train, table, monkeypatch):
+    table = table[table["split"] == "train"].head(20).assign(report=["Emphysema."] * 11 + ["The liver is normal."] * 9)
+    # Steps that meet only the silent reports, 210 of them in all.
+    monkeypatch.setattr(StudyTrainer, "default_sampler", lambda _: list(range(11, 20)) * 24)
+    ran = train(recipe="clip", frame=table, training__global_batch_size=70)
+    assert ran.code == 0, ran.stderr
+    table.loc[table.index[:2], "report"] = "The liver is normal."
+    monkeypatch.setattr(StudyTrainer, "training_step", None)
+    assert "only 9 of 20 reports" in train(recipe="clip", frame=table, out="other").stderr

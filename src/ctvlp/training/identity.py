@@ -36,7 +36,7 @@ _FREE = (
     *(f"training.{name}" for name in (*_FREE_IN_FORMAT_1, "hub_", "push_to_hub", "run_name")),
     *("model.micro_batch_size", "data.skip_bad_scans"),
 )
-_NAMING_FILES = ("--from", "towers.", "processor.vocabulary", "processor.knowledge_model")
+_NAMING_FILES = ("--from", "towers.", "processor.vocabulary", "processor.knowledge_model", "processor.labeller")
 _MODEL_FILES = ("*config.json", "tokenizer*", "vocab*", "*.jinja", "*.safetensors")
 
 

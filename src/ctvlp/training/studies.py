@@ -15,14 +15,10 @@ from ctvlp.data.splits import patient_draws
 from ctvlp.data.studies import gather_studies
 from ctvlp.errors import InputWarning, ManifestError
 from ctvlp.files import StrPath
-from ctvlp.models import ContrastiveProcessor
-from ctvlp.models.contrastive.statements import Coverage, names_finding, statement_targets
 from ctvlp.reports import MAX_REPORT_LENGTH
 from ctvlp.training.recipes import DataSettings
 
 logger = logging.getLogger(__name__)
-
-REPORTS_SAMPLED = 1000
 
 
 def all_studies(manifests: Sequence[StrPath], settings: DataSettings, require: Sequence[str]) -> DatasetDict:
@@ -61,22 +57,6 @@ def training_studies(
         "Training on %d scans, with %d for validation.", len(chosen["train"]), len(chosen.get("validation", ()))
     )
     return chosen
-
-
-def check_statements(rows: Dataset, processor: ContrastiveProcessor) -> None:
-    """Say what the statement loss will teach, from a sample of the reports, and refuse it if that is nothing."""
-    findings, vocabulary = processor.settings.findings, processor.settings.vocabulary
-    sample = np.sort(np.random.default_rng(0).permutation(len(rows))[:REPORTS_SAMPLED])
-    reports = [processor.parse(text) for text in rows.select_columns("report")[sample]["report"]]
-    Coverage().count((names_finding(report, findings) for report in reports), enough=0)
-    affirmed = (np.array([statement_targets(report, findings, False) for report in reports]) == 1).sum(0)
-    counts = ", ".join(f"{name} ({count})" for name, count in zip(findings, affirmed, strict=True))
-    logger.info("The statement loss names these findings (affirmed, of %d reports): %s.", len(reports), counts)
-    if unknown := [name for name in findings if not vocabulary.knows(name)]:
-        logger.info("Not in the vocabulary, so matched only by their own words: %s.", ", ".join(unknown))
-    if never := [name for name, count in zip(findings, affirmed, strict=True) if not count]:
-        message = f"None of {len(reports)} reports affirms {', '.join(never)}, so the model cannot learn to find it."
-        warnings.warn(f"{message} Choose the findings with data.findings.", InputWarning, stacklevel=2)
 
 
 def with_reports(rows: Dataset, split: str) -> Dataset:

@@ -15,7 +15,7 @@ from ctvlp.training.arguments import global_batch_size
 from ctvlp.training.assembly import build_continued, build_new
 from ctvlp.training.jobs.base import Job
 from ctvlp.training.recipes import Recipe
-from ctvlp.training.studies import check_statements, findings_to_train
+from ctvlp.training.studies import findings_to_train
 from ctvlp.training.trainer import StudyTrainer
 from ctvlp.volumes.processor import SETTING_TYPES
 
@@ -27,8 +27,7 @@ class Pretraining(Job):
             self.model, self.processor = build_new(replace(self.recipe, towers=self.towers), findings)
         else:
             self.model, self.processor = build_continued(self.recipe, findings, self.start)
-        if self.model.config.statement_weight:
-            check_statements(studies["train"], self.processor)
+        self.model.check_data(studies["train"], self.processor)
 
     def trainer(self, args: TrainingArguments, studies: DatasetDict, progress: Progress, **more: Any) -> StudyTrainer:
         self._check_negatives(args, studies)
@@ -50,9 +49,9 @@ class Pretraining(Job):
         if min(global_batch_size(args), len(studies["train"])) // args.gradient_accumulation_steps == 1:
             cause = "a contrastive batch of one study has no negatives, so its loss teaches nothing"
             remedy = "Raise training.global_batch_size, and save memory with model.micro_batch_size, not accumulation."
-            if not self.model.config.statement_weight:
+            if not self.model.loss_terms:
                 raise RecipeError(cause, remedy)
-            warn(f"Only the statement loss will train the model: {cause}. {remedy}")
+            warn(f"Only the added loss terms will train the model: {cause}. {remedy}")
         elif len(set(studies["train"]["report"][:])) == 1:
             warn("Every training row has the same report, so the contrastive loss has nothing to tell apart.")
         if "validation" in studies and min(len(studies["validation"]), args.eval_batch_size * args.world_size) == 1:
