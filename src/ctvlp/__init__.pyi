@@ -1,3 +1,4 @@
+from .conversion import convert as convert
 from .data import load_studies as load_studies
 from .data.collator import StudyCollator as StudyCollator
 from .data.preparation import prepare as prepare
@@ -11,12 +12,30 @@ from .inference.heat_maps import Explainer as Explainer
 from .inference.indexing import build_index as build_index
 from .inference.planes import draw_planes as draw_planes
 from .inference.search import ScanIndex as ScanIndex
+from .labellers import Assertion as Assertion, Labeller as Labeller, register_labeller as register_labeller
 from .models import (
     ContrastiveModel as ContrastiveModel,
     ContrastiveProcessor as ContrastiveProcessor,
     register_method as register_method,
 )
-from .models.backbones import ResNet3DConfig as ResNet3DConfig, ViT3DConfig as ViT3DConfig
+from .models.backbones import (
+    FeatureInfo as FeatureInfo,
+    I3DConfig as I3DConfig,
+    PrimusConfig as PrimusConfig,
+    ResNet3DConfig as ResNet3DConfig,
+    ViT3DConfig as ViT3DConfig,
+    VisionBackbone as VisionBackbone,
+    VisionConfig as VisionConfig,
+    VisionFeatures as VisionFeatures,
+    register_backbone as register_backbone,
+)
+from .models.colipri import (
+    ColipriConfig as ColipriConfig,
+    ColipriModel as ColipriModel,
+    ColipriProcessor as ColipriProcessor,
+)
+from .models.losses import LossTerm as LossTerm, register_loss_term as register_loss_term
+from .models.merlin import MerlinConfig as MerlinConfig, MerlinModel as MerlinModel, MerlinProcessor as MerlinProcessor
 from .models.baselines import (
     CTCLIPConfig as CTCLIPConfig,
     CTCLIPModel as CTCLIPModel,
