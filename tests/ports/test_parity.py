@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModel, AutoProcessor, AutoTokenizer, Be
 
 import ctvlp
 from ctvlp.conversion import RELEASES, convert, hub_files
+from ctvlp.models.backbones import primus
 from tests.ports import makers
 from tests.ports.conftest import TINY
 
@@ -139,6 +140,14 @@ def test_bf16_gives_nearly_the_same_vectors(name, converted):
     )
     for kind in ("image_embeds", "text_embeds"):
         assert (full[kind] * half[kind]).sum(1).min() > 0.999
+
+
+def test_primus_s_own_bf16_attention_is_attention(monkeypatch):
+    monkeypatch.setattr(primus, "_has_bf16_without_amx", lambda: True)
+    parts = torch.randn(3, 2, 1100, 2, 12, generator=torch.Generator().manual_seed(0)).transpose(2, 3).bfloat16()
+    expected = F.scaled_dot_product_attention(*parts.float())
+    monkeypatch.setattr(F, "scaled_dot_product_attention", None)
+    assert (primus._attention(*parts) - expected).norm() < 0.02 * expected.norm()
 
 
 @either
