@@ -1,6 +1,6 @@
 """COLIPRI and Merlin at full size against their makers' packages, on the same random weights: agreement and speed.
 
-    pip install --no-deps -r tests/ports/requirements.txt
+    tests/ports/install.sh
     python -m benchmarks.ports FIRST.nii.gz SECOND.nii.gz [--model colipri|merlin] [--blocks N] [--repeats N]
 
 Agreement runs from the file on disk to the unit vector. Speed is the makers' float32 CPU time over ours, for one scan

@@ -22,8 +22,9 @@ from transformers import BertConfig, BertModel, BertTokenizer, LongformerConfig,
 
 from tests import tiny
 
-INSTALLED = all(find_spec(name) for name in ("colipri", "merlin"))
-HOW_TO_INSTALL = "the makers' packages are missing: pip install --no-deps -r tests/ports/requirements.txt"
+TIMM = Path(sys.prefix) / "timm"  # install.sh says why it lies apart
+INSTALLED = all(find_spec(name) for name in ("colipri", "merlin")) and bool(TIMM.is_dir() or find_spec("timm"))
+HOW_TO_INSTALL = "the makers' packages are missing: run tests/ports/install.sh"
 
 
 class _Anything(ModuleType):
@@ -59,7 +60,7 @@ def _without_torchvision():
 
 @cache
 def package(name):
-    with _without_torchvision():
+    with _without_torchvision(), mock.patch.object(sys, "path", [*sys.path, str(TIMM)]):
         return importlib.import_module(name)
 
 
