@@ -3,11 +3,12 @@
 from ctvlp.reports.parsing import MAX_REPORT_LENGTH, Finding, Report, parse_report
 from ctvlp.reports.sentences import split_sentences
 from ctvlp.reports.sides import has_sided_anatomy, swap_sides
-from ctvlp.reports.vocabulary import CT_RATE_FINDINGS, Vocabulary
+from ctvlp.reports.vocabulary import CT_RATE_FINDINGS, MERLIN_FINDINGS, Vocabulary
 
 __all__ = [
     "CT_RATE_FINDINGS",
     "MAX_REPORT_LENGTH",
+    "MERLIN_FINDINGS",
     "Finding",
     "Report",
     "Vocabulary",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ctvlp.reports.clauses import Sentence
 from ctvlp.reports.phrases import Span
@@ -17,6 +17,7 @@ _CONFIDENCE_PER_SCALE = {"size": 0.5, "severity": 0.5, "count": 0.25, "extent": 
 _PHRASE_BREAKS = frozenset({",", "and", "or", "with", "clause_break", "clause_start", "neighbour"})
 _BREAKS_AFTER_A_HEAD = frozenset({"preposition", "likely", "hedge_before", "negation_before", "which"})
 
+T = TypeVar("T")
 Grade = tuple[str, float]
 """A scale and a value on it. Sizes are in mm."""
 
@@ -40,23 +41,23 @@ def score(stance: Stance, grades: Iterable[Grade], typical_mm: float | None = No
     return Score(round(burden, 4), _CONFIDENCE[stance] * support)
 
 
-def grades_by_word(sentence: Sentence, heads: Iterable[Span]) -> list[list[Grade]]:
-    """For each word, the grades of its phrase. `heads` are the findings and other lesions that a grade may describe.
+def by_phrase(sentence: Sentence, heads: Iterable[Span], stated: Iterable[tuple[int, T]]) -> list[list[T]]:
+    """For each word, what is `stated` in its phrase. `heads` are the findings and lesions that a grade may describe.
 
     A phrase without a head describes the one before it ("a nodule, measuring 4 mm"), unless it leads up to the next
     ("small, scattered nodules").
     """
     named = {head.start for head in heads}
-    grades: dict[int, list[Grade]] = {}
-    for position, grade in stated_grades(sentence):
+    grades: dict[int, list[T]] = {}
+    for position, grade in stated:
         grades.setdefault(position, []).append(grade)
     if not grades:
         return [[]] * len(sentence.words)
-    by_word: list[list[Grade]] = []
-    owner: list[Grade] | None = None
-    waiting: list[Grade] = []
+    by_word: list[list[T]] = []
+    owner: list[T] | None = None
+    waiting: list[T] = []
     for start, end in _phrases(sentence, named):
-        own = [grade for position, stated in grades.items() if start <= position < end for grade in stated]
+        own = [grade for position, given in grades.items() if start <= position < end for grade in given]
         if not named.isdisjoint(range(start, end)):
             owner, waiting = waiting + own, []
         elif end - start <= 3 and start + 1 in grades and end + 1 in grades:

@@ -13,7 +13,7 @@ _SHAPING = _PREDICATES | {"clause_break", "which", ",", "and"}
 _LONGEST_LABEL = 7
 
 
-def _longest(hits: list[Hit]) -> list[Hit]:
+def longest(hits: list[Hit]) -> list[Hit]:
     """Left to right, the longest hits that do not overlap. Hits on the very same words all stay."""
     if len(hits) < 2:
         return hits
@@ -34,7 +34,7 @@ class Sentence:
     def __init__(self, words: list[str], vocabulary: Vocabulary) -> None:
         self.words = words
         self.hits = vocabulary.index.find(words)
-        self.sites = _longest(self.hits["site"])
+        self.sites = longest(self.hits["site"])
         self.site_names = frozenset([site for _, _, site in self.sites])
         self.label_end = words.index(":") if ":" in words[: _LONGEST_LABEL + 1] else 0
         self.roles: list[str] = []
@@ -46,14 +46,14 @@ class Sentence:
         if self.roles:
             return
         roles = list(map(_MARKS.get, self.words, repeat("")))
-        for start, end, cue in _longest(self.hits["cue"]):
+        for start, end, cue in longest(self.hits["cue"]):
             roles[start] = cue
             if end > start + 1:
                 roles[start + 1 : end] = "+" * (end - start - 1)
         clauses: list[Span] = []
         for start, end in pairwise([0, *_clause_starts(roles), len(roles)]):
             clauses += [Span(start, end)] * (end - start)
-        self.grades = [hit for hit in _longest(self.hits["grade"]) if roles[hit[0]] != "plain"]
+        self.grades = [hit for hit in longest(self.hits["grade"]) if roles[hit[0]] != "plain"]
         self._clauses = clauses
         self.roles = roles  # last, since threads may share a sentence
 
@@ -96,18 +96,20 @@ def _clause_starts(roles: list[str]) -> list[int]:
             if has_predicate and following != "negation_after":
                 starts.append(position)
         elif following in _OPENERS or (
-            has_predicate and following not in _PREDICATES and _verb_comes_first(roles[position + 1 :])
+            has_predicate
+            and following not in _PREDICATES
+            and _verb_comes_first(roles[position + 1 :], "negation_before" in roles[max(starts, default=0) : position])
         ):
             starts.append(position)
             has_predicate = False
     return starts
 
 
-def _verb_comes_first(roles: list[str]) -> bool:
-    """Whether a verb comes before anything that would open another clause."""
-    for role in roles:
+def _verb_comes_first(roles: list[str], in_denial: bool) -> bool:
+    """Whether a verb comes before anything that would open another clause, or close a denied list: "or mass seen"."""
+    for position, role in enumerate(roles):
         if role in _OPENERS or role in ("clause_break", "which"):
             return False
         if role in _PREDICATES:
-            return True
+            return not (in_denial and role == "verb" and "or" in roles[:position])
     return False

@@ -8,7 +8,7 @@ from ctvlp.reports.burden import Grade
 from ctvlp.reports.clauses import Sentence
 from ctvlp.reports.phrases import Hit, Span
 from ctvlp.reports.schema import UNSTATED
-from ctvlp.reports.scope import Stance, stance_on
+from ctvlp.reports.scope import Stance, is_an_alternative, stance_on
 from ctvlp.reports.vocabulary import Rule
 from ctvlp.reports.words import singular
 
@@ -23,6 +23,7 @@ class Mention(NamedTuple):
     stance: Stance
     implied: bool = False
     grades: tuple[Grade, ...] = ()
+    sides: tuple[str, ...] = ()
 
 
 def find_mentions(sentence: Sentence, topic: frozenset[str]) -> Iterator[Mention]:
@@ -40,20 +41,23 @@ def find_mentions(sentence: Sentence, topic: frozenset[str]) -> Iterator[Mention
         partner = _nearest(sentence, "near", rule, span) if rule.needs_near else span
         if partner is None or _nearest(sentence, "not_near", rule, span):
             continue
-        if rule.sites and rule.sites.isdisjoint(sites_at(sentence, span) or topic or [UNSTATED]):
+        if rule.sites and rule.sites.isdisjoint(sites_at(sentence, span, rule.skip_sites) or topic or [UNSTATED]):
             continue
         stance = stance_on(sentence, span)
         if partner.start > span.start:
             stance = min(stance, stance_on(sentence, partner))
-        if stance is Stance.DENIED and _is_graded_on_the_other_side(sentence, span):
+        if stance is Stance.DENIED and _has_an_exception(sentence, span):
             stance = Stance.AFFIRMED
+        elif stance > Stance.HEDGED and is_an_alternative(sentence, span):
+            stance = Stance.HEDGED
         if rule.means == "absent":  # "not benign" does not affirm a cancer, nor "possibly benign" deny it
             stance = Stance.DENIED if stance >= Stance.LIKELY else Stance.ASIDE
         elif rule.means == "uncertain":
             stance = Stance.HEDGED if stance >= Stance.HEDGED else Stance.ASIDE
-        elif rule.means == "implied" and end <= sentence.label_end:
+        elif rule.means in ("implied", "overriding") and end <= sentence.label_end:
             stance = stance if stance is Stance.DENIED else Stance.ASIDE
-        yield Mention(rule.finding, span, stance, rule.means == "implied")
+        implied = rule.means == "implied" or (rule.means == "overriding" and stance is Stance.DENIED)
+        yield Mention(rule.finding, span, stance, implied)
 
 
 def find_by_name(sentence: Sentence, name: str) -> Iterator[Mention]:
@@ -76,14 +80,33 @@ def find_by_name(sentence: Sentence, name: str) -> Iterator[Mention]:
         yield Mention(name, span, stance_on(sentence, span))
 
 
+def _has_an_exception(sentence: Sentence, span: Span) -> bool:
+    """Whether the sentence goes on to affirm the finding somewhere, without naming it again."""
+    words, roles, end = sentence.words, sentence.roles, len(sentence.words)
+    if sentence.has("term", span.end, end) or sentence.has("lesion", span.end, end):
+        return False
+    for _, after, _ in sentence.hits["exception"]:  # "except in the right lower lobe"
+        if span.end <= after < end and (roles[after] == "preposition" or "one" in words[after:]):
+            return True
+    for side, after, _ in sentence.hits["side"]:  # "but the left persists"
+        turn = next((at for at in range(side, span.end - 1, -1) if roles[at] in ("clause_break", ",", "and")), None)
+        if turn is None or sentence.has("normal", turn, end) or any(r.startswith("negation") for r in roles[turn:]):
+            continue
+        is_elided = after == end or roles[after] == "verb" or words[after] in ("one", "side")
+        if is_elided and (sentence.has("seen", turn, end) or sentence.has("continuing", turn, end)):
+            return True
+        if is_elided and after < end and sentence.has("grade", after, end):
+            return True
+    return _is_graded_on_the_other_side(sentence, span)
+
+
 def _is_graded_on_the_other_side(sentence: Sentence, span: Span) -> bool:
     """As in "no effusion on the right, but small on the left", which does not name it again."""
     sides = [start for start, _, _ in sentence.hits["side"]]
     end = len(sentence.words)
     if len(sides) != 2 or sides[1] != end - 1 or "or" in sentence.roles[sides[0] :]:
         return False
-    another = sentence.has("term", span.end, end) or sentence.has("lesion", span.end, end)
-    return not another and sentence.is_graded(max(sides[0], span.end), end)
+    return sentence.is_graded(max(sides[0], span.end), end)
 
 
 def _site_fits(sentence: Sentence, span: Span, words: list[str], needed: list[str]) -> bool:
@@ -109,12 +132,12 @@ def _nearest(sentence: Sentence, kind: str, rule: Rule, span: Span) -> Span | No
     return None
 
 
-def sites_at(sentence: Sentence, span: Span) -> set[str]:
+def sites_at(sentence: Sentence, span: Span, skipped: frozenset[str] = frozenset()) -> set[str]:
     """Where the words at `span` lie: the site named just before them, else after them, else earlier on."""
     if not sentence.sites:
         return set()
     clause, roles = sentence.clause(span.start), sentence.roles
-    sites = [hit for hit in sentence.sites if not _is_neighbour(sentence, hit)]
+    sites = [hit for hit in sentence.sites if hit[2] not in skipped and not _is_neighbour(sentence, hit)]
     before = [hit for hit in sites if hit[0] < span.end][::-1]
     after = [hit for hit in sites if span.end <= hit[0] < clause.end]
     if before and before[0][0] >= clause.start:
@@ -160,7 +183,7 @@ def _is_adjective(sentence: Sentence, site: Hit) -> bool:
 
 def _listed(sentence: Sentence, sites: list[Hit]) -> set[str]:
     """The first of `sites`, and those listed with it: "in the aorta and coronary arteries"."""
-    found = {site for _, _, site in sites[:1]}
+    found = {start for start, _, _ in sites[:1]}
     for last, hit in pairwise(sites):
         start, end = min(last[1], hit[1]), max(last[0], hit[0])
         if end - start > _NEAR or not {"verb", "clause_break", ":"}.isdisjoint(sentence.roles[start:end]):
@@ -171,5 +194,5 @@ def _listed(sentence: Sentence, sites: list[Hit]) -> set[str]:
                 break
         if sentence.has("term", start, end) or sentence.has("lesion", start, end):
             break
-        found.add(hit[2])
-    return found
+        found.add(hit[0])
+    return {site for start, _, site in sentence.sites if start in found}  # one word may name several

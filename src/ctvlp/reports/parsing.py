@@ -1,9 +1,10 @@
 """Read a whole report."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from ctvlp.errors import ReportError
 from ctvlp.files import StrPath
@@ -11,12 +12,13 @@ from ctvlp.reports.burden import score
 from ctvlp.reports.clauses import Sentence
 from ctvlp.reports.mentions import Mention, sites_at
 from ctvlp.reports.reading import Reading, read_sentences
-from ctvlp.reports.schema import name_key
+from ctvlp.reports.regions import covered_regions
+from ctvlp.reports.schema import REGIONS
 from ctvlp.reports.scope import Stance
-from ctvlp.reports.sections import split_sections
+from ctvlp.reports.sections import Sections, split_sections
 from ctvlp.reports.sentences import split_sentences
 from ctvlp.reports.vocabulary import CT_RATE_FINDINGS, Vocabulary
-from ctvlp.reports.words import singular
+from ctvlp.reports.words import name_key, singular, split_words
 
 MAX_REPORT_LENGTH = 100_000
 _LEAST_KNOWN_SHARE = 0.3
@@ -26,7 +28,13 @@ _SHARED_CUES = ("article", "negation_before", "negation_prefix")  # "a", "no" an
 
 @dataclass(frozen=True)
 class Finding:
-    """What a report says of one finding. A hedge is both `present` and `uncertain`; a denial is only `mentioned`."""
+    """What a report says of one finding. A hedge is both `present` and `uncertain`; a denial is only `mentioned`.
+
+    Attributes:
+        evidence: The sentences behind the answer.
+        side: ``left``, ``right`` or ``bilateral``, where the report says so of a finding that is present.
+        covered: False if the report is silent on it and of another region or language: it is unknown, not absent.
+    """
 
     present: bool = False
     uncertain: bool = False
@@ -34,20 +42,35 @@ class Finding:
     burden: float = 0.0
     confidence: float = 0.0
     evidence: str = ""
+    side: str = ""
+    covered: bool = True
 
 
 @dataclass(frozen=True)
 class Report:
-    """A parsed report. Where `recognised` is false the findings are unknown, not absent."""
+    """A parsed report. Where `recognised` is false the findings are unknown, not absent.
+
+    Attributes:
+        regions: The parts of the body that it covers: ``chest``, ``abdomen``, ``head`` or ``other``.
+    """
 
     sections: dict[str, str]
     sentences: list[str]
     organs: dict[str, str]
     findings: dict[str, Finding]
     recognised: bool
+    regions: tuple[str, ...] = ()
 
 
-_UNMENTIONED = Finding()
+class _Name(NamedTuple):
+    """How one of the names asked for is read."""
+
+    key: str
+    vocabulary: Vocabulary | None  # None: by its own words
+    regions: frozenset[str]  # a report must cover one of them, if there are any
+
+
+_UNMENTIONED, _UNKNOWN = Finding(), Finding(covered=False)
 
 
 def parse_report(
@@ -59,8 +82,20 @@ def parse_report(
 ) -> Report:
     """Read a report's sections, sentences, organs and findings.
 
-    `findings` defaults to CT-RATE's 18 and `organs` to the vocabulary's. Results are keyed by the names as given. A
-    name that the vocabulary lacks is matched by its own words.
+    Args:
+        text: One English report, of at most `MAX_REPORT_LENGTH` characters.
+        findings: Names from the chest, abdomen and head vocabularies, in any mix. Any other name is matched by its own
+            words. By default CT-RATE's 18, or the usual findings of the vocabulary's region.
+        vocabulary: A `Vocabulary` or its YAML file. By default the shipped ones.
+        organs: The organs whose sentences to gather. By default the vocabulary's.
+
+    Returns:
+        A `Report`, whose findings and organs are keyed by the names as given.
+
+    Example:
+        >>> report = parse_report("A 4 mm stone in the left kidney. No ascites.", ["Kidney stone", "Ascites"])
+        >>> [(found.present, found.side) for found in report.findings.values()]
+        [(True, 'left'), (False, '')]
     """
     if not isinstance(text, str):
         raise ReportError(f"a report must be text, not {type(text).__name__}", 'Pass "" for a missing report.')
@@ -70,35 +105,60 @@ def parse_report(
     if isinstance(vocabulary, str | os.PathLike):
         vocabulary = Vocabulary.load(vocabulary)
     vocabulary = vocabulary or Vocabulary.default()
-    names = _resolve_names(vocabulary, _as_names(CT_RATE_FINDINGS if findings is None else findings))
-    unknown = tuple(key for key, known in names.values() if not known)
+    if findings is None:
+        findings = CT_RATE_FINDINGS if vocabulary.region in (None, "chest") else vocabulary.default_findings
+    given_vocabulary = vocabulary
+    vocabulary, names = _resolve_names(vocabulary, _as_names(findings))
+    unknown = tuple(name.key for name in names.values() if name.vocabulary is None)
 
-    sections, stretches = split_sections(text, vocabulary)
-    readings = [reading for sentences in stretches for reading in read_sentences(sentences, vocabulary, unknown)]
-    foreign = _is_foreign(readings)
-    recognised = not foreign and _is_recognised(readings, vocabulary)
+    sections = split_sections(text, vocabulary)
+    owners = dict.fromkeys([vocabulary, *(name.vocabulary or vocabulary for name in names.values())])
+    readings = {owner: _read(sections, owner, unknown if owner is vocabulary else ()) for owner in owners}
+    own = readings[vocabulary]
+    foreign = _is_foreign(own)
+    is_read = not foreign and any(_is_recognised(readings[owner], owner) for owner in owners)
+    said = {owner: _statements(readings[owner] if is_read else []) for owner in owners}
+    if not foreign and not any(_describes_a_scan(reading.sentence) for reading in own):
+        for name in names.values():
+            owner = name.vocabulary or vocabulary
+            if name.key not in said[owner] and name.key not in given_vocabulary.findings:
+                said[owner] |= _unanswered(text, owner, name)
+
+    judge = next((owner for owner in owners if owner.region), vocabulary)
+    exam = Sentence(split_words(sections.exam), judge)
+    regions = covered_regions(exam, (reading.sentence for reading in readings[judge])) if is_read else ()
+    found, recognised = {}, is_read and not names
+    for given, name in names.items():
+        owner = name.vocabulary or vocabulary
+        covered = is_read and (regions is None or not name.regions or not name.regions.isdisjoint(regions))
+        recognised = recognised or covered
+        if name.key in said[owner]:
+            found[given] = _conclude(said[owner][name.key], owner.typical_mm(name.key))
+        else:
+            found[given] = _UNMENTIONED if covered else _UNKNOWN
+    return Report(
+        sections=sections.texts,
+        sentences=[sentence for sentences in sections.described for sentence in sentences],
+        organs={
+            organ: _snippet(readings, organ) for organ in (vocabulary.organs if organs is None else _as_names(organs))
+        },
+        findings=found,
+        recognised=recognised or (is_read and all(finding.mentioned for finding in found.values())),
+        regions=regions or (),
+    )
+
+
+def _read(sections: Sections, vocabulary: Vocabulary, unknown: tuple[str, ...]) -> list[Reading]:
+    return [reading for texts in sections.described for reading in read_sentences(texts, vocabulary, unknown)]
+
+
+def _statements(readings: list[Reading]) -> dict[str, list[tuple[Mention, str]]]:
     said: dict[str, list[tuple[Mention, str]]] = {}
-    for reading in readings if recognised else ():
+    for reading in readings:
         for mention in reading.mentions:
             if mention.stance is not Stance.ASIDE:
                 said.setdefault(mention.finding, []).append((mention, reading.text))
-    missing = tuple(name for name in unknown if name not in said)
-    if missing and not foreign and not any(_describes_a_scan(reading.sentence) for reading in readings):
-        for mention, sentence in _unanswered(text, vocabulary, missing):
-            said.setdefault(mention.finding, []).append((mention, sentence))
-    return Report(
-        sections=sections,
-        sentences=[sentence for sentences in stretches for sentence in sentences],
-        organs={
-            organ: _snippet(readings, organ, vocabulary)
-            for organ in (vocabulary.organs if organs is None else _as_names(organs))
-        },
-        findings={
-            name: _conclude(said[key], vocabulary.typical_mm(key)) if key in said else _UNMENTIONED
-            for name, (key, _) in names.items()
-        },
-        recognised=recognised,
-    )
+    return said
 
 
 def _as_names(names: Sequence[str]) -> tuple[str, ...]:
@@ -110,8 +170,25 @@ def _as_names(names: Sequence[str]) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=32)
-def _resolve_names(vocabulary: Vocabulary, names: tuple[str, ...]) -> dict[str, tuple[str, bool]]:
-    return {name: (vocabulary.canonical(name) or name_key(name), vocabulary.knows(name)) for name in names}
+def _resolve_names(vocabulary: Vocabulary, names: tuple[str, ...]) -> tuple[Vocabulary, dict[str, _Name]]:
+    """The vocabulary that suits these names best, and how each is read.
+
+    Some findings, such as pleural effusion, belong to two regions. They go with the region of the other names.
+    """
+    homes = {vocabulary.region_of(name) for name in names} - {None}
+    others = [vocabulary.for_region(region) for region in REGIONS if region in homes and region != vocabulary.region]
+    for other in others:
+        if all(other.region_of(name) in (other.region, None) for name in names):
+            vocabulary, others = other, []
+            break
+    resolved = {}
+    for name in names:
+        regions = frozenset(filter(None, (each.region_of(name) for each in (vocabulary, *others))))
+        owner = vocabulary.owner(name)
+        if not regions and owner and owner.region and owner.canonical(name) in Vocabulary.default(owner.region).findings:
+            regions = frozenset(filter(None, map(vocabulary.region_of, names)))  # a fracture, say
+        resolved[name] = _Name(vocabulary.canonical(name) or name_key(name), owner, regions)
+    return vocabulary, resolved
 
 
 @lru_cache(maxsize=32)
@@ -125,13 +202,15 @@ def _describes_a_scan(sentence: Sentence) -> bool:
     return bool(named) and all(cue != "aside_before" for _, _, cue in sentence.hits["cue"])
 
 
-def _unanswered(text: str, vocabulary: Vocabulary, names: tuple[str, ...]) -> Iterator[tuple[Mention, str]]:
+def _unanswered(text: str, vocabulary: Vocabulary, name: _Name) -> dict[str, list[tuple[Mention, str]]]:
     """In a text that describes no scan, nothing settles a history or a question: unless denied, it stays in doubt."""
-    for reading in read_sentences(split_sentences(text), vocabulary, names):
-        for mention in reading.mentions:
-            if mention.finding in names:
-                stance = Stance.DENIED if mention.stance is Stance.DENIED else Stance.HEDGED
-                yield mention._replace(stance=stance), reading.text
+    said = [
+        (mention._replace(stance=Stance.DENIED if mention.stance is Stance.DENIED else Stance.HEDGED), reading.text)
+        for reading in read_sentences(split_sentences(text), vocabulary, () if name.vocabulary else (name.key,))
+        for mention in reading.mentions
+        if mention.finding == name.key
+    ]
+    return {name.key: said} if said else {}
 
 
 def _conclude(said: list[tuple[Mention, str]], typical_mm: float | None) -> Finding:
@@ -143,13 +222,17 @@ def _conclude(said: list[tuple[Mention, str]], typical_mm: float | None) -> Find
     agreeing = [(mention, text) for mention, text in said if mention.stance >= min(stance, Stance.LIKELY)]
     burden, confidence = score(stance, (grade for mention, _ in agreeing for grade in mention.grades), typical_mm)
     evidence = " ".join(dict.fromkeys(text for _, text in agreeing))
-    return Finding(stance > Stance.DENIED, stance is Stance.HEDGED, True, burden, confidence, evidence)
+    sides = {side for mention, _ in agreeing if stance > Stance.DENIED for side in mention.sides}
+    side = "bilateral" if len(sides) > 1 else "".join(sides)
+    return Finding(stance > Stance.DENIED, stance is Stance.HEDGED, True, burden, confidence, evidence, side)
 
 
-def _snippet(readings: list[Reading], organ: str, vocabulary: Vocabulary) -> str:
+def _snippet(readings: dict[Vocabulary, list[Reading]], organ: str) -> str:
+    """The sentences that name a part of the organ, or one of its findings and no other site."""
+    vocabulary = next((each for each in readings if organ.lower() in each.organs), next(iter(readings)))
     sites, own = _organ_parts(vocabulary, organ)
     texts = []
-    for text, sentence, named, mentions in readings:
+    for text, sentence, named, mentions in readings[vocabulary]:
         if not sites:
             if f" {name_key(organ)} " in f" {' '.join(map(singular, sentence.words))} ":
                 texts.append(text)

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from ctvlp.reports.burden import grades_by_word, stated_grades
+from ctvlp.reports.burden import by_phrase, stated_grades
 from ctvlp.reports.clauses import Sentence
+from ctvlp.reports.layout import ITEM
 from ctvlp.reports.mentions import Mention, find_by_name, find_mentions
 from ctvlp.reports.phrases import Span
-from ctvlp.reports.scope import Stance
-from ctvlp.reports.sentences import is_list_item
+from ctvlp.reports.schema import UNSTATED
+from ctvlp.reports.scope import Stance, leads_a_list
 from ctvlp.reports.vocabulary import Vocabulary
 from ctvlp.reports.words import singular, split_words
 
@@ -30,13 +31,15 @@ def read_sentences(texts: list[str], vocabulary: Vocabulary, unknown: tuple[str,
     """`unknown` holds the names to match by their own words."""
     readings: list[Reading] = []
     heading: frozenset[str] = frozenset()
-    for text, full_text in _with_lead_ins(texts):
+    for text, full_text in _with_lead_ins(texts, vocabulary):
         cut = _remembered_pieces if len(full_text) <= _LONGEST_REMEMBERED else _pieces
         for sentence in cut(full_text, vocabulary):
             if sentence.label_end:  # "Lungs and pleura:" sets the site until the next such label
                 heading = frozenset(site for at, _, site in sentence.sites if at < sentence.label_end)
             last = readings[-1] if readings and _refers_back(sentence, readings[-1].sentence) else None
             topic = last.sites if last else heading
+            if not last and readings and _stays_in_the_organ(sentence, readings[-1].sentence):
+                topic = readings[-1].sites
             mentions = _mentions(sentence, topic, unknown)
             if last and not mentions and not sentence.hits["lesion"]:
                 readings[-1] = _with_later_size(last, sentence)
@@ -44,15 +47,28 @@ def read_sentences(texts: list[str], vocabulary: Vocabulary, unknown: tuple[str,
     return readings
 
 
-def _with_lead_ins(texts: list[str]) -> Iterator[tuple[str, str]]:
-    """Each sentence as written and as meant: an item under "No evidence of:" continues those words."""
-    lead_in = ""
+def _with_lead_ins(texts: list[str], vocabulary: Vocabulary) -> Iterator[tuple[str, str]]:
+    """Each sentence as written and as meant: without its bullet, and after the "No evidence of:" that it stands under."""
+    lead_in, governs, is_open = "", False, False
     for text in texts:
-        if lead_in and not is_list_item(text):
+        item = ITEM.match(text)
+        meant = text[item.end() :] if item else text
+        label, colon, rest = meant.partition(":")
+        if lead_in and (colon or not (is_open or item) or (governs and _is_a_statement(meant, vocabulary))):
             lead_in = ""
-        yield text, f"{lead_in} {text}" if lead_in else text
-        if text.endswith(":"):
-            lead_in = text if len(text) <= _LONGEST_LEAD_IN else ""
+        yield text, f"{lead_in} {meant}" if lead_in else meant
+        is_open = not text.endswith(".")
+        if colon and len(label) <= _LONGEST_LEAD_IN and split_words(label):
+            sentence = _remembered_pieces(f"{label}:", vocabulary)[0]
+            sentence.analyse()
+            governs = leads_a_list(sentence, len(sentence.words) - 1)
+            lead_in = f"{label}:" if not rest or (governs and is_open) else ""
+        elif not governs:
+            lead_in = ""
+
+
+def _is_a_statement(text: str, vocabulary: Vocabulary) -> bool:
+    return any(cue in ("verb", "clause_start") for _, _, cue in vocabulary.index.find(split_words(text))["cue"])
 
 
 def _pieces(text: str, vocabulary: Vocabulary) -> list[Sentence]:
@@ -71,8 +87,13 @@ def _mentions(sentence: Sentence, topic: frozenset[str], unknown: tuple[str, ...
     if not found or all(mention.stance <= Stance.DENIED for mention in found):
         return tuple(found)
     heads = [mention.span for mention in found] + [Span(start, end) for start, end, _ in sentence.hits["lesion"]]
-    grades = grades_by_word(sentence, heads)
-    return tuple(Mention(*mention[:4], tuple(grades[mention.span.start])) for mention in found)
+    grades = by_phrase(sentence, heads, stated_grades(sentence))
+    stated = [(at, side) for at, _, side in sentence.hits["laterality"]]
+    if stated and len({head.start for head in heads}) > 1:
+        sides = by_phrase(sentence, heads, stated)
+    else:
+        sides = [[side for _, side in stated]] * len(sentence.words)
+    return tuple(Mention(*each[:4], tuple(grades[each.span.start]), tuple(sides[each.span.start])) for each in found)
 
 
 def _refers_back(sentence: Sentence, last: Sentence) -> bool:
@@ -86,6 +107,21 @@ def _refers_back(sentence: Sentence, last: Sentence) -> bool:
     sentence.analyse()
     named = sentence.words[sentence.hits["term"][0][0]]
     return sentence.roles[0] == "definite" and singular(named) in map(singular, last.words)
+
+
+def _stays_in_the_organ(sentence: Sentence, last: Sentence) -> bool:
+    """As the nodule does in "The thyroid is heterogeneous. The dominant nodule measures 14 mm"."""
+    if sentence.sites or sentence.label_end or not sentence.hits["focal"] or not last.hits["solid_organ"]:
+        return False
+    sentence.analyse()
+    last.analyse()
+    if sentence.roles[0] == "negation_before":
+        return len(last.site_names) == 1
+    if last.hits["normal"] or last.roles[0] == "negation_before":
+        return False
+    return sentence.roles[0] == "definite" or not (last.hits["lesion"] or last.hits["term"]) or not any(
+        rule.sites & {UNSTATED} for _, _, rule in sentence.hits["term"]
+    )
 
 
 def _with_later_size(reading: Reading, later: Sentence) -> Reading:

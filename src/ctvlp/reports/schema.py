@@ -10,7 +10,7 @@ import yaml
 
 from ctvlp.errors import ReportError
 from ctvlp.reports.phrases import phrase_slots
-from ctvlp.reports.words import singular, split_words
+from ctvlp.reports.words import name_key
 
 FORMAT_VERSION = 1
 UNSTATED = "unstated"
@@ -18,9 +18,13 @@ CUES = (
     *("negation_before", "negation_adjacent", "negation_prefix", "negation_after", "neutral", "plain"),
     *("hedge_before", "hedge_after", "versus", "likely", "aside_before", "aside_after"),
     *("clause_break", "clause_start", "which", "verb", "and", "or", "with", "preposition", "article", "definite"),
-    *("neighbour", "earlier", "distance"),
+    *("neighbour", "earlier", "distance", "advice", "negation_suffix"),
 )
-HINTS = ("normal", "continuing", "seen", "previously", "side", "refers_back", "lesion", "foreign")
+HINTS = (
+    *("normal", "continuing", "seen", "previously", "side", "refers_back", "lesion", "foreign", "exam", "clinical"),
+    *("context_label", "other_exam", "this_exam", "score", "unsure", "doubted", "exception", "focal", "solid_organ"),
+)
+REGIONS = ("chest", "abdomen", "head")
 BURDEN_SCALES = ("severity", "count", "extent", "change")
 _MAX_PHRASE_FORMS = 5000
 
@@ -29,11 +33,6 @@ Check = Callable[[Any, str], Any]
 
 class _Invalid(Exception):
     """Holds a cause and a remedy."""
-
-
-def name_key(name: str) -> str:
-    """What two spellings of one name share: case, plurals, hyphens and underscores do not count."""
-    return " ".join(singular(word) for word in split_words(name))
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -145,9 +144,10 @@ _phrases = _list_of(_phrase)
 _rule = _record(
     terms=_phrases,
     sites=_list_of(_text),
+    skip_sites=_list_of(_text),
     near=_phrases,
     not_near=_phrases,
-    means=_one_of("present", "absent", "uncertain", "implied"),
+    means=_one_of("present", "absent", "uncertain", "implied", "overriding"),
 )
 _finding = _record(
     organ=_organ,
@@ -157,11 +157,16 @@ _finding = _record(
     terms=_phrases,
     rules=_list_of(_rule),
     ignore=_phrases,
+    anywhere=_one_of("true", "false"),
     replace=_one_of("true", "false"),
 )
 _vocabulary = _record(
     format_version=_number,
-    extends=_one_of("default"),
+    extends=_one_of("default", *REGIONS),
+    region=_one_of(*REGIONS),
+    regions=_named(_record(core=_phrases, edge=_phrases)),
+    labels=_list_of(_text),
+    sides=_record(left=_phrases, right=_phrases, bilateral=_phrases),
     sections=_record(describing=_named(_list_of(_text)), context=_named(_list_of(_text))),
     cues=_record(**dict.fromkeys(CUES, _phrases)),
     burden=_record(**dict.fromkeys(BURDEN_SCALES, _named(_number, _phrase))),
@@ -172,25 +177,25 @@ _vocabulary = _record(
 )
 
 
-def resolve(data: Any, default: Callable[[], dict[str, Any]], source: Path | None = None) -> dict[str, Any]:
+def resolve(data: Any, default: Callable[[str], dict[str, Any]], source: Path | None = None) -> dict[str, Any]:
     """Check `data`, and give it whole: merged into the default vocabulary if it extends that."""
     try:
         version = _number(_mapping(data, "").get("format_version", FORMAT_VERSION), "format_version")
         if version > FORMAT_VERSION:
             raise _Invalid(f"the vocabulary has format {version:g}, newer than {FORMAT_VERSION}", "Upgrade ctvlp.")
         checked = _vocabulary(data, "")
-        base = default() if checked.pop("extends", None) else {}
+        base = default(checked.pop("extends")) if "extends" in checked else {}
         findings = _merge_findings(base.pop("findings", {}), checked.pop("findings", {}))
-        whole = _merge(base, checked) | {"findings": findings, "format_version": FORMAT_VERSION}
+        whole = merge(base, checked) | {"findings": findings, "format_version": FORMAT_VERSION}
         _check_references(whole)
     except _Invalid as error:
         raise ReportError(*error.args, source=source) from None
     return whole
 
 
-def _merge(base: Any, extra: Any) -> Any:
+def merge(base: Any, extra: Any) -> Any:
     if isinstance(base, dict) and isinstance(extra, dict):
-        return base | {key: _merge(base.get(key), value) for key, value in extra.items()}
+        return base | {key: merge(base.get(key), value) for key, value in extra.items()}
     if isinstance(base, list) and isinstance(extra, list):
         return base + [entry for entry in extra if entry not in base]
     return extra
@@ -200,7 +205,7 @@ def _merge_findings(base: dict[str, Any], extra: dict[str, Any]) -> dict[str, An
     known = {name_key(alias): name for name, entry in base.items() for alias in (name, *entry.get("aliases", ()))}
     for name, entry in extra.items():
         name = known.get(name_key(name), name)
-        base[name] = entry if entry.pop("replace", None) == "true" else _merge(base.get(name), entry)
+        base[name] = entry if entry.pop("replace", None) == "true" else merge(base.get(name), entry)
     return base
 
 

@@ -1,5 +1,6 @@
 """Whether a sentence affirms, denies or doubts the words at some place in it."""
 
+import re
 from enum import IntEnum
 
 from ctvlp.reports.clauses import Sentence
@@ -23,14 +24,19 @@ _BEFORE = {
     "hedge_before": Stance.HEDGED,
     "versus": Stance.HEDGED,
     "aside_before": Stance.ASIDE,
+    "advice": Stance.ASIDE,
     "likely": Stance.LIKELY,
 }
 _AFTER = {"negation_after": Stance.DENIED, "hedge_after": Stance.HEDGED, "aside_after": Stance.ASIDE}
 _REACH = {"negation_adjacent": 4, "negation_prefix": 0}  # in words
 _LINKS = (",", "and", "with")
+_DATE = re.compile(r"(?:19|20)\d\d|\d+/\d+/\d+|\d+/\d{4}")
+_ZERO = re.compile(r"0+(?:[.,]0+)?|zero")
 
 
 def stance_on(sentence: Sentence, span: Span) -> Stance:
+    if sentence.hits["score"] and _scores_zero(sentence, span):
+        return Stance.DENIED
     if span.end <= sentence.label_end and (answer := _answer_to_label(sentence)) is not None:
         return answer
     before, after = _cue_before(sentence, span), _cue_after(sentence, span)
@@ -39,17 +45,54 @@ def stance_on(sentence: Sentence, span: Span) -> Stance:
     return min(before, after)
 
 
+def is_an_alternative(sentence: Sentence, span: Span) -> bool:
+    """As both are in "atelectasis or pneumonia", but not the nodule in "two or three nodules"."""
+    roles = sentence.roles
+    if "or" not in roles:
+        return False
+    start, end = sentence.clause(span.start)
+    for position in range(max(start + 1, span.start - 3), min(end - 1, span.end + 4)):
+        if roles[position] != "or":
+            continue
+        if position < span.start:
+            qualifies = any(sentence.has(kind, position - 1, position) for kind in ("site", "side", "grade"))
+            is_noun = sentence.has("term", position - 1, position) or not qualifies
+            if is_noun and sentence.words[position - 1].isalpha() and "preposition" not in roles[position : span.start]:
+                return True
+        elif position == span.end or (roles[span.end] == "," and sentence.has("term", span.end, position)):
+            return True
+    return False
+
+
+def _scores_zero(sentence: Sentence, span: Span) -> bool:
+    """As in "the calcium score is 0"."""
+    score = sentence.hits["score"][0][0]
+    numbers = [word for word in sentence.words[score:] if word[0].isdigit() or word == "zero"]
+    return abs(score - span.start) <= 6 and bool(numbers) and _ZERO.fullmatch(numbers[0]) is not None
+
+
 def _answer_to_label(sentence: Sentence) -> Stance | None:
     """A template names the finding first and answers after a colon: "Pleural effusion: none"."""
     first = sentence.label_end + 1
     if first == len(sentence.words):
         return Stance.ASIDE
-    role = sentence.roles[first]
-    if sentence.has("normal", first, first + 3) and role != "neutral":
+    if sentence.words[first:] == ["0"]:
         return Stance.DENIED
-    if role.startswith("negation") and role != "negation_prefix":
-        return Stance.DENIED
-    return Stance.HEDGED if role.startswith("hedge") else None
+    for position in range(first, len(sentence.words)):
+        role = sentence.roles[position]
+        if role == "+":
+            continue
+        if role in ("neutral", "with", "clause_break", "which", ",") or sentence.is_graded(position, position + 1):
+            break
+        if sentence.has("normal", position, position + 1) or (role.startswith("negation") and role != "negation_prefix"):
+            return Stance.DENIED
+        if role.startswith("hedge") or sentence.has("unsure", position, position + 1):
+            return Stance.HEDGED
+        if role in ("aside_before", "aside_after", "advice"):
+            return Stance.ASIDE
+        if any(sentence.has(kind, position, position + 1) for kind in ("seen", "continuing", "term", "side")):
+            break
+    return None
 
 
 def _cue_before(sentence: Sentence, span: Span) -> Stance:
@@ -71,6 +114,8 @@ def _cue_before(sentence: Sentence, span: Span) -> Stance:
                 continue
             if _BEFORE[role] is Stance.DENIED:
                 return found if _escapes_denial(sentence, position, span) else Stance.DENIED
+            if role == "advice" and _is_particular(sentence, span, position):
+                continue
             if not (role == "aside_before" and _turns_to_the_scan(sentence, position, span)):
                 found = min(found, _BEFORE[role])
         elif _ends_scope(sentence, position, span):
@@ -82,9 +127,28 @@ def _cue_before(sentence: Sentence, span: Span) -> Stance:
 
 def _ends_scope(sentence: Sentence, position: int, span: Span) -> bool:
     role = sentence.roles[position]
-    if role == ":":  # but not in "no evidence of: effusion"
-        return sentence.roles[position - 1] not in ("+", "negation_before")
+    if role == ":":
+        return not leads_a_list(sentence, position)
     return role == "neutral" or (role in _LINKS and _starts_new_item(sentence, position, span))
+
+
+def leads_a_list(sentence: Sentence, colon: int) -> bool:
+    """Whether the words before a colon govern what follows it: "no evidence of:", "negative for the following:"."""
+    cues = [role for role in sentence.roles[:colon] if role not in ("", "+", "definite", "preposition")]
+    if not cues or cues[-1] not in ("negation_before", "aside_before", "hedge_before", "advice"):
+        return False
+    return sentence.roles[colon - 1] in ("+", cues[-1]) or sentence.words[colon - 1] in ("following", "of", "for")
+
+
+def _is_particular(sentence: Sentence, span: Span, cue: int) -> bool:
+    """Advice on "the nodule" or "a 6 mm nodule" says that there is one; advice on "nodules under 6 mm" does not."""
+    for position in range(span.start - 1, max(cue, span.start - 8), -1):
+        role = sentence.roles[position]
+        if role == "definite" or sentence.words[position][0].isdigit() and sentence.is_graded(position, position + 1):
+            return True
+        if role not in ("", "+", "earlier", "negation_prefix"):
+            break
+    return "," in sentence.roles[cue : span.start] and sentence.has("seen", span.end, len(sentence.words))
 
 
 def _turns_to_the_scan(sentence: Sentence, cue: int, span: Span) -> bool:
@@ -143,17 +207,35 @@ def _cue_after(sentence: Sentence, span: Span) -> Stance:
                 return Stance.DENIED  # "effusion (now resolved)"
         elif role in ("?", "versus"):
             return Stance.HEDGED if link is None and position - span.end <= 6 else Stance.AFFIRMED
+        elif role == "negation_suffix":
+            if position == span.end:
+                return Stance.DENIED
         elif role == "negation_after" or (role == "negation_adjacent" and sentence.cue_end(position) == end):
+            if _is_of_another_exam(sentence, position):
+                continue
             return Stance.AFFIRMED if _stands_apart(sentence, span, link, position) else Stance.DENIED
         elif role in _AFTER:
             return _AFTER[role] if link is None or roles[link] == "and" or link + 1 == position else Stance.AFFIRMED
         elif role == "likely" and position + 1 == end:
             return Stance.LIKELY
-        elif role in ("negation_before", "hedge_before", "likely", "neutral", "aside_before"):
+        elif role in ("negation_before", "hedge_before", "likely", "neutral", "aside_before", "advice"):
             break
         elif role in _LINKS and link is None:
             link = position
     return Stance.AFFIRMED
+
+
+def _is_of_another_exam(sentence: Sentence, cue: int) -> bool:
+    """What was "not seen on the radiograph", or "not present in 2019", is seen now."""
+    start = sentence.cue_end(cue)
+    if "longer" in sentence.words[cue:start] or not {"not", "absent"} & set(sentence.words[cue:start]):
+        return False
+    for position in range(start, min(start + 7, len(sentence.words))):
+        if sentence.has("this_exam", position, position + 1) or sentence.roles[position] in (*_LINKS, "clause_break"):
+            break
+        if sentence.has("other_exam", position, position + 1) or _DATE.fullmatch(sentence.words[position]):
+            return not sentence.has("other_exam", 0, cue) or sentence.has("continuing", 0, cue)
+    return False
 
 
 def _stands_apart(sentence: Sentence, span: Span, link: int | None, cue: int) -> bool:
@@ -168,4 +250,9 @@ def _stands_apart(sentence: Sentence, span: Span, link: int | None, cue: int) ->
     start = span.start
     while start > sentence.clause(span.start).start and roles[start - 1] not in _LINKS:
         start -= 1
-    return sentence.is_graded(start, link) or sentence.has("continuing", start, link)
+    if sentence.is_graded(start, link) or sentence.has("continuing", start, link):
+        return True
+    # A list that is denied as a whole ends in "and"; after a last comma, a second statement may start.
+    last = max(position for position in range(link, cue) if roles[position] in _LINKS)
+    placed = sentence.has("side", start, last) or sentence.has("grade", start, last)
+    return roles[last] == "," and (placed or sentence.has("doubted", cue, sentence.cue_end(cue)))

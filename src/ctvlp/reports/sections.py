@@ -3,18 +3,24 @@
 import re
 from typing import NamedTuple
 
-from ctvlp.reports.schema import name_key
-from ctvlp.reports.sentences import split_sentences
+from ctvlp.reports.clauses import Sentence
+from ctvlp.reports.layout import ITEM, unwrap, without_markup
+from ctvlp.reports.sentences import sentence_spans
 from ctvlp.reports.vocabulary import Vocabulary
-from ctvlp.reports.words import split_words
+from ctvlp.reports.words import name_key, split_words
 
 UNTITLED = "body"
-_SUMMARY = "impression"
-_HEADING_END = re.compile(r"[:\n–—-](?:(?<=[:\n])|(?<= .)(?= ))")
-_HEADING_WORD = re.compile(r"[^\W\d_]+(?:\(s\))?")
+_FINDINGS, _SUMMARY, _HISTORY = "findings", "impression", "history"
+_HEADING_END = re.compile(r"[:\n–—-](?:(?<=[:\n])|(?<= .)(?=\s))")
+_HEADING_WORD = re.compile(r"[^\W\d_]+(?:\(s\))?", re.IGNORECASE)
 _BEFORE_HEADING = re.compile(r"[^\W\d_(][\w /&,()-]*$")
-_LINE_START = re.compile(r"(?:^|\n)[ \t#*_]*$")
+_STATEMENT_START = re.compile(r"(?:^|\n|\.\s)[\s#*_]*$")
+_PARAGRAPH = re.compile(r"\n[ \t]{0,200}\n")
+_SPACES = re.compile(r"[ \t]{2,}|\t")
 _LONGEST_HEADING = 60
+_LONGEST_LABEL = 5  # words
+_NOT_BEFORE_A_HEADING = ("following", "these", "the", "of", "no", "with", "without")
+_STATEMENT_CUES = ("verb", "clause_start", "negation_before", "negation_after", "article")
 
 
 class Heading(NamedTuple):
@@ -24,77 +30,116 @@ class Heading(NamedTuple):
     describes: bool
 
 
-def split_sections(text: str, vocabulary: Vocabulary) -> tuple[dict[str, str], list[list[str]]]:
-    """Each section's text by name, and the sentences of each stretch that describes this scan."""
+class Sections(NamedTuple):
+    texts: dict[str, str]
+    described: list[list[str]]  # the sentences of each stretch that describes this scan
+    exam: str  # the title and the technique, which say what was scanned
+
+
+def split_sections(text: str, vocabulary: Vocabulary) -> Sections:
+    """Each section's text by name, unwrapped and without markup."""
+    text = unwrap(without_markup(text))
+    if "  " in text or "\t" in text:
+        text = _SPACES.sub(" ", text)
     headings = [Heading(0, 0, UNTITLED, True)]
     for mark in _HEADING_END.finditer(text):
         if heading := _heading_before(text, mark, headings[-1], vocabulary):
             headings.append(heading)
+    first_described = next((at for at, heading in enumerate(headings) if at and heading.describes), len(headings))
     parts: dict[str, list[str]] = {}
-    described = []
+    described, title = [], ""
     for position, heading in enumerate(headings):
         following = headings[position + 1] if position + 1 < len(headings) else None
         body = text[heading.end : following.start if following else len(text)].strip().strip("*#").strip()
-        rest = ""
-        if not heading.describes:  # where no heading closes it, the description may go on without one
-            before = headings[position - 1]
-            if position > 1 and before.describes:
-                if following or not _starts_line(text, heading.start):
-                    body, rest = _cut_context(body)
-            elif following is None and not any(earlier.describes for earlier in headings[1:]):
-                body, rest = _cut_context(body)
-            elif following and following.section == _SUMMARY:
-                body, rest = _cut_paragraph(body)
-        for section, piece, describes in ((heading.section, body, heading.describes), (UNTITLED, rest, True)):
+        section, cut = heading.section, len(body)
+        if not position:
+            cut = _title_end(body, following is not None, vocabulary)
+            title = body[:cut]
+        elif heading.describes:
+            cut = 0
+        elif position > first_described or following is None or following.section == _SUMMARY:
+            cut = _context_end(body, position < first_described, vocabulary)  # the description may go on unheaded
+        context, rest = body[:cut].strip(), body[cut:].strip()
+        for name, piece in ((section, context), (section if heading.describes else UNTITLED, rest)):
             if piece:
-                parts.setdefault(section, []).append(piece)
-                if describes:
-                    described.append(split_sentences(piece))
-    return {section: "\n".join(pieces) for section, pieces in parts.items()}, described
+                parts.setdefault(name, []).append(piece)
+        if rest:
+            described.append([rest[start:end].strip() for start, end in sentence_spans(rest)])
+    texts = {section: "\n".join(pieces) for section, pieces in parts.items()}
+    return Sections(texts, described, f"{title} {texts.get('technique', '')}")
 
 
-def _starts_line(text: str, position: int) -> bool:
-    return _LINE_START.search(text, max(0, position - 20), position) is not None
+def _title_end(body: str, is_headed: bool, vocabulary: Vocabulary) -> int:
+    """What stands above the first heading is a title, or the order's details, until it describes something."""
+    if not is_headed and not vocabulary.index.find(split_words(body[:30])[:3])["exam"]:
+        return 0
+    for start, end in sentence_spans(body):
+        sentence = _as_sentence(body[start:end], vocabulary)
+        if sentence.has("exam", 0, 3):
+            is_title = "verb" not in sentence.roles and not any(sentence.words[sentence.label_end or 99 :][1:])
+            if not is_title or _is_description(sentence, by_verb=False):
+                return start
+        elif not is_headed or _is_description(sentence) or (sentence.hits["term"] and not sentence.label_end):
+            return start
+    return len(body)
 
 
-def _cut_paragraph(body: str) -> tuple[str, str]:
-    first, *rest = re.split(r"\n[ \t\r]{0,80}\n", body, maxsplit=1)
-    return first.strip(), "".join(rest).strip()
+def _context_end(body: str, opens_the_report: bool, vocabulary: Vocabulary) -> int:
+    """With no heading to close it, a history ends with its paragraph, or else at the first sentence that describes."""
+    paragraphs = _PARAGRAPH.split(body, maxsplit=2)
+    if opens_the_report and len(paragraphs) > 1 and body.count("\n") != 2 * body.count("\n\n"):
+        return len(paragraphs[0])
+    later = sentence_spans(body)[1:]
+    return next((start for start, end in later if _is_description(_as_sentence(body[start:end], vocabulary))), len(body))
 
 
-def _cut_context(body: str) -> tuple[str, str]:
-    """With no heading to close it, a history ends with its paragraph, or else its line, or else its first sentence."""
-    first, rest = _cut_paragraph(body)
-    if rest or not body:
-        return first, rest
-    line = re.search(r"[.?][ \t\r]{0,80}\n", body)
-    end = line.end() if line else len(split_sentences(body)[0])
-    return body[:end].strip(), body[end:].strip()
+def _as_sentence(text: str, vocabulary: Vocabulary) -> Sentence:
+    item = ITEM.match(text := text.strip())
+    sentence = Sentence(split_words(text[item.end() if item else 0 :][:600]), vocabulary)
+    sentence.analyse()
+    return sentence
+
+
+def _is_description(sentence: Sentence, by_verb: bool = True) -> bool:
+    """Whether it reads as a statement of what is seen, and not as a symptom, a known diagnosis or advice."""
+    hits, size = sentence.hits, len(sentence.words)
+    if hits["clinical"] or "aside_before" in sentence.roles or "advice" in sentence.roles:
+        return False
+    if not (hits["term"] or hits["lesion"] or hits["normal"] or (by_verb and sentence.sites)):
+        return False
+    stated = by_verb and any(role in _STATEMENT_CUES for role in sentence.roles)
+    return bool(stated or hits["normal"] or hits["side"] or sentence.grades or sentence.is_graded(0, size))
 
 
 def _heading_before(text: str, mark: re.Match[str], last: Heading, vocabulary: Vocabulary) -> Heading | None:
     floor = max(last.end, mark.start() - _LONGEST_HEADING)
-    label = _BEFORE_HEADING.search(text[floor : mark.start()].rstrip("*_ \t\r"))
+    label = _BEFORE_HEADING.search(text[floor : mark.start()].rstrip("*_ "))
     if label is None:
         return None
     start = floor + label.start()
     colon = mark.group() == ":"
-    if not colon and not (_starts_line(text, start) and label.group()[0].isupper()):
+    if not colon and not _STATEMENT_START.search(text, max(0, start - 20), start):
         return None
+    previous = ""
     for word in _HEADING_WORD.finditer(label.group()):
-        title = label.group()[word.start() :]
-        # A heading may follow other words on its line only where its capitals set it apart.
-        if word.start() == 0 or (colon and title[0].isupper()):
-            key = name_key(title.replace("(s)", "").replace("(S)", ""))
-            known = vocabulary.headings.get(key)
-            # "Chest with Contrast:" ends in a heading of the technique, yet starts the description.
-            if known and (word.start() == 0 or known[1] or not last.describes or key == name_key(known[0])):
-                return Heading(start + word.start(), mark.end(), *known)
-    if not last.describes and colon and _names_anatomy(label.group(), vocabulary):
-        return Heading(start, start, "findings", True)
+        key = name_key(label.group()[word.start() :].lower().replace("(s)", ""))
+        known = vocabulary.headings.get(key)
+        if known and not word.start():
+            return Heading(start, mark.end(), *known)
+        if not colon:
+            return None
+        # After other words: "Chest with contrast:" ends in a heading of the technique, yet starts the description.
+        is_own_name = known and key == name_key(known[0])
+        if known and previous not in _NOT_BEFORE_A_HEADING and (is_own_name or not last.describes):
+            return Heading(start + word.start(), mark.end(), *known)
+        previous = word.group().lower()
+    words = split_words(label.group())
+    if len(words) > _LONGEST_LABEL:
+        return None
+    hits = vocabulary.index.find(words)
+    if hits["context_label"] and not hits["term"]:
+        return Heading(start, mark.end(), _HISTORY, False)
+    names_anatomy = (hits["site"] or hits["region"]) and not hits["lesion"] and not hits["clinical"]
+    if not last.describes and names_anatomy and not hits["term"] and any(map(str.isalnum, text[last.end : start][-80:])):
+        return Heading(start, start, _FINDINGS, True)
     return None
-
-
-def _names_anatomy(label: str, vocabulary: Vocabulary) -> bool:
-    words = split_words(label)
-    return len(words) <= 5 and any(start == 0 for start, _, _ in vocabulary.index.find(words)["site"])

@@ -2,31 +2,39 @@
 
 import re
 
+from ctvlp.reports.layout import ITEM, LABEL, unwrap
+
 # Stops, line breaks, bullets and a lone quotation mark. Starting with one set of characters makes the search fast.
-_CANDIDATE = re.compile(r"""[.!?。\n•●▪◦·"](?:(?<=[.!?。])[.!?。]*["'”’)\]]*|(?<=\n)\s*|(?<=[•●▪◦·])|(?<= ")(?= ))""")
-_INITIAL = re.compile(r"\b(?:Dr|DR|Prof)\.? (?:[A-Z]\. ?)?[A-Z]$")
-_NEXT = re.compile(r"\s{0,40}(\S{0,12})")
+_CANDIDATE = re.compile(r"""[.!?。\n•●▪◦·"](?:(?<=[.!?。])[.!?。]*["'”’)\]]*|(?<=\n)\s*|(?<=[•●▪◦·])|(?<= ")(?=\s))""")
+_INITIAL = re.compile(r"\b(?:dr|prof)\.? +(?:[a-z]\. *)?[a-z]$", re.IGNORECASE)
+_NEXT = re.compile(r"\s{0,200}(\S{0,12})")
 _LAST_WORD = re.compile(r"(?<![\w.])[\w.]{1,12}$")
-_ITEM = re.compile(r"[-*–—•●▪◦·]\s?[^\W\d]|[-*–—•●▪◦·]\s|\(?\d{1,2}[.)](?!\d)")
-_LABEL = re.compile(r"[^\W\d][\w /&,-]{1,40}:")
 _CONTENT = re.compile(r"[^\W_]")
 _NEVER_FINAL = {"dr", "drs", "mr", "mrs", "prof", "vs", "e.g", "i.e", "eg", "approx", "appr", "cf", "fig", "st", "incl"}
-_NO_TITLE = "".join(f"(?<!(?i:{word}))" for word in sorted(_NEVER_FINAL) if word.isalpha() and len(word) > 2)
-# After a word too long for an abbreviation, or between a plain word and a capital.
-_PLAIN_STOP = re.compile(rf"(?<=[a-z]{{7}})\.\s|(?<=[a-z]{{3}}){_NO_TITLE}\. [A-Z]")
+_PLAIN_STOP = re.compile(r"(?<=[a-zA-Z]{7})\.\s")  # after a word too long for an abbreviation
 _BEFORE_NUMBER = {"no", "nos", "im", "img", "ser", "se", "max", "min", "ca", "seg"}
-_BEFORE_LOWER_CASE = {"mm", "cm", "ml", "etc", "rt", "lt", "pt", "iv", "ca", "max", "min", "ant", "post", "lat", "sup"}
-_UNFINISHED = re.compile(
-    r"(?:,|\b(?:no|not|of|or|nor|and|the|an?|in|with|without|for|to|is|are|was|were|at|on|by))$", re.IGNORECASE
-)
-_WRAPPED_WIDTH = 50
+_SHORTENED = {"rt", "lt", "pt", "iv", "max", "min", "ant", "post", "lat", "sup", "bilat", "neg", "pos", "c", "e"}
+_MAY_BE_FINAL = {"mm", "cm", "ml", "etc"}
+_GOES_ON = re.compile(r"(?:in|at|on|of|x|by|and|or|is|are|was|were|with|nodules?|mass|lesion|cyst|stone|diameter)\b")
+_STARTS_ANEW = re.compile(r"(?:no|there|the|it|an?)\b")
 
 
 def split_sentences(text: str) -> list[str]:
-    """The sentences and list items of `text`, in order. Only the white space between them is dropped."""
-    sentences: list[str] = []
+    """The sentences and list items of `text`, in order. Only the white space between them is dropped.
+
+    A line that was wrapped to fit a page does not end a sentence, and letter case does not count.
+
+    Example:
+        >>> split_sentences("No effusion. A 1.5 cm nodule.")
+        ['No effusion.', 'A 1.5 cm nodule.']
+    """
+    return [text[start:end].strip() for start, end in sentence_spans(unwrap(text))]
+
+
+def sentence_spans(text: str) -> list[tuple[int, int]]:
+    """Where each sentence of an unwrapped text starts and ends."""
+    spans = []
     start = 0
-    punctuated = "." in text
     content = _CONTENT.search(text)
     end: int | None
     for mark in _CANDIDATE.finditer(text):
@@ -40,58 +48,44 @@ def split_sentences(text: str) -> list[str]:
         elif text[position] in ".!?。":
             end = mark.end() if _stop_ends_sentence(text, mark, content.start()) else None
         elif text[position] == "\n":
-            end = position if _line_ends_sentence(text, mark, punctuated) else None
+            end = position if _line_ends_sentence(text, mark, content.start()) else None
         else:
             end = position
         if end is not None and (content := _CONTENT.search(text, end)):
-            sentences.append(text[start:end].strip())
+            spans.append((start, end))
             start = end
-    if rest := text[start:].strip():
-        sentences.append(rest)
-    return sentences
-
-
-def is_list_item(sentence: str) -> bool:
-    return _ITEM.match(sentence) is not None
+    return [*spans, (start, len(text))] if text[start:].strip() else spans
 
 
 def _stop_ends_sentence(text: str, mark: re.Match[str], first: int) -> bool:
     ahead = _NEXT.match(text, mark.end())
-    following = ahead.group(1) if ahead else ""
+    following = ahead.group(1).lower() if ahead else ""
     spaced = text[mark.end() : mark.end() + 1].isspace()
     if mark.group()[0] == "。":
         return True
     if mark.group()[0] != ".":
-        bracketed = ")" in mark.group() or "(" in text[max(first, mark.start() - 60) : mark.start()].rpartition(")")[2]
-        return spaced and not following[:1].islower() and (following[:1].isupper() or not bracketed)
+        in_brackets = "(" in text[max(first, mark.start() - 200) : mark.start()].rpartition(")")[2]
+        if in_brackets or ")" in mark.group():
+            return spaced and ")" in mark.group() and _STARTS_ANEW.match(following) is not None
+        return spaced and not _GOES_ON.match(following)
     last = _LAST_WORD.search(text, max(0, mark.start() - 12), mark.start())
     word = last.group().lower() if last else ""
-    if word in _NEVER_FINAL or (last and last.start() == first and word.isdigit() and len(word) <= 2):
+    numbers_an_item = last and last.start() == first and (len(word) == 1 or (word.isdigit() and len(word) <= 3))
+    if word in _NEVER_FINAL or numbers_an_item:
         return False
-    if _INITIAL.search(text, max(0, mark.start() - 12), mark.start()):
+    if len(word) == 1 and _INITIAL.search(text, max(0, mark.start() - 16), mark.start()):
         return False
     if not spaced:  # "seen.There is" has lost its space; "1.5" and "p.o" have not
-        return following[:2].isalpha() and (len(word) > 1 or following.istitle()) and "." not in word[-2:]
-    if following[:1].isdigit():
-        return word not in _BEFORE_NUMBER or ":" in text[max(0, mark.start() - 5) : mark.start()]
-    if following[:1].islower():
-        unit = word in ("mm", "cm") and following in ("no", "there", "the")
-        return unit or not (word in _BEFORE_LOWER_CASE or word[-2:-1] == "." or (len(word) == 1 and word.isalpha()))
-    return True
+        return following[:2].isalpha() and (len(word) > 1 or word.isdigit()) and "." not in word[-2:]
+    if following[:1].isdigit() and word in _BEFORE_NUMBER:
+        return ":" in text[max(0, mark.start() - 5) : mark.start()]
+    if word in _SHORTENED or word[-2:-1] == ".":
+        return _STARTS_ANEW.match(following) is not None
+    return not (word in _MAY_BE_FINAL and _GOES_ON.match(following))
 
 
-def _line_ends_sentence(text: str, mark: re.Match[str], punctuated: bool) -> bool:
-    """Tell the end of an item from a line that was wrapped to fit a page."""
-    if mark.group().count("\n") > 1 or _ITEM.match(text, mark.end()):
+def _line_ends_sentence(text: str, mark: re.Match[str], first: int) -> bool:
+    """All do, but for a label whose answer is on the next line."""
+    if not text[max(first, mark.start() - 80) : mark.start()].rstrip().endswith(":"):
         return True
-    line = text[max(0, mark.start() - 200) : mark.start()].rpartition("\n")[2].strip()
-    following = text[mark.end() : mark.end() + 2]
-    if _UNFINISHED.search(line[-9:]) and not line.lower().endswith((": no", ":no")):
-        return False
-    if following[:1].isupper() and _LABEL.match(text, mark.end()):
-        return True
-    if line.endswith(":"):
-        return False
-    if following[:1].islower():
-        return not punctuated and line[:1].islower() and len(line) < _WRAPPED_WIDTH
-    return following.istitle() or len(line) < _WRAPPED_WIDTH or not punctuated
+    return bool(mark.group().count("\n") > 1 or ITEM.match(text, mark.end()) or LABEL.match(text, mark.end()))

@@ -68,7 +68,7 @@ def without_unseen(report: str, *, comparisons: bool = True, signatures: bool = 
     A heading stays while it has a sentence left, and a numbered list closes its gaps.
     """
     sentences = _sentences(report)
-    listed = split_sections(report, Vocabulary.default())[0].get("comparison", "")
+    listed = split_sections(report, Vocabulary.default()).texts.get("comparison", "")
     kept: list[_Sentence] = []
     heading: _Sentence | None = None  # of a sentence that went
     signed, in_list, missing = False, False, 0
@@ -76,7 +76,7 @@ def without_unseen(report: str, *, comparisons: bool = True, signatures: bool = 
         text = " ".join((sentence.label + sentence.words).split())
         signed = signatures and bool(_SIGNATURE.search(text) or (signed and _is_name_or_date(sentence)))
         label_compares = bool(_COMPARISON.search(sentence.label))
-        in_list = label_compares or (in_list and not sentence.label and sentence.words in listed)
+        in_list = label_compares or (in_list and not sentence.label and text in listed)
         if sentence.label or sentence.number.startswith(("1.", "1)")):
             heading, missing = (None if sentence.label else heading), 0
         if signed or (comparisons and (in_list or _COMPARISON.search(text))):

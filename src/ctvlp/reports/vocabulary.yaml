@@ -3,20 +3,24 @@
 # A phrase is matched word by word, whatever its case, hyphens or plural -s.
 # `a|b` is either word, and `*` at a word's start or end stands for any letters.
 format_version: 1
+region: chest
 
 sections:
   describing:
-    findings: [report, description, result, observations, interpretation, ct findings, imaging findings]
+    findings: [report, description, result, observations, interpretation, ct findings, imaging findings,
+      technique and findings, additional findings, other findings, incidental findings]
     impression: [conclusion, opinion, summary, assessment, final impression, findings and impression,
-      findings/impression, addendum]
+      findings/impression, addendum, impression and recommendation, impression/recommendation]
   context:
     history: [clinical history, hx, clinical information, clinical info, clinical data, clinical details, clinical,
       clinical notes, clinical findings, patient history, medical history]
     indication: [clinical indication, reason, reason for exam, reason for examination, reason for study,
       reason for the exam, clinical question, question, referral, preliminary diagnosis, indication for exam]
-    technique: [protocol, procedure, exam, examination, study, contrast, radiation dose, dose]
+    technique: [protocol, procedure, exam, examination, study, contrast, radiation dose, dose, exam type, exam description,
+      study description, type of exam, iv contrast, oral contrast, method, limitations]
     comparison: [comparison study, prior study, priors]
-    recommendation: [advice, follow-up]
+    recommendation: [advice, follow-up, reference, guidelines, key, legend, lung-rads key, lung-rads categories,
+      fleischner guidelines, fleischner society guidelines, fleischner society recommendations, disclaimer]
 
 # Where cues overlap, the one that starts first wins, and then the longest.
 cues:
@@ -28,7 +32,16 @@ cues:
     - neither|nor
     - never
     - denies|denied|deny|denying
-    - negative for
+    - negative|neg for
+    - pertinent negatives
+    - not to suggest
+    - nothing to suggest|indicate
+    - nil
+    - interval resolution|removal|resection|evacuation of
+    - post|p|after|following|prior resection|repair|excision of
+    - not meet|meeting|fulfill|satisfy
+    - no longer any|shows|demonstrates
+    - excludes
     - free|clear of
     - absence|lack|resolution|removal|clearance|clearing of
     - no|without evidence|sign|finding of|for
@@ -45,6 +58,8 @@ cues:
   # Denies the next few words only.
   negation_adjacent: [not, resolved]
   negation_prefix: [non]
+  # Denies the words just before it.
+  negation_suffix: [repair|repaired|resection|removal|excision, resolution]
   # Denies its clause back to the start.
   negation_after:
     - not observed|detected|seen|present|identified|found|noted|visualized|visualised|visible|evident|apparent|appreciated|demonstrated|suspected|monitored|encountered|distinguished|selected|shown|confirmed
@@ -52,7 +67,24 @@ cues:
     - cannot be observed|detected|seen|identified|found|visualized|distinguished
     - not been observed|detected|seen|identified|found
     - not clearly|definitely|currently|convincingly observed|detected|seen|present|identified|visualized|evident
-    - no longer observed|detected|seen|present|identified|visualized|visible|evident|apparent
+    - no longer observed|detected|seen|present|identified|visualized|visualised|visible|evident|apparent|appreciated|appreciable|demonstrated|noted|discernible|perceptible|conspicuous|exists|persists
+    - no longer *ly seen|identified|visualized|visible|evident|appreciated|present
+    - no longer be seen|identified|visualized|appreciated|found
+    - not appreciable|discernible|perceptible|redemonstrated|reproduced|reidentified|recurred|reaccumulated|persist|likely|favored|supported|suggested
+    - not be appreciated|reproduced|confirmed
+    - not definitively|confidently|again observed|detected|seen|present|identified|visualized|evident
+    - not re demonstrated|identified
+    - is|are|has|have gone
+    - now|completely gone
+    - has|have no correlate|counterpart
+    - has|have no ct|current|definite correlate
+    - without correlate
+    - without a|ct correlate
+    - has|have *ly resolved|cleared
+    - is|are|was|were doubtful|improbable
+    - has|have|had been repaired|evacuated|withdrawn|extracted|discontinued|excised
+    - was|were resected|repaired|evacuated|withdrawn|excised
+    - has|have since|*ly been removed|resected|repaired|withdrawn
     - is|are|was|were|has|have resolved|disappeared|cleared|removed|absent|negative|excluded
     - has|have|had been removed|excluded|resected
     - completely|fully|entirely|totally|now|since resolved|regressed|disappeared|cleared|removed
@@ -72,7 +104,26 @@ cues:
     - cannot entirely|completely|definitely exclude
     - differential
     - less likely
-    - indeterminate|equivocal for
+    - indeterminate|equivocal|nondiagnostic|inconclusive for
+    - indeterminate|equivocal|nondiagnostic|inconclusive study|exam|examination|scan|findings|evaluation for
+    - non|not diagnostic for
+    - non|not diagnostic study|exam|examination|evaluation for
+    - correlate|correlation
+    - whether
+    - whether there|it is|are
+    - unclear|uncertain if
+    - unclear|uncertain if there|it is|are
+    - not clear|certain whether|if
+    - possible that there|it is|are
+    - considerations|possibilities include
+    - borderline
+    - cannot|not *ly exclude
+    - cannot|not *ly rule out
+    - difficult|hard|impossible to exclude
+    - difficult|unable to *ly exclude
+    - difficult|unable to rule out
+    - can be seen with|in
+    - can represent|reflect
   hedge_after:
     - cannot|not be excluded
     - cannot|not be ruled out
@@ -85,7 +136,21 @@ cues:
     - not been excluded
     - not been ruled out
     - is|are|remains possible|questionable|equivocal|uncertain|questioned
-    - may|might|could be present
+    - may|might|could be present|considered
+    - in|within|on|enters the differential
+    - is|are|remains in|within|on the differential
+    - is|are|remains a|another consideration|possibility|concern
+    - is|are|remains a|another differential|diagnostic consideration|possibility
+    - is|are also a consideration|possibility
+    - is|are also possible
+    - should|must be considered
+    - should|could|may also be considered
+    - is|are difficult|hard to exclude
+    - difficult to be excluded
+    - is|are less likely
+    - can not be excluded
+    - could|may|can have a similar appearance
+    - could|may|can have this appearance
   versus: [versus|vs]
   # Affirms, with less confidence.
   likely:
@@ -105,7 +170,26 @@ cues:
     - if
     - family history
     - surveillance for
-  aside_after: [should|must be excluded, to be excluded]
+    - if there is|are
+    - mother|father|sister|brother|sibling|parent|grandmother|grandfather|aunt|uncle|son|familial
+    - fhx|pmh|pmhx
+    - eval|workup|referred|ordered|requested|performed|obtained|protocoled|tailored|optimized|timed for
+    - to evaluate|assess|detect
+    - look|looking|check|search|watch for
+    - adequate|sufficient|satisfactory|diagnostic|suboptimal|inadequate|insufficient|limited|insensitive|sensitive|sensitivity|optimal for
+    - adequate|diagnostic|satisfactory|suboptimal|limited study|exam|examination|quality|opacification|bolus for
+    - detection|exclusion of
+    - ability to
+    - may|could|might|can be missed|obscured
+  # Advice and remarks on the technique. They are asides too, unless about "the nodule" or "a 6 mm nodule".
+  advice:
+    - recommend*|advise*|guideline|guidance|fleischner|category|consider
+    - evaluation|assessment|visualization of
+    - limits|limiting|precludes|precluding|degrades
+    - may|could|might|can obscure|mask|hide|mimic|simulate
+    - in patients with
+  aside_after: [should|must be excluded, to be excluded, cannot|not be assessed|evaluated, not assessed|evaluated,
+    may|could|might|can be missed|obscured|occult, in the family, in a|his|her mother|father|sibling|brother|sister]
   # Looks like a denial, but speaks of something that is there.
   neutral:
     - no|without change|increase|decrease|difference|growth|progression|regression|improvement|worsening
@@ -116,7 +200,10 @@ cues:
     - not significantly|substantially changed|change
     - not|partially|nearly|almost|largely|mostly|incompletely resolved|cleared
     - not|almost|nearly completely|fully|entirely resolved|regressed|cleared
-    - partial|incomplete|near resolution|clearing of
+    - partial|incomplete|near resolution|clearing|resection|evacuation of
+    - partial|incomplete|near interval resolution of
+    - has|have partially|nearly|largely|mostly|incompletely|only|slightly resolved|cleared
+    - not resolve|clear|improve|improved
     - near|almost|nearly complete resolution of
     - not previously seen|present|observed|identified|visualized|noted|detected
     - not seen|present|observed|identified|visualized|noted|detected previously|before
@@ -125,13 +212,14 @@ cues:
     - not seen|present|observed|identified|visualized|noted|detected|evident on|in the patient s prior|previous
   # Looks like a cue or a grade, but is neither.
   plain: [de novo, en face|bloc, image|series|slice|segment|rib no,
-    not only|exceed*|reach*, without contrast, without iv|intravenous contrast, small|large airway|vessel|bowel|cell]
+    not only|exceed*|reach*, without contrast, without iv|intravenous contrast, small|large airway|vessel|bowel|cell|intestine,
+    diagnostic of, not well, bronchogram]
   clause_break: [but, however, although, though, except, whereas, while, yet, apart|aside from, other than, besides,
-    despite, because, nevertheless, and with, positive for, setting|background of, otherwise]
+    despite, because, nevertheless, and with, positive for, save for, with the exception of, setting|background of, otherwise]
   which: [which, who, that]
   clause_start: [there is|are|was|were|has|have|remains, it|he|she|they is|are|was|were|has|have|had|does|did]
   verb: [is|are|was|were|has|have|had|shows|showed|reveals|revealed|demonstrates|remains|persists|appears|measures,
-    seen|noted|present|identified]
+    seen|noted|present|identified|persist|remain]
   and: [and, as well as]
   or: [or, and/or]
   with: [with, accompanied by, accompanying, causing]
@@ -139,7 +227,9 @@ cues:
   article: [a, an]
   definite: [the, this, these, its]
   # The site that follows is beside the finding, not where it is.
-  neighbour: [adjacent|next|close|secondary|due to, abutting, near, compressing, displacing]
+  neighbour: [adjacent|next|close|secondary|due to, abutting|abuts, near, compressing, displacing,
+    overlying|overlies|underlying|beneath|behind|bordering|contacting|indenting|reaching|reaches|projecting, to|reaching the level of,
+    anterior|posterior|lateral|medial|superior|inferior|deep to]
   earlier: [previously, previous, prior, formerly, increased|decreased|grown|up|down|enlarged from]
   distance: [above, below, away, proximal|distal to]
 
@@ -176,11 +266,44 @@ burden:
     regress*|improv*|decreasing|smaller|resolving: -0.2
     progress*|worse*|increasing|enlarging|growing: 0.2
 
+sides:
+  left: [left|lt|lul|lll|luq|llq|lingula*|leftward]
+  right: [right|rt|rul|rml|rll|ruq|rlq|rightward]
+  bilateral: [bilateral|bilaterally|bibasilar|bibasal|biapical|bifrontal|both]
+
+# Words that tell what was scanned. Those at a region's edge turn up in scans of its neighbours too.
+regions:
+  chest:
+    core: [chest|thorax|ctpa|hrct, upper lobe, rul|lul, mediastin*|cardiomediastinal, trachea|paratracheal|subcarinal|carina,
+      axilla|axillae|axillary, aortic arch, ascending aorta, pulmonary artery|embolism|embolus|emboli|angiogram, great vessels,
+      central airways, cardiopulmonary|intrathoracic]
+    edge: [lung|pulmonary, pleura|pleural, heart|cardiac|cardiomegaly|pericardi*|coronary, lower|middle lobe, lingula*,
+      lower|inferior chest|thorax|mediastinum, chest base|wall|tube, bronch*, emphysem*, atelecta*, consolidat*,
+      pneumonia|pneumothorax, ground glass]
+  abdomen:
+    core: [abdomen|abdominopelvic|urogram|enterography, pelvis|pelvic, appendix|appendicitis|appendiceal|appendectomy,
+      urinary bladder, ureter|ureteral|ureteric, uterus|adnexa*|ovary|ovarian, prostat*, rectum|sigmoid|cecum|ileum,
+      iliac|inguinal, small bowel]
+    edge: [upper|visualized|imaged|included|superior abdomen, abdominal|intraabdominal, renal pelvis, liver|hepat*,
+      spleen|splen*, pancrea*, gallbladder|gallstone|cholelithiasis|biliary, adrenal, kidney|renal|hydronephrosis|nephrolithiasis,
+      bowel|colon|stomach, bladder, ascites, mesenter*|retroperitone*|peritone*, diverticul*,
+      head of the pancreas]
+  head:
+    core: [brain|intracranial|cerebr*|cerebell*|calvari*, ct head, head ct|cta, of the head, subdural|subarachnoid, midline shift,
+      hydrocephalus, sulci|sulcal|cistern, white|gray|grey matter, gray|grey white, basal ganglia, extra axial,
+      frontal|parietal|temporal|occipital lobe, lateral|third|fourth ventricle]
+    edge: [skull|scalp, paranasal, orbit, of the head of]
+  other:
+    core: [knee|ankle|wrist|elbow|tibia*|fibula*|patella*|menisc*|calcane*|metatars*|metacarp*, ct neck, neck ct, of the neck,
+      ct cervical|lumbar|thoracic spine, of the cervical|lumbar spine, larynx|epiglottis|oropharynx|nasopharynx|parotid|submandibular,
+      maxillofacial|mandible]
+    edge: [foramina*|facet|disc|disk|lordosis|subluxation|dislocation, spinal canal, ligament|tendon]
+
 sites:
-  lung: [lung, pulmonary, intrapulmonary, upper|middle|lower lobe, lingula*, rul|rml|rll|lul|lll, subpleural,
+  lung: [lung, pulmonary, intrapulmonary, left|right apex|base, apices|biapical|bibasilar, peribronchovascular, upper|middle|lower lobe, lingula*, rul|rml|rll|lul|lll, subpleural,
     pleuroparenchymal, pleural parenchymal, pleural|pleura based, fissur*, perifissural, centrilobular|centriacinar,
     paraseptal, interlobular, airspace, alveolar, apicoposterior, laterobasal|posterobasal|mediobasal|anterobasal]
-  pleura: [pleura|pleural|pleurae, hemithorax|hemithoraces, costophrenic]
+  pleura: [parapneumonic|subpulmonic, pleura|pleural|pleurae, hemithorax|hemithoraces, costophrenic]
   airway: [bronchus|bronchi|bronchial|bronchiol*, peribronch*, endobronchial, airway]
   trachea: [trachea|tracheal|tracheobronchial]
   heart: [heart, cardiac, cardiothoracic, ctr|cto, atrium|atria|atrial, ventricle|ventricular, myocardi*]
@@ -190,7 +313,7 @@ sites:
     anterior descending, descending|circumflex artery]
   aorta: [aorta|aortic, arch|arcus]
   artery: [artery|arterial, vascular, vessel, supraaortic, carotid, subclavian, brachiocephalic]
-  pulmonary artery: [pulmonary artery|arterial|trunk|conus|vein]
+  pulmonary artery: [pulmonary artery|arterial|trunk|conus|vein, segmental|subsegmental|lobar|interlobar artery|arterial|branch]
   esophagus: [esophag*|oesophag*, gastroesophageal|paraesophageal, hiatus|hiatal]
   mediastinum: [mediastin*, paratracheal|pretracheal|prevascular|subcarinal|aortopulmonary|aorticopulmonary, thymus|thymic]
   hilum: [hilum|hilus|hila|hilar]
@@ -199,7 +322,8 @@ sites:
   neck: [neck, supraclavicular, cervical]
   breast: [breast, mammary, retroareolar]
   chest wall: [chest wall, subcutaneous, skin, axilla|axillae|axillary, muscle]
-  bone: [bone|bony|osseous, rib, vertebra*, spine, sternum, clavicle, scapula, humer*, joint, shoulder, schmorl*]
+  bone: [bone|bony|osseous, rib, vertebra*, spine, sternum, clavicle, scapula, humer*, joint, shoulder, schmorl*,
+    glenohumeral, knee|hip|elbow]
   liver: [liver, hepatic]
   gallbladder: [gallbladder, gall bladder]
   spleen: [spleen, splenic]
@@ -208,6 +332,10 @@ sites:
   kidney: [kidney, renal, perinephric|perirenal]
   abdomen: [abdomen|intraabdominal|abdominal, perihepatic|perisplenic|peripancreatic, peritone*|retroperitone*,
     mesenter*, omentum|omental, pelvis|pelvic, stomach|gastric, bowel|colon]
+  bladder: [bladder]
+  reproductive: [uterus|uterine, ovary|ovarian, adnexa*, prostat*, scrot*]
+  face: [mastoid*, middle ear, paranasal, maxillary|ethmoid*|sphenoid|frontal sinus, parotid, orbit|orbital]
+  brain: [brain, cerebr*, intracranial, subdural]
 
 organs:
   lung: [lung, pleura, airway]
@@ -219,8 +347,9 @@ findings:
   Medical material:
     terms: ["*catheter*", stent*, pacemaker, pace maker, defibrillator, icd|aicd|picc, port, electrode, prosthes*|prosthetic,
       breast|silicone implant, suture*, clip, staple, cerclage, wire, hardware, screw, cannula, drain, tracheostomy, tube,
-      central venous line, central line, surgical|fixation|osteosynthesis material, valve replacement, foreign body, peg]
-    ignore: [fallopian|uterine tube]
+      central venous line, central line, surgical|fixation|osteosynthesis material, valve replacement, foreign body, peg,
+      portacath|mediport, picc line, ett|ngt, loop recorder, pacer, pacing lead, ivc filter, tavr, sternotomy wire]
+    ignore: [fallopian|uterine|eustachian|ray tube, tube current|voltage|potential|output|rotation|modulation|setting, icd 9|10|code]
     rules:
       - {terms: [implant], sites: [breast, bone, heart, valve]}
   Arterial wall calcification:
@@ -235,8 +364,16 @@ findings:
     organ: heart
     rules:
       - terms: [enlarged|enlargement|increased|increase|larger]
-        near: [heart, cardiac, cardiothoracic, ctr|cto]
+        near: [heart, cardiac, cardiothoracic, ctr|cto, multichamber, four chamber]
+        not_near: [heart|cardiac|ventricular|atrial|filling pressure|strain|rate|output|failure|motion|dysfunction|load|fat|activity|uptake,
+          "*cardial fat|fluid", pressure in|within|on|of, around|surrounding the heart]
         sites: [heart]
+      - terms: [heart|size|silhouette is|appears|looks|remains|seems large|big|prominent,
+          heart|size|silhouette is|appears|looks|remains|seems *ly|again|still|somewhat|quite|very large|big|prominent,
+          heart|size|silhouette is|appears|looks|remains again|still|also *ly large, large|big heart, heart large,
+          dilated heart, heart is dilated]
+        near: [heart, cardiac]
+        not_near: [heart border|failure]
       - terms: [normal|natural|unremarkable]
         near: [heart size|contour, heart is, cardiac size]
         means: absent
@@ -244,15 +381,20 @@ findings:
     typical_mm: 12
     organ: heart
     terms: [hemopericardium]
+    ignore: [physiologic* pericardial effusion]
     rules:
-      - {terms: [effusion], sites: [pericardium, heart]}
-      - {terms: [fluid], sites: [pericardium], not_near: [recess]}
+      - {terms: [effusion], sites: [pericardium]}
+      - {terms: [effusion], sites: [heart], skip_sites: [heart], not_near: [bilateral|left|right]}
+      - {terms: [effusion|fluid], near: [around|surrounding|surrounds the heart]}
+      - {terms: [fluid], sites: [pericardium], not_near: [recess, physiologic*, normal amount|volume|quantity]}
+      - {terms: [fluid], sites: [pericardium], near: [physiologic*, normal amount|volume|quantity], means: absent}
   Coronary artery wall calcification:
     organ: heart
     aliases: [coronary calcification, coronary artery calcification]
     rules:
       - terms: [calcif*, calcium, atherom*, atherosclero*]
         sites: [coronary]
+      - {terms: [calcium score, agatston, cac score], sites: [coronary, heart, unstated]}
   Hiatal hernia:
     typical_mm: 40
     organ: esophagus
@@ -266,11 +408,17 @@ findings:
     rules:
       - terms: [lymph node, lap]
         not_near: [intrapulmonary|intraparenchymal|subpleural|perifissural, normal|unremarkable|nonenlarged, not|non enlarged,
-          not pathologically enlarged]
+          not pathologically enlarged, not meet|meeting|exceed, short of, below|under the size|threshold, below threshold|size,
+          not significant|pathologic*|suspicious, by size|ct criteria, by ct size, subthreshold, size criteria|threshold]
+        means: implied
+      - terms: [node]
+        near: [pathologic|pathologically, meet|meets|meeting|exceeds|exceeding size|ct|criteria]
+        not_near: [not|none|nor]
         means: implied
       - terms: [node]
         near: [enlarged|enlargement|enlarging|bulky|necrotic]
-        means: implied
+        not_near: [criteria|criterion|threshold for]
+        means: overriding
   Emphysema:
     organ: lung
     terms: [emphysem*]
@@ -289,8 +437,11 @@ findings:
     rules:
       - terms: [nodule, micronodule, nodular lesion|density|opacity]
         sites: [lung, pleura]
+      - terms: [metastasis|metastases]
+        sites: [lung]
       - terms: [nodule, micronodule, nodular lesion]
         sites: [unstated]
+        skip_sites: [aorta, artery, pulmonary artery, heart, coronary]
         not_near: [hypodense|hypoechoic|hypoattenuating]
   Lung opacity:
     typical_mm: 25
@@ -298,7 +449,7 @@ findings:
     aliases: [pulmonary opacity]
     ignore: [ground glass nodule, acinar|micronodular opacity, contrast|vascular|arterial opacification]
     rules:
-      - terms: [ground glass, groundglass, ggo, opacity|opacification]
+      - terms: [ground glass, groundglass, ggo, opacity|opacification, airspace|alveolar disease|process, air space disease]
         sites: [lung, pleura, airway, unstated]
       - terms: [density increase, increase in density, increased density|attenuation, linear|dependent|nodular density]
         sites: [lung]
@@ -308,15 +459,20 @@ findings:
     aliases: [pulmonary fibrosis, lung fibrosis]
     rules:
       - terms: [sequel*, fibrotic|fibrosis, scar|scarring, fibroatel*, fibro atelecta*, pleuroparenchymal band|density,
-          parenchymal band]
+          parenchymal band, honeycomb*, uip, usual interstitial]
         sites: [lung, pleura, unstated]
   Pleural effusion:
     typical_mm: 25
     organ: lung
-    terms: [hydrothorax, hemothorax, hydropneumothorax]
+    terms: [hydrothorax, hemothorax|haemothorax, hydropneumothorax|hemopneumothorax|haemopneumothorax, chylothorax]
     rules:
       - terms: [effusion]
         sites: [pleura, lung, unstated]
+        skip_sites: [heart, valve, coronary, aorta, artery, pulmonary artery, esophagus, hilum, trachea, airway, lymph node]
+        not_near: [around|surrounding|surrounds the heart]
+      - terms: [effusion]
+        near: [bilateral, left|right effusion, left|right sided effusion]
+        sites: [heart, mediastinum]
       - terms: [fluid]
         sites: [pleura]
   Mosaic attenuation pattern:
@@ -354,19 +510,27 @@ findings:
   Pneumothorax:
     typical_mm: 20
     organ: lung
-    terms: ["*pneumothorax", pneumothoraces]
+    terms: ["*pneumothorax", "*pneumothoraces", ptx, pleural air|gas, air|gas in|within the pleural]
   Pneumonia:
     organ: lung
-    terms: [bronchopneumonia, pneumonic]
+    terms: [bronchopneumonia, pneumonic, pna]
+    ignore: [interstitial pneumonia]
   Pulmonary edema:
     organ: lung
     aliases: [pulmonary oedema]
     rules:
-      - {terms: [edema|oedema], sites: [lung, unstated]}
+      - terms: [edema|oedema]
+        sites: [lung, unstated]
+        skip_sites: [heart, artery, pulmonary artery, aorta, pleura, hilum]
+    ignore: [tissue|wall|marrow|vasogenic|periportal|extremity edema|oedema]
   Pulmonary embolism:
     organ: lung
     rules:
-      - {terms: [embolism|embolus|emboli|thromboembol*], sites: [lung, pulmonary artery, artery, unstated]}
+      - {terms: [embolism|embolus|emboli|thromboembol*|pe|pte], sites: [lung, pulmonary artery, artery, unstated], skip_sites: [heart]}
+      - {terms: [thrombus|thrombi|clot, filling defect], sites: [pulmonary artery], skip_sites: [lung]}
+      - {terms: [clot burden, saddle thrombus|clot]}
+    ignore: [pe|embolism|embolus protocol|study|ct|cta|exam|technique|evaluation, ct|cta pe, pulmonary embolism protocol|study,
+      septic|air|fat|cement embolism|embolus|emboli]
   Lung mass:
     typical_mm: 45
     organ: lung
@@ -374,6 +538,7 @@ findings:
     ignore: [mass effect|like]
     rules:
       - {terms: [mass], sites: [lung]}
+      - {terms: [mass], sites: [unstated], near: [spiculated|cavitary|apical]}
   Pleural thickening:
     organ: lung
     rules:
@@ -400,21 +565,42 @@ findings:
   Malignancy:
     organ: lung
     terms: [malignan*, cancer, "*carcinoma"]
+    ignore: [cancer screening|risk|center|centre|society]
     rules:
       - {terms: [benign], means: absent}
       - {terms: [indeterminate], means: uncertain}
 
 hints:
-  normal: [normal, unremarkable, clear, natural, no acute|abnormality|pathology, negative study|exam|examination|ct]
+  normal: [normal, unremarkable, clear, natural, no acute|abnormality|pathology, negative, patent|intact, wnl]
   # Said only of something that is there.
   continuing: [stable|unchanged|persistent|new|increasing|decreasing|worsening|improving|residual]
-  seen: [present|persists|remains]
+  seen: [present|persists|persist|remains|remain|yes|positive]
   previously: [previous|previously|prior]
   side: [left|right]
   refers_back: [it, they, largest, larger, inside, this|these measures|contains]
+  exception: [except, except for, other than, apart|aside from, save, besides]
+  doubted: [unlikely|doubtful|improbable, suspected|favored|likely|suggested|excluded]
+  unsure: [indeterminate|equivocal|uncertain|nondiagnostic|inconclusive]
+  score: [score|agatston]
+  other_exam: [prior|previous|previously|before|earlier|outside|comparison|old|older|last|baseline|initial|preceding|recent|ago,
+    radiograph*|xray|cxr|film|ultrasound|sonogra*|mri|mr|pet|echo*, x ray]
+  this_exam: [today|current|currently|present|this|now, compar* to|with, in comparison, since]
+  # Starts a title.
+  exam: [ct|cta|ctpa|hrct|ldct|mdct, computed tomography]
+  # In a label, makes a history of what follows.
+  context_label: [history|hx|indication|symptom|complaint|reason|icd|dx|hpi, clinical statement|concern|context|diagnosis|problem|summary,
+    admitting|admission|ordering|order|referring|referral|working|provisional|preoperative|associated|encounter|visit diagnosis|diagnoses|comment|information,
+    diagnosis code, medical condition, problem list]
+  # Said of the patient or the technique, not of the images.
+  clinical: [known|patient|pt|pain|cough|fever|dyspnea|smoker|presents|presenting|complains|symptom|ago, year old, shortness of breath,
+    obtained|performed|acquired|administered|reconstruct*|reformat*]
+  # A focal lesion that names no site lies in the solid organ of the sentence before.
+  focal: [nodule|mass|lesion|cyst|stone|calculus|calculi|hypodensity]
+  solid_organ: [thyroid, adrenal, breast, liver|hepatic, spleen|splenic, kidney|renal, pancreas|pancreatic, gallbladder, prostate]
   # Not findings, but a size or a grade beside one of these is its own.
   lesion: [mass, cyst, lesion, edema|oedema, fracture, aneurysm, bulla|bullae|bleb, cavity, granuloma, stone|calculus,
-    hernia, thickening, infiltrat*, ascites, node, metastas*, tumor|tumour, dilatation|dilation, stenosis, scoliosis]
+    hernia, thickening, infiltrat*, ascites, node, metastas*, tumor|tumour, dilatation|dilation, stenosis, scoliosis,
+    congestion]
   # Common in other languages' reports, and not words of English.
   foreign:
     - der|und|kein|keine|keinen|nicht|mit|ohne|ein|eine|rechts|nachweis

@@ -17,7 +17,7 @@ _LENGTHS = {
 _VOLUMES = {"ml": 1e3, "millilit": 1e3, "cc": 1e3, "l": 1e6}
 _NUMBER = r"(?:\d{1,5}(?:[.,]\d{1,3})?|\.\d{1,3})"
 _UNIT = r"[mc]m[23]?|(?:mill?i|centi|micro)met(?:er|re)s?|μm|microns?|inch(?:es)?|ml|cc|(?:milli)?lit(?:er|re)s?"
-_SIZE = rf"{_NUMBER}(?: ?(?:[x×*–-]|by|to) ?{_NUMBER}){{0,2}}[ -]?(?:{_UNIT})(?![^\W\dx])"
+_SIZE = rf"{_NUMBER}(?: ?(?:[x×*–-]|by|to) ?{_NUMBER}){{0,2}}-? ?(?:{_UNIT})(?![^\W\dx])"
 _TOKEN = re.compile(rf"x(?=\d)|[^\W\d_]+\d*|{_SIZE}|\d+(?:[.,/]\d+)*|[,;:?()]")
 _DIGIT = re.compile(r"[0-9]")
 _PLAIN_TOKEN = re.compile(r"[a-z]+|[,;:?()]")
@@ -64,3 +64,8 @@ def singular(word: str) -> str:
     if word.endswith("ies"):
         return word[:-3] + "y"
     return word[:-2] if word.endswith(("sses", "xes", "ches", "shes")) else word[:-1]
+
+
+def name_key(name: str) -> str:
+    """What two spellings of one name share: case, plurals, hyphens and underscores do not count."""
+    return " ".join(singular(word) for word in split_words(name))

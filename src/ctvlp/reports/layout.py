@@ -1,0 +1,124 @@
+"""Undo what an export does to a report: markup, and lines wrapped to fit a page.
+
+Nothing here looks at letter case, so a report in capitals breaks in the same places.
+"""
+
+import html
+import re
+from typing import NamedTuple
+
+_LINE_MARKUP = re.compile(
+    r"</?(?:br|p|div|li|[ou]l|tr|table|h[1-6])\b[^<>]{0,300}>|\\\.br\\|\\x0[ad]\\|\\(?:par|line)\b|(?:\\r)?\\n", re.I
+)
+_OTHER_MARKUP = re.compile(r"</?(?:[biu]|em|strong|span|font|su[bp]|html|body|pre)\b[^<>]{0,300}>|_x000d_", re.I)
+_ENTITY = re.compile(r"&#?\w{1,10};")
+_CELL = re.compile(r"</?t[dh]\b[^<>]{0,300}>", re.I)
+_OTHER_LINE_ENDS = re.compile("[\r\v\f\x85\u2028\u2029]")
+_BREAK = re.compile(r"\n\s*")
+ITEM = re.compile(r"[-*–—•●▪◦·>]\s?(?=[^\W\d])|[-*–—•●▪◦·>]\s+|[(#]?\d{1,3}[.)](?!\d)\s*|\(?[a-z]\)\s+|[a-h]\.\s+", re.I)
+"""A bullet or a number that starts an item of a list."""
+LABEL = re.compile(r"[*#]{0,4} ?[^\W\d][\w /&,()-]{1,40}:(?!\d)")
+_STOPS = tuple(".!?。")
+_LEADS_ON = re.compile(
+    r"(?:[,(/&]|\w-|(?<!: )(?<!:)\bno|(?<!\w )(?<!\w)clinical|\b(?:not|of|or|nor|and|the|an?|in|with|without|for|to|is|are"
+    r"|was|were|at|on|by|any|be|been|has|have|as|from|than|that|which|but|may|could|cannot|there|versus|vs|within))$"
+)
+_MODIFIER = re.compile(
+    r"\b(?:[a-z]{2,}(?:al|ic|ary|lar|ous|ant|ly|oid)|lymph|ground|glass|airspace|lung|bowel|midline|free|acute|new|large"
+    r"|small|mild|moderate|severe|trace|left|right|upper|middle|lower|definite|obvious|discrete|calcified|enlarged|wall"
+    r"|artery|skull|kidney|filling|[mc]m|shows?|demonstrates?|reveals?|suggests?|represents?|reflects?|rule|ruled)$"
+)
+_PREDICATE = re.compile(
+    r"(?:normal|minimal|bilateral(?:ly)?|(?:\bis|\bare|:|\bon the|\b(?:in|of) (?:the|both|either)(?: \w+){0,2}) (?:\w+ly )?\w+"
+    r"|\d ?[mc]m|megaly|(?:heart|liver|spleen) (?:\w+ly )?enlarged)$"
+)
+_FOLLOWS_ON = re.compile(
+    r"[,;:)]|(?:or|nor|and|of|with|without|is|are|was|were|has|have|to|for|than|which|that|but|seen|noted|identified"
+    r"|detected|observed|present|cannot|may|measuring|effect|shift|versus|vs|[mc]m|(?:in|on|at|within) (?!\w+,))\b"
+)
+_OPENS = re.compile(r"(?:no|there|the|findings|impression|normal|unremarkable)\b")
+_SLACK = 2  # characters by which a wrapped line may fall short, as where spaces were dropped
+
+
+class _Break(NamedTuple):
+    start: int
+    end: int
+    blank: bool  # a blank line, not just a new one
+    full: bool  # the next word would not have fitted on the line
+    line: str
+    following: str
+
+    @property
+    def is_open(self) -> bool:
+        return not self.line.endswith((*_STOPS, ":"))
+
+    @property
+    def is_mid_sentence(self) -> bool:
+        """Whether the words on either side show that the sentence goes on."""
+        if not self.is_open or not self.following:
+            return False
+        ending = self.line[-60:]
+        if ITEM.match(self.following):
+            return bool(self.following[0].isdigit() and _LEADS_ON.search(ending) and self.following[:2] != "1.")
+        if _LEADS_ON.search(ending):
+            return True
+        if LABEL.match(self.following):
+            return False
+        if _FOLLOWS_ON.match(self.following):
+            return True
+        return bool(_MODIFIER.search(ending) and not _PREDICATE.search(ending) and not _OPENS.match(self.following))
+
+
+def without_markup(text: str) -> str:
+    """`text` without HTML's tags and entities, and with the line breaks of HTML, HL7 and RTF as plain ones."""
+    if "<" in text or "\\" in text or "_" in text:
+        text = _OTHER_MARKUP.sub("", _CELL.sub(" ", _LINE_MARKUP.sub("\n", text)))
+    if "&" in text:
+        text = _ENTITY.sub(lambda entity: html.unescape(entity.group().lower()), text.replace("&amp;", "&"))
+    return text.replace("\xa0", " ")
+
+
+def unwrap(text: str) -> str:
+    """`text`, at the same length, with spaces for the line breaks that only wrap it. Each one left ends a statement.
+
+    Where the text was evidently wrapped, every full line runs on. But if some short line ends a statement without a
+    stop, then a full line may too, and only the words around a break decide.
+    """
+    text = _OTHER_LINE_ENDS.sub("\n", text.replace("\r\n", " \n"))
+    if "\n" not in text:
+        return text
+    breaks = _breaks(text)
+    inside = [gap.is_mid_sentence for gap in breaks]
+    unstopped = [gap for gap, runs_on in zip(breaks, inside, strict=True) if gap.is_open and not runs_on]
+    is_prose = (
+        any(gap.full and runs_on for gap, runs_on in zip(breaks, inside, strict=True))
+        and ("." in text or not unstopped)
+        and all(gap.full or gap.blank or len(gap.line.split()) < 2 for gap in unstopped)
+    )
+    double_spaced = all(gap.blank for gap in breaks)
+    has_list = any(ITEM.match(gap.following) and not (gap.full and gap.is_open) for gap in breaks) or ITEM.match(text)
+    pieces, start = [], 0
+    for gap, runs_on in zip(breaks, inside, strict=True):
+        if is_prose and gap.full and not runs_on and (double_spaced or not gap.blank):
+            if ITEM.match(gap.following):
+                runs_on = not has_list
+            else:
+                runs_on = not (LABEL.match(gap.following) and ":" in gap.line.rpartition(". ")[2])
+        if runs_on:
+            pieces += [text[start : gap.start], " " * (gap.end - gap.start)]
+            start = gap.end
+    return "".join([*pieces, text[start:]])
+
+
+def _breaks(text: str) -> list[_Break]:
+    width = max(len(line.rstrip()) for line in text.split("\n"))
+    breaks, start = [], 0
+    for gap in _BREAK.finditer(text):
+        line = text[start : gap.start()].rstrip()
+        following = text[gap.end() : gap.end() + 80].lower()
+        if line and following:
+            full = len(line) + 1 + len(following.split(maxsplit=1)[0]) + _SLACK > width
+            blank = gap.group().count("\n") > 1
+            breaks.append(_Break(gap.start(), gap.end(), blank, full, " ".join(line.lower().split()), following))
+        start = gap.start() + gap.group().rindex("\n") + 1
+    return breaks
