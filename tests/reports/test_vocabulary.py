@@ -57,12 +57,12 @@ def test_a_file_replaces_the_default(load, encoding):
 def test_the_example_in_the_manual_extends_the_default(load):
     manual = (Path(__file__).parents[2] / "docs" / "reports.md").read_text()
     vocabulary = load(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL).group(1))
-    text = "Fatty liver. Bullae. Nil effusion. Small lymph nodes. Cardiomegaly."
+    text = "Fatty liver. Bullae. Devoid of effusion. Small lymph nodes. Cardiomegaly."
     names = ["Hepatic steatosis", "Emphysema", "Pleural effusion", "Lymphadenopathy", "Cardiomegaly"]
     report = parse_report(text, names, vocabulary)
     assert [finding.present for finding in report.findings.values()] == [True, True, False, False, True]
     assert report.organs["liver"] == "Fatty liver."
-    assert [found.present for found in parse_report(text, names).findings.values()] == [False, False, True, True, True]
+    assert [found.present for found in parse_report(text, names).findings.values()] == [True, False, True, True, True]
 
 
 @pytest.mark.parametrize(

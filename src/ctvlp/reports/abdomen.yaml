@@ -11,7 +11,7 @@ labels: [Submucosal edema, Renal hypodensities, Aortic valve calcification, Coro
 
 cues:
   # An absent gallbladder is a finding, not a denial.
-  plain: [is surgically absent, surgically absent, gallbladder is absent, absent gallbladder, gallbladder absent,
+  plain: [history of cholecystectomy, is surgically absent, surgically absent, gallbladder is absent, absent gallbladder, gallbladder absent,
     gallbladder has been removed|resected, gallbladder was removed|resected, gallbladder has been surgically removed,
     surgical absence|removal of the gallbladder, non obstructing|obstructive|occlusive|displaced]
 
@@ -66,7 +66,7 @@ findings:
     terms: [hepatosteatosis, steatotic, fatty sparing]
     rules:
       - terms: [fatty infiltration|change|metamorphosis|replacement|deposition, fat infiltration|deposition, fatty infiltrated,
-          is|appears fatty, diffusely fatty]
+          is|appears|and fatty, diffusely fatty]
         sites: [liver]
       - terms: [diffuse* hypoattenuat*|hypodens*, diffuse* low|decreased attenuation|density, diffuse* low|decreased in attenuation|density,
           diffuse* decreased|low hepatic|liver attenuation|density]
@@ -81,6 +81,7 @@ findings:
     rules:
       - {terms: [enlarged|enlargement, increased in size], near: [liver, hepatic enlargement], sites: [liver],
          not_near: [node|lesion|mass|cyst|metasta*|artery|vein|duct|caudate]}
+      - {terms: [enlarged], sites: [liver], skip_sites: [liver], not_near: [node|lesion|mass|cyst|metasta*|caudate]}
       - {terms: [normal in size, normal size|sized], sites: [liver], means: absent}
   Cirrhosis:
     organ: liver
@@ -106,6 +107,7 @@ findings:
       gallbladder was removed|resected, gallbladder has been surgically removed, surgical absence|removal of the gallbladder]
     rules:
       - {terms: [surgically absent|removed], sites: [gallbladder]}
+      - {terms: [absent|removed|resected], sites: [gallbladder], near: [gallbladder], not_near: [stone|gallstone|fluid|thickening|dilat*|drain|tube]}
       - {terms: [clip], near: [gallbladder fossa]}
   Biliary ductal dilation:
     organ: gallbladder
@@ -128,6 +130,7 @@ findings:
     rules:
       - {terms: [enlarged|enlargement, increased in size], near: [spleen, splenic enlargement], sites: [spleen],
          not_near: [node|lesion|mass|cyst|artery|vein]}
+      - {terms: [enlarged], sites: [spleen], skip_sites: [spleen], not_near: [node|lesion|mass|cyst]}
       - {terms: [normal in size, normal size|sized], sites: [spleen], means: absent}
 
   # Kidneys, adrenals and pelvis.

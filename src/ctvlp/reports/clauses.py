@@ -35,6 +35,8 @@ class Sentence:
         self.words = words
         self.hits = vocabulary.index.find(words)
         self.sites = longest(self.hits["site"])
+        if "exam" in self.hits:  # "the abdominal CT" is no place
+            self.sites = [hit for hit in self.sites if not self.has("exam", hit[1], hit[1] + 1)]
         self.site_names = frozenset([site for _, _, site in self.sites])
         self.label_end = words.index(":") if ":" in words[: _LONGEST_LABEL + 1] else 0
         self.roles: list[str] = []

@@ -52,7 +52,8 @@ findings:
         not_near: [underlying|adjacent|subjacent]
       - terms: [hemorrhage|haemorrhage|hematoma|haematoma|bleed]
         near: [lobe, ganglia|thalam*|putam*|caudate|pons|pontine|midbrain|brainstem|cerebell*]
-        not_near: [subdural|epidural|extradural|subarachnoid|intraventricular|scalp|subgaleal|sulci|overlying|extraaxial, extra axial]
+        not_near: [subdural|epidural|extradural|subarachnoid|intraventricular|scalp|subgaleal|extraaxial|axial hemorrhage|haemorrhage|hematoma|haematoma,
+          sulci|overlying]
       - {terms: [contusion], sites: [brain]}
   Intraventricular hemorrhage:
     organ: brain

@@ -15,13 +15,16 @@ _ENTITY = re.compile(r"&#?\w{1,10};")
 _CELL = re.compile(r"</?t[dh]\b[^<>]{0,300}>", re.I)
 _OTHER_LINE_ENDS = re.compile("[\r\v\f\x85\u2028\u2029]")
 _BREAK = re.compile(r"\n\s*")
-ITEM = re.compile(r"[-*–—•●▪◦·>]\s?(?=[^\W\d])|[-*–—•●▪◦·>]\s+|[(#]?\d{1,3}[.)](?!\d)\s*|\(?[a-z]\)\s+|[a-h]\.\s+", re.I)
+ITEM = re.compile(
+    r"[-*–—•●▪◦·>]\s?(?=[^\W\d])|[-*–—•●▪◦·>]\s+|[(#]?\d{1,3}[.)](?!\d)\s*|\(?[a-z]\)\s+|[a-h]\.\s+", re.I
+)
 """A bullet or a number that starts an item of a list."""
 LABEL = re.compile(r"[*#]{0,4} ?[^\W\d][\w /&,()-]{1,40}:(?!\d)")
 _STOPS = tuple(".!?。")
 _LEADS_ON = re.compile(
-    r"(?:[,(/&]|\w-|(?<!: )(?<!:)\bno|(?<!\w )(?<!\w)clinical|\b(?:not|of|or|nor|and|the|an?|in|with|without|for|to|is|are"
-    r"|was|were|at|on|by|any|be|been|has|have|as|from|than|that|which|but|may|could|cannot|there|versus|vs|within))$"
+    r"(?:[,(/&]|\w-|(?<!: )(?<!:)\bno|(?<!\w )(?<!\w)clinical|\b(?:not|of|or|nor|and|the|an?|in|with|without|for"
+    r"|to|is|are|was|were|at|on|by|any|be|been|has|have|as|from|than|that|which|but|may|could|cannot|there"
+    r"|versus|vs|within))$"
 )
 _MODIFIER = re.compile(
     r"\b(?:[a-z]{2,}(?:al|ic|ary|lar|ous|ant|ly|oid)|lymph|ground|glass|airspace|lung|bowel|midline|free|acute|new|large"
@@ -29,8 +32,8 @@ _MODIFIER = re.compile(
     r"|artery|skull|kidney|filling|[mc]m|shows?|demonstrates?|reveals?|suggests?|represents?|reflects?|rule|ruled)$"
 )
 _PREDICATE = re.compile(
-    r"(?:normal|minimal|bilateral(?:ly)?|(?:\bis|\bare|:|\bon the|\b(?:in|of) (?:the|both|either)(?: \w+){0,2}) (?:\w+ly )?\w+"
-    r"|\d ?[mc]m|megaly|(?:heart|liver|spleen) (?:\w+ly )?enlarged)$"
+    r"(?:normal|minimal|bilateral(?:ly)?|(?:\bis|\bare|:|\bon the|\b(?:in|of) (?:the|both|either)(?: \w+){0,2})"
+    r" (?:\w+ly )?\w+|\d ?[mc]m|megaly|(?:heart|liver|spleen) (?:\w+ly )?enlarged)$"
 )
 _FOLLOWS_ON = re.compile(
     r"[,;:)]|(?:or|nor|and|of|with|without|is|are|was|were|has|have|to|for|than|which|that|but|seen|noted|identified"

@@ -14,6 +14,7 @@ from ctvlp.reports.words import singular
 
 _NEAR = 7
 _ADJECTIVE_ENDINGS = ("al", "ic", "ary", "ar")
+_REMAINDER = frozenset({"one", "amount", "trace"})
 _FILLER = frozenset({"of", "the", "in", "a", "an"})
 
 
@@ -86,7 +87,7 @@ def _has_an_exception(sentence: Sentence, span: Span) -> bool:
     if sentence.has("term", span.end, end) or sentence.has("lesion", span.end, end):
         return False
     for _, after, _ in sentence.hits["exception"]:  # "except in the right lower lobe"
-        if span.end <= after < end and (roles[after] == "preposition" or "one" in words[after:]):
+        if span.end <= after < end and (roles[after] == "preposition" or _REMAINDER & set(words[after:])):
             return True
     for side, after, _ in sentence.hits["side"]:  # "but the left persists"
         turn = next((at for at in range(side, span.end - 1, -1) if roles[at] in ("clause_break", ",", "and")), None)
@@ -95,7 +96,7 @@ def _has_an_exception(sentence: Sentence, span: Span) -> bool:
         is_elided = after == end or roles[after] == "verb" or words[after] in ("one", "side")
         if is_elided and (sentence.has("seen", turn, end) or sentence.has("continuing", turn, end)):
             return True
-        if is_elided and after < end and sentence.has("grade", after, end):
+        if is_elided and (sentence.has("grade", after, end) or "larger" in words[after:]):
             return True
     return _is_graded_on_the_other_side(sentence, span)
 
@@ -127,7 +128,8 @@ def _nearest(sentence: Sentence, kind: str, rule: Rule, span: Span) -> Span | No
         if sentence.clause(other.start) != sentence.clause(span.start):
             continue
         linked = not {",", "and", "with"}.isdisjoint(sentence.roles[start:end])
-        if not (linked and (sentence.has("term", start, end) or sentence.has("lesion", start, end))):
+        between = (hit for kind in ("term", "lesion") for hit in sentence.hits[kind])
+        if not (linked and any(start <= first and last <= end for first, last, _ in between)):
             return other
     return None
 

@@ -185,7 +185,12 @@ def _resolve_names(vocabulary: Vocabulary, names: tuple[str, ...]) -> tuple[Voca
     for name in names:
         regions = frozenset(filter(None, (each.region_of(name) for each in (vocabulary, *others))))
         owner = vocabulary.owner(name)
-        if not regions and owner and owner.region and owner.canonical(name) in Vocabulary.default(owner.region).findings:
+        if (
+            not regions
+            and owner
+            and owner.region
+            and owner.canonical(name) in Vocabulary.default(owner.region).findings
+        ):
             regions = frozenset(filter(None, map(vocabulary.region_of, names)))  # a fracture, say
         resolved[name] = _Name(vocabulary.canonical(name) or name_key(name), owner, regions)
     return vocabulary, resolved
@@ -199,7 +204,7 @@ def _organ_parts(vocabulary: Vocabulary, organ: str) -> tuple[frozenset[str], fr
 
 def _describes_a_scan(sentence: Sentence) -> bool:
     named = sentence.sites or sentence.hits["term"] or sentence.hits["normal"]
-    return bool(named) and all(cue != "aside_before" for _, _, cue in sentence.hits["cue"])
+    return bool(named) and all(cue not in ("aside_before", "advice") for _, _, cue in sentence.hits["cue"])
 
 
 def _unanswered(text: str, vocabulary: Vocabulary, name: _Name) -> dict[str, list[tuple[Mention, str]]]:

@@ -48,7 +48,7 @@ def read_sentences(texts: list[str], vocabulary: Vocabulary, unknown: tuple[str,
 
 
 def _with_lead_ins(texts: list[str], vocabulary: Vocabulary) -> Iterator[tuple[str, str]]:
-    """Each sentence as written and as meant: without its bullet, and after the "No evidence of:" that it stands under."""
+    """Each sentence as written and as meant: without its bullet, and after a "No evidence of:" above it."""
     lead_in, governs, is_open = "", False, False
     for text in texts:
         item = ITEM.match(text)
@@ -119,8 +119,10 @@ def _stays_in_the_organ(sentence: Sentence, last: Sentence) -> bool:
         return len(last.site_names) == 1
     if last.hits["normal"] or last.roles[0] == "negation_before":
         return False
-    return sentence.roles[0] == "definite" or not (last.hits["lesion"] or last.hits["term"]) or not any(
-        rule.sites & {UNSTATED} for _, _, rule in sentence.hits["term"]
+    return (
+        sentence.roles[0] == "definite"
+        or ("verb" in last.roles and not last.hits["focal"])
+        or not any(rule.sites & {UNSTATED} for _, _, rule in sentence.hits["term"])
     )
 
 

@@ -39,6 +39,8 @@ def stance_on(sentence: Sentence, span: Span) -> Stance:
         return Stance.DENIED
     if span.end <= sentence.label_end and (answer := _answer_to_label(sentence)) is not None:
         return answer
+    if "advice" in sentence.roles and _is_a_rule(sentence, span):
+        return Stance.ASIDE
     before, after = _cue_before(sentence, span), _cue_after(sentence, span)
     if Stance.DENIED in (before, after):
         return Stance.DENIED
@@ -64,11 +66,23 @@ def is_an_alternative(sentence: Sentence, span: Span) -> bool:
     return False
 
 
+def _is_a_rule(sentence: Sentence, span: Span) -> bool:
+    """A guideline's sentence may start with its subject: "Nodules under 6 mm need no follow-up per Fleischner"."""
+    words = sentence.words
+    if span.start > 3 or not words[span.end - 1].endswith("s") or any(sentence.roles[: span.start]):
+        return False
+    if words[0] == "for":
+        return True
+    rest = words[span.end : words.index(",") if "," in words else len(words)]
+    return not sentence.is_graded(0, span.start) and not {"require", "need", "warrant"}.isdisjoint(rest)
+
+
 def _scores_zero(sentence: Sentence, span: Span) -> bool:
     """As in "the calcium score is 0"."""
     score = sentence.hits["score"][0][0]
-    numbers = [word for word in sentence.words[score:] if word[0].isdigit() or word == "zero"]
-    return abs(score - span.start) <= 6 and bool(numbers) and _ZERO.fullmatch(numbers[0]) is not None
+    numbers = [at for at, word in enumerate(sentence.words) if at > score and (word[0].isdigit() or word == "zero")]
+    scores = numbers[:1] + [at for at in numbers if sentence.has("site", at - 2, at)]  # "LAD 0, RCA 54"
+    return abs(score - span.start) <= 6 and bool(scores) and all(_ZERO.fullmatch(sentence.words[at]) for at in scores)
 
 
 def _answer_to_label(sentence: Sentence) -> Stance | None:
@@ -84,7 +98,9 @@ def _answer_to_label(sentence: Sentence) -> Stance | None:
             continue
         if role in ("neutral", "with", "clause_break", "which", ",") or sentence.is_graded(position, position + 1):
             break
-        if sentence.has("normal", position, position + 1) or (role.startswith("negation") and role != "negation_prefix"):
+        if sentence.has("normal", position, position + 1) or (
+            role.startswith("negation") and role != "negation_prefix"
+        ):
             return Stance.DENIED
         if role.startswith("hedge") or sentence.has("unsure", position, position + 1):
             return Stance.HEDGED
@@ -118,6 +134,8 @@ def _cue_before(sentence: Sentence, span: Span) -> Stance:
                 continue
             if not (role == "aside_before" and _turns_to_the_scan(sentence, position, span)):
                 found = min(found, _BEFORE[role])
+        elif role == "negation_after" and sentence.cue_end(position) == sentence.label_end:
+            return Stance.DENIED  # "Not seen: effusion, pneumothorax"
         elif _ends_scope(sentence, position, span):
             break
         elif role in _LINKS or role == "preposition":
@@ -135,6 +153,8 @@ def _ends_scope(sentence: Sentence, position: int, span: Span) -> bool:
 def leads_a_list(sentence: Sentence, colon: int) -> bool:
     """Whether the words before a colon govern what follows it: "no evidence of:", "negative for the following:"."""
     cues = [role for role in sentence.roles[:colon] if role not in ("", "+", "definite", "preposition")]
+    if cues and cues[-1] == "negation_after":
+        return not sentence.has("term", 0, colon) and not sentence.has("site", 0, colon)
     if not cues or cues[-1] not in ("negation_before", "aside_before", "hedge_before", "advice"):
         return False
     return sentence.roles[colon - 1] in ("+", cues[-1]) or sentence.words[colon - 1] in ("following", "of", "for")
@@ -144,7 +164,7 @@ def _is_particular(sentence: Sentence, span: Span, cue: int) -> bool:
     """Advice on "the nodule" or "a 6 mm nodule" says that there is one; advice on "nodules under 6 mm" does not."""
     for position in range(span.start - 1, max(cue, span.start - 8), -1):
         role = sentence.roles[position]
-        if role == "definite" or sentence.words[position][0].isdigit() and sentence.is_graded(position, position + 1):
+        if role == "definite" or (sentence.words[position][0].isdigit() and sentence.is_graded(position, position + 1)):
             return True
         if role not in ("", "+", "earlier", "negation_prefix"):
             break

@@ -53,12 +53,14 @@ def split_sections(text: str, vocabulary: Vocabulary) -> Sections:
         body = text[heading.end : following.start if following else len(text)].strip().strip("*#").strip()
         section, cut = heading.section, len(body)
         if not position:
-            cut = _title_end(body, following is not None, vocabulary)
+            cut = _title_end(body, [later.section for later in headings[1:]], vocabulary)
             title = body[:cut]
         elif heading.describes:
             cut = 0
         elif position > first_described or following is None or following.section == _SUMMARY:
-            cut = _context_end(body, position < first_described, vocabulary)  # the description may go on unheaded
+            cut = _context_end(
+                body, section, position < first_described, vocabulary
+            )  # the description may go on unheaded
         context, rest = body[:cut].strip(), body[cut:].strip()
         for name, piece in ((section, context), (section if heading.describes else UNTITLED, rest)):
             if piece:
@@ -69,9 +71,9 @@ def split_sections(text: str, vocabulary: Vocabulary) -> Sections:
     return Sections(texts, described, f"{title} {texts.get('technique', '')}")
 
 
-def _title_end(body: str, is_headed: bool, vocabulary: Vocabulary) -> int:
+def _title_end(body: str, later_sections: list[str], vocabulary: Vocabulary) -> int:
     """What stands above the first heading is a title, or the order's details, until it describes something."""
-    if not is_headed and not vocabulary.index.find(split_words(body[:30])[:3])["exam"]:
+    if not later_sections and not vocabulary.index.find(split_words(body[:30])[:3])["exam"]:
         return 0
     for start, end in sentence_spans(body):
         sentence = _as_sentence(body[start:end], vocabulary)
@@ -79,18 +81,28 @@ def _title_end(body: str, is_headed: bool, vocabulary: Vocabulary) -> int:
             is_title = "verb" not in sentence.roles and not any(sentence.words[sentence.label_end or 99 :][1:])
             if not is_title or _is_description(sentence, by_verb=False):
                 return start
-        elif not is_headed or _is_description(sentence) or (sentence.hits["term"] and not sentence.label_end):
+        elif sentence.label_end and _FINDINGS in later_sections and not _names_anatomy(sentence):
+            break
+        elif not later_sections or _is_description(sentence) or (sentence.hits["term"] and not sentence.label_end):
             return start
     return len(body)
 
 
-def _context_end(body: str, opens_the_report: bool, vocabulary: Vocabulary) -> int:
+def _names_anatomy(sentence: Sentence) -> bool:
+    return any(sentence.has(kind, 0, sentence.label_end) for kind in ("site", "region", "term"))
+
+
+def _context_end(body: str, section: str, opens_the_report: bool, vocabulary: Vocabulary) -> int:
     """With no heading to close it, a history ends with its paragraph, or else at the first sentence that describes."""
     paragraphs = _PARAGRAPH.split(body, maxsplit=2)
     if opens_the_report and len(paragraphs) > 1 and body.count("\n") != 2 * body.count("\n\n"):
         return len(paragraphs[0])
-    later = sentence_spans(body)[1:]
-    return next((start for start, end in later if _is_description(_as_sentence(body[start:end], vocabulary))), len(body))
+    for start, end in sentence_spans(body)[1:]:
+        sentence = _as_sentence(body[start:end], vocabulary)
+        names_a_finding = sentence.hits["term"] and not sentence.hits["clinical"]
+        if _is_description(sentence) or (names_a_finding and section in ("technique", "comparison")):
+            return start
+    return len(body)
 
 
 def _as_sentence(text: str, vocabulary: Vocabulary) -> Sentence:
@@ -140,6 +152,11 @@ def _heading_before(text: str, mark: re.Match[str], last: Heading, vocabulary: V
     if hits["context_label"] and not hits["term"]:
         return Heading(start, mark.end(), _HISTORY, False)
     names_anatomy = (hits["site"] or hits["region"]) and not hits["lesion"] and not hits["clinical"]
-    if not last.describes and names_anatomy and not hits["term"] and any(map(str.isalnum, text[last.end : start][-80:])):
+    if (
+        not last.describes
+        and names_anatomy
+        and not hits["term"]
+        and any(map(str.isalnum, text[last.end : start][-80:]))
+    ):
         return Heading(start, start, _FINDINGS, True)
     return None

@@ -153,7 +153,9 @@ class Vocabulary:
             return None
         if owner._data["findings"][name].get("anywhere") == "true":
             return None
-        is_inherited = name in Vocabulary.default().findings and name not in map(owner.canonical, owner.default_findings)
+        is_inherited = name in Vocabulary.default().findings and name not in map(
+            owner.canonical, owner.default_findings
+        )
         return "chest" if is_inherited else owner.region
 
     @cached_property

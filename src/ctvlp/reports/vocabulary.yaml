@@ -39,6 +39,7 @@ cues:
     - nil
     - interval resolution|removal|resection|evacuation of
     - post|p|after|following|prior resection|repair|excision of
+    - wedge|complete resection of
     - not meet|meeting|fulfill|satisfy
     - no longer any|shows|demonstrates
     - excludes
@@ -105,6 +106,7 @@ cues:
     - differential
     - less likely
     - indeterminate|equivocal|nondiagnostic|inconclusive for
+    - is|are equivocal|questionable for
     - indeterminate|equivocal|nondiagnostic|inconclusive study|exam|examination|scan|findings|evaluation for
     - non|not diagnostic for
     - non|not diagnostic study|exam|examination|evaluation for
@@ -180,6 +182,7 @@ cues:
     - adequate|diagnostic|satisfactory|suboptimal|limited study|exam|examination|quality|opacification|bolus for
     - detection|exclusion of
     - ability to
+    - treated|hospitalized|admitted for
     - may|could|might|can be missed|obscured
   # Advice and remarks on the technique. They are asides too, unless about "the nodule" or "a 6 mm nodule".
   advice:
@@ -189,7 +192,8 @@ cues:
     - may|could|might|can obscure|mask|hide|mimic|simulate
     - in patients with
   aside_after: [should|must be excluded, to be excluded, cannot|not be assessed|evaluated, not assessed|evaluated,
-    may|could|might|can be missed|obscured|occult, in the family, in a|his|her mother|father|sibling|brother|sister]
+    may|could|might|can be missed|obscured|occult, may|might not be visible|seen|apparent|evident|detected|detectable,
+    is|are best|better evaluated|assessed|detected, in the family, in a|his|her mother|father|sibling|brother|sister]
   # Looks like a denial, but speaks of something that is there.
   neutral:
     - no|without change|increase|decrease|difference|growth|progression|regression|improvement|worsening
@@ -371,7 +375,7 @@ findings:
       - terms: [heart|size|silhouette is|appears|looks|remains|seems large|big|prominent,
           heart|size|silhouette is|appears|looks|remains|seems *ly|again|still|somewhat|quite|very large|big|prominent,
           heart|size|silhouette is|appears|looks|remains again|still|also *ly large, large|big heart, heart large,
-          dilated heart, heart is dilated]
+          dilated heart, heart is dilated, heart is *ly dilated]
         near: [heart, cardiac]
         not_near: [heart border|failure]
       - terms: [normal|natural|unremarkable]
@@ -423,7 +427,7 @@ findings:
     organ: lung
     terms: [emphysem*]
     sites: [lung, pleura, airway, hilum, unstated]
-    ignore: [subcutaneous|mediastinal|surgical|tissue|wall emphysem*, emphysematous cholecystitis|pyelonephritis]
+    ignore: [subcutaneous|mediastinal|surgical|tissue|wall emphysem*, emphysematous *itis]
   Atelectasis:
     typical_mm: 30
     organ: lung
@@ -449,7 +453,8 @@ findings:
     aliases: [pulmonary opacity]
     ignore: [ground glass nodule, acinar|micronodular opacity, contrast|vascular|arterial opacification]
     rules:
-      - terms: [ground glass, groundglass, ggo, opacity|opacification, airspace|alveolar disease|process, air space disease]
+      - terms: [ground glass, groundglass, ggo, opacity|opacification, airspace|alveolar disease|process, air space disease,
+          infiltrate]
         sites: [lung, pleura, airway, unstated]
       - terms: [density increase, increase in density, increased density|attenuation, linear|dependent|nodular density]
         sites: [lung]
@@ -526,11 +531,11 @@ findings:
   Pulmonary embolism:
     organ: lung
     rules:
-      - {terms: [embolism|embolus|emboli|thromboembol*|pe|pte], sites: [lung, pulmonary artery, artery, unstated], skip_sites: [heart]}
+      - {terms: [embolism|embolus|emboli|thromboembol*|pe|pes|pte], sites: [lung, pulmonary artery, artery, unstated], skip_sites: [heart]}
       - {terms: [thrombus|thrombi|clot, filling defect], sites: [pulmonary artery], skip_sites: [lung]}
       - {terms: [clot burden, saddle thrombus|clot]}
     ignore: [pe|embolism|embolus protocol|study|ct|cta|exam|technique|evaluation, ct|cta pe, pulmonary embolism protocol|study,
-      septic|air|fat|cement embolism|embolus|emboli]
+      prior|previous|remote pe, prior|previous|remote pulmonary embolism, septic|air|fat|cement embolism|embolus|emboli]
   Lung mass:
     typical_mm: 45
     organ: lung

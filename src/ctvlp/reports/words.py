@@ -33,6 +33,7 @@ def split_words(text: str) -> list[str]:
     text = text.lower()
     if not text.isascii():
         text = _INVISIBLE.sub("", unicodedata.normalize("NFKD", text))
+    text = text.replace("(-)", " absent ")
     if "'" in text or "’" in text:
         text = _CONTRACTION.sub(" not", text.replace("can't", "cannot"))
     if text.isascii() and not _DIGIT.search(text):  # most sentences, for which a simpler pattern does
