@@ -38,7 +38,7 @@ class ColipriModel(CTCLIPModel):
         >>> model(**processor("scan.nii.gz", prompts, return_tensors="pt")).logits_per_image.softmax(-1)
     """
 
-    config_class = ColipriConfig  # type: ignore[assignment]
+    config_class = ColipriConfig
     image_parts = (*CTCLIPModel.image_parts, "patch_projection", "vision_pool")
 
     def build_heads(self) -> None:

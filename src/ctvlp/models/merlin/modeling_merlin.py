@@ -17,7 +17,7 @@ class MerlinModel(CTCLIPModel):
         >>> model(**processor("scan.nii.gz", ["no ascites", "ascites"], return_tensors="pt")).logits_per_image
     """
 
-    config_class = MerlinConfig  # type: ignore[assignment]
+    config_class = MerlinConfig
 
     def build_heads(self) -> None:
         config = self.config
