@@ -13,7 +13,7 @@ def label(
     manifest: Annotated[Path, typer.Argument(help="A table with a `report` column.")],
     out: Annotated[Path, typer.Option(help="The labelled table to write.")],
     finding: Annotated[
-        list[str] | None, typer.Option(help="A finding to label; repeat it for more. Default: CT-RATE's 18.")
+        list[str] | None, typer.Option(help="A finding to label; repeat it for more. Default: the region's.")
     ] = None,
     vocabulary: Annotated[Path | None, typer.Option(help="A YAML file that extends or replaces the words.")] = None,
     labeller: Annotated[
@@ -21,6 +21,10 @@ def label(
         typer.Option(
             "--with", metavar="NAME_OR_MODEL", help="A labeller's name, or a text classifier. Default: rules."
         ),
+    ] = None,
+    region: Annotated[
+        Literal["chest", "abdomen", "head"] | None,
+        typer.Option(case_sensitive=False, help="What the reports are of, which sets the findings. Default: chest."),
     ] = None,
     existing: Annotated[
         Literal["refuse", "keep", "replace"], typer.Option(help="What to do with labels that the table already has.")
@@ -41,6 +45,7 @@ def label(
             findings=finding,
             vocabulary=vocabulary,
             labeller=labeller,
+            region=region,
             existing=existing,
             unmentioned=unmentioned,
             overwrite=overwrite,

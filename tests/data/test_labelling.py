@@ -97,3 +97,16 @@ def test_a_refusal_writes_nothing(tmp_path, content, out, options, message):
     with pytest.raises(InputError, match=message):
         label_manifest(tmp_path / "in.csv", tmp_path / out, **options)
     assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]
+
+
+def test_a_region_chooses_the_findings_and_another_region_s_report_stays_blank(cli, table, tmp_path):
+    head = "CT HEAD. There is a left subdural hematoma. The ventricles and sulci are normal."
+    manifest = table([head, "CT ABDOMEN AND PELVIS. Moderate ascites. The liver, spleen and kidneys are normal."])
+    ran = cli("label", manifest, "--out", tmp_path / "head.csv", "--region", "head")
+    out = read_table(tmp_path / "head.csv")
+    assert out[["Subdural hemorrhage", "Hydrocephalus"]].to_numpy().tolist() == [["1", "0"], ["", ""]]
+    assert "1 of 2 reports are unrecognised" in ran.stderr
+
+    with pytest.warns(InputWarning, match="2 of 2 reports have blanks"):
+        label_manifest(manifest, tmp_path / "both.csv", findings=["Hydrocephalus", "Ascites"])
+    assert read_table(tmp_path / "both.csv")[["Hydrocephalus", "Ascites"]].to_numpy().tolist() == [["0", ""], ["", "1"]]

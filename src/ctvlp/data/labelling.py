@@ -43,6 +43,7 @@ def label_manifest(
     findings: Sequence[str] | None = None,
     vocabulary: Vocabulary | StrPath | None = None,
     labeller: LabellerSource = None,
+    region: str | None = None,
     existing: str = "refuse",
     unmentioned: str = "absent",
     overwrite: bool = False,
@@ -56,6 +57,7 @@ def label_manifest(
         findings: By default the labeller's own: CT-RATE's 18 for the rules.
         vocabulary: The words for the rules: a `Vocabulary` or its YAML file.
         labeller: What reads the reports, as for `load_labeller`. By default the rules.
+        region: "chest", "abdomen" or "head". It chooses the default findings, and the words for the rules.
         existing: What becomes of labels that are there already: "refuse", "keep" (fill only blank cells) or "replace".
         unmentioned: What a finding is that a report does not mention: "absent" or "unknown".
         overwrite: Replace `out` if it exists.
@@ -82,6 +84,8 @@ def label_manifest(
         raise ManifestError("has no column `report`", remedy, source=manifest)
     is_default = labeller is None
     labeller = load_labeller(labeller) if vocabulary is None else RuleLabeller(vocabulary)
+    if region:
+        labeller = labeller.for_region(region)
     names = _column_names(frame, findings or labeller.default_findings)
     unknown = [name for name in names if not labeller.knows(name)]
     taken = [name for name in names if name in frame.columns and (frame[name].str.strip() != "").any()]
@@ -92,7 +96,7 @@ def label_manifest(
     labels = _read_reports(frame["report"], names, labeller, _UNMENTIONED[unmentioned], progress)
     statuses = labels[STATUS_COLUMN]
     if not (statuses == _RECOGNISED).any():
-        remedy = "Check the `report` column. Reports that are not in English need another vocabulary or labeller."
+        remedy = "Check the `report` column and --region. Other languages need another vocabulary or labeller."
         who = "the vocabulary" if is_default else labeller.description
         raise ManifestError(f"has no report that {who} recognises", remedy, source=manifest)
     kept = taken if existing == "keep" else []
@@ -140,7 +144,10 @@ def _read_reports(
     assertions = labeller.read(reports.mask(too_long, "").tolist(), names, progress)
     cells = {one: str(one.value) for one in Assertion} | {Assertion.UNMENTIONED: unmentioned, Assertion.UNREAD: ""}
     labels = pd.DataFrame({name: pd.Series(own).map(cells) for name, own in zip(names, assertions.T, strict=True)})
-    flags = [reports.str.strip() == "", too_long, (assertions == Assertion.UNREAD).all(axis=1)]
+    unread = assertions == Assertion.UNREAD
+    if partly := int((unread.any(axis=1) & ~unread.all(axis=1)).sum()):
+        warn(f"{partly} of {len(reports)} reports have blanks for some findings, such as another region's.")
+    flags = [reports.str.strip() == "", too_long, unread.all(axis=1)]
     return labels.assign(**{STATUS_COLUMN: np.select(flags, ["empty", "too long", "unrecognised"], _RECOGNISED)})
 
 

@@ -1,5 +1,6 @@
 """What every labeller is."""
 
+import copy
 import hashlib
 from collections.abc import Sequence
 from enum import IntEnum
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ctvlp.errors import ReportError
 from ctvlp.progress import Progress
-from ctvlp.reports import CT_RATE_FINDINGS
+from ctvlp.reports import CT_RATE_FINDINGS, Vocabulary
 
 
 class Assertion(IntEnum):
@@ -66,6 +67,15 @@ class Labeller:
             An `Assertion` for each, (texts, findings). `True` and `False` serve for present and absent.
         """
         raise NotImplementedError
+
+    def for_region(self, region: str) -> "Labeller":
+        """This labeller for "chest", "abdomen" or "head": the region's findings become its default, if it takes any."""
+        findings = Vocabulary.default().for_region(region).default_findings
+        if not self.takes_any_finding:
+            raise ReportError(f"{self.description} has findings of its own", "Leave out --region.")
+        labeller = copy.copy(self)
+        labeller.default_findings = findings
+        return labeller
 
     @classmethod
     def accepts(cls, source: str) -> bool:

@@ -5,11 +5,11 @@ from typing import Any
 
 from ctvlp.files import StrPath
 from ctvlp.labellers.base import Assertion, Labeller
-from ctvlp.reports import CT_RATE_FINDINGS, Finding, Vocabulary, parse_report
+from ctvlp.reports import Finding, Vocabulary, parse_report
 
 
 class RuleLabeller(Labeller):
-    """Labels with `parse_report`. A report that it does not recognise is `UNREAD` for every finding.
+    """Labels with `parse_report`. A report that it does not recognise is `UNREAD`, as is another region's silence.
 
     Args:
         source: A `Vocabulary` or its YAML file. By default English chest CT.
@@ -21,12 +21,10 @@ class RuleLabeller(Labeller):
     """
 
     def __init__(self, source: Vocabulary | StrPath | None = None, *, device: Any = None) -> None:
-        default = Vocabulary.default()
-        self.vocabulary = source if isinstance(source, Vocabulary) else Vocabulary.load(source) if source else default
-        self.default_findings = self.vocabulary.findings
-        if all(map(self.vocabulary.knows, CT_RATE_FINDINGS)):  # CT-RATE's, and whichever the user's vocabulary adds
-            added = (name for name in self.vocabulary.findings if name not in default.findings)
-            self.default_findings = (*CT_RATE_FINDINGS, *added)
+        if not isinstance(source, Vocabulary):
+            source = Vocabulary.load(source) if source else Vocabulary.default()
+        self.vocabulary = source
+        self.default_findings = self.vocabulary.default_findings
 
     def label(self, texts: Sequence[str], findings: Sequence[str]) -> list[list[Assertion]]:
         reports = (parse_report(text, findings, self.vocabulary, organs=()) for text in texts)
@@ -34,6 +32,9 @@ class RuleLabeller(Labeller):
             [_assertion(report.findings[name]) if report.recognised else Assertion.UNREAD for name in findings]
             for report in reports
         ]
+
+    def for_region(self, region: str) -> Labeller:
+        return type(self)(self.vocabulary.for_region(region))
 
     @classmethod
     def accepts(cls, source: str) -> bool:
@@ -56,6 +57,8 @@ class RuleLabeller(Labeller):
 
 
 def _assertion(finding: Finding) -> Assertion:
+    if not finding.covered:
+        return Assertion.UNREAD
     if finding.uncertain:
         return Assertion.UNCERTAIN
     return Assertion(finding.present) if finding.mentioned else Assertion.UNMENTIONED
