@@ -180,6 +180,31 @@ def test_commands_take_an_adapter_and_refuse_a_damaged_one(cli, phantoms, tmp_pa
     assert "base_model_name_or_path" in ran.stderr
 
 
+def test_training_goes_on_from_an_adapter(cli, trained, phantom_manifest, tmp_path):
+    model = get_peft_model(
+        load_model(trained), LoraConfig(target_modules=["visual_projection"], init_lora_weights=False)
+    )
+    model.save_pretrained(tmp_path / "adapter")
+    settings = ["--set", "training.max_steps=1", "--set", "training.learning_rate=1e-9", "--preset", "small"]
+    ran = cli(
+        "train", "t3d", "--from", tmp_path / "adapter", "--data", phantom_manifest, "--out", tmp_path / "out", *settings
+    )
+    assert ran.code == 0, ran.stderr
+    continued = load_model(tmp_path / "out").visual_projection.weight
+    torch.testing.assert_close(continued, model.merge_and_unload().visual_projection.weight)
+
+
+def test_an_adapter_on_a_reporter_is_merged(tmp_path):
+    model = get_peft_model(
+        load_model(STORED / "ct_reporter"), LoraConfig(target_modules=["cells.0"], init_lora_weights=False)
+    )
+    model.save_pretrained(tmp_path / "adapter")
+    inputs = {"pixel_values": SCANS, **load_processor(tmp_path / "adapter").prompts(2)}
+    ctvlp.CTReporterModel.from_pretrained(tmp_path / "adapter").save_pretrained(tmp_path / "merged")
+    logits = [one(**inputs).logits for one in (model.eval(), load_model(tmp_path / "merged"))]
+    torch.testing.assert_close(*logits, rtol=1e-3, atol=1e-4)
+
+
 class OwnLayers(ctvlp.T3DModel):
     def build_heads(self):
         super().build_heads()

@@ -51,6 +51,7 @@ def test_through_training_evaluation_and_a_pipeline(
     for terms, message in [
         ({"same_grup": 1}, "Did you mean 'same_group'"),
         ({"same_group": {"colum": "x"}}, "Did you mean 'column'"),
+        ({"same_group": 1}, "no column 'class'"),
     ]:
         ran = train("refused", terms)
         assert (ran.code, message in " ".join(ran.stderr.split())) == (2, True), ran.stderr

@@ -91,7 +91,7 @@ class ScanModel(InstalledCode, PreTrainedModel):
 
     @classmethod
     @whole_weights()
-    def from_pretrained(cls, pretrained_model_name_or_path: StrPath | None, *args: Any, **options: Any) -> Any:
+    def from_pretrained(cls, pretrained_model_name_or_path: StrPath | None = None, *args: Any, **options: Any) -> Any:
         """Load a saved model, or a peft adapter merged into the model that it names.
 
         A checkpoint that lacks a weight of its own config, or holds a spare one, is refused. A changed config, or a
@@ -108,7 +108,8 @@ class ScanModel(InstalledCode, PreTrainedModel):
             >>> model = T3DModel.from_pretrained("runs/t3d", dtype="bfloat16", freeze_text=True)
         """
         source, wants_info = pretrained_model_name_or_path, options.get("output_loading_info")
-        own = {*inspect.signature(PreTrainedModel.from_pretrained).parameters, *inspect.signature(cls).parameters}
+        takers = PreTrainedModel.from_pretrained, cls.from_pretrained, cls
+        own = {name for taker in takers for name in inspect.signature(taker).parameters}
         known = keywords.field_names(cls.config_class)
         for name in keywords.warn_of_unknown(cls.__name__, keywords.misspelt(options.keys() - own, known, 0.8), known):
             del options[name]
@@ -137,13 +138,16 @@ class ScanModel(InstalledCode, PreTrainedModel):
 
     def __delattr__(self, name: str) -> None:
         if name == "peft_config":
-            for hook in vars(self).pop("_holds", ()):
-                hook.remove()
+            self._on_unload()
         super().__delattr__(name)
 
     def _on_adapter(self) -> None:
         norms = [layer for layer in self.modules() if getattr(layer, "track_running_stats", False)]
         self._holds = [norm.register_forward_pre_hook(hold_statistics) for norm in norms]
+
+    def _on_unload(self) -> None:
+        for hook in vars(self).pop("_holds", ()):
+            hook.remove()
 
     def _output_flags(self, options: Mapping[str, Any]) -> dict[str, bool]:
         """Those of `output_hidden_states` and `output_attentions` that a call, or else the config, switches on."""

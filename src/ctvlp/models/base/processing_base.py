@@ -5,11 +5,10 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
-from datasets import Dataset
 from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
 
@@ -30,6 +29,9 @@ from ctvlp.models.pretrained import find_file, require_vocabulary
 from ctvlp.progress import Progress
 from ctvlp.volumes import CTVolumeProcessor, Scan
 from ctvlp.volumes.processor import SETTING_TYPES
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 NO_PROCESSOR = "holds no ctvlp processor", "Add it with processor.save_pretrained(folder)."
 _TOKENIZER_OPTIONS = ("use_fast", "backend", "add_prefix_space")
@@ -96,11 +98,11 @@ class ScanProcessor(InstalledCode, ProcessorMixin):
         """The organs whose masks the collator loads."""
         return ()
 
-    def fill_cache(self, rows: Dataset, cache: VolumeCache, **options: Any) -> CacheReport:
+    def fill_cache(self, rows: "Dataset", cache: VolumeCache, **options: Any) -> CacheReport:
         """Decode whatever `load_study` will read. `options` are those of `ctvlp.data.fill_cache`."""
         return fill_cache(rows, cache, organs=self.organs, **options)
 
-    def prepare(self, dataset: Dataset, config: Any = None, progress: Progress | None = None) -> Dataset:
+    def prepare(self, dataset: "Dataset", config: Any = None, progress: Progress | None = None) -> "Dataset":
         """Add the columns that the model computes once for a dataset. `config` may show that none is needed."""
         return dataset
 

@@ -1,11 +1,10 @@
-"""Sentences that affirm or deny a finding, and what a report says of each: the statement loss's inputs."""
+"""Sentences that affirm or deny a finding: zero-shot's prompts, and the statement loss's inputs."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 
-from ctvlp.errors import InputError, ReportError
+from ctvlp.errors import InputError
 from ctvlp.reports import Report
 
 # The wordings of `evaluation.HELD_OUT_PROMPTS` stay out of this list, so that they measure new wording.
@@ -34,11 +33,6 @@ PHRASINGS = (
     ("The images display {}.", "The images are devoid of {}."),
     ("The patient has {}.", "The patient does not have {}."),
     ("CT with {}.", "CT without {}."),
-)
-
-_REMEDY = (
-    "Name findings that these reports discuss (data.findings), give a vocabulary in their wording "
-    "(processor.vocabulary), or switch the loss off (model.statement_weight=0)."
 )
 
 
@@ -81,33 +75,3 @@ def statement_targets(report: Report, findings: Sequence[str], unmentioned_is_ab
         answered = finding.mentioned or (unmentioned_is_absent and report.recognised)
         targets.append(int(finding.present) if answered and not finding.uncertain else -1)
     return targets
-
-
-def names_finding(report: Report, findings: Sequence[str]) -> bool:
-    return any(report.findings[name].mentioned for name in findings)
-
-
-@dataclass
-class Coverage:
-    """How many reports name a finding. If most name none, the statement loss would teach that everyone is healthy."""
-
-    named: int = 0
-    reports: int = 0
-
-    def count(self, named: Iterable[bool], enough: int = 0) -> None:
-        """Refuse these reports if most name no finding."""
-        self._add(named)
-        if self.reports >= enough and 2 * self.named < self.reports:
-            raise ReportError(self._cause, _REMEDY)
-
-    def _add(self, named: Iterable[bool]) -> None:
-        for flag in named:
-            self.named += flag
-            self.reports += 1
-
-    @property
-    def _cause(self) -> str:
-        return (
-            f"only {self.named} of {self.reports} reports name any of the findings, so the statement loss "
-            "would teach that everyone is healthy"
-        )

@@ -102,6 +102,13 @@ class HeadModel(ScanModel):
         if self.training:
             super().note_experience(batch)
 
+    def _on_unload(self) -> None:
+        """peft also merges the LoRA that a head has of its own, and the config must say so."""
+        super()._on_unload()
+        if not any(".lora_" in name for name, _ in self.named_parameters()):
+            merged = {"lora_rank": 0, "adapter_only": False}
+            self.config.update({name: value for name, value in merged.items() if hasattr(self.config, name)})
+
     def _frozen_towers(self) -> list[nn.Module]:
         return [self.encoder] if self.config.freeze_vision else []
 

@@ -2,12 +2,11 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import torch
-from datasets import Dataset
 from torch import Tensor
 
 from ctvlp.data.collator import Study
@@ -16,6 +15,9 @@ from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
 from ctvlp.models.contrastive.processing_contrastive import ContrastiveProcessor, ProcessorSettings
 from ctvlp.models.scale_vlp.knowledge import knowledge_vectors
 from ctvlp.progress import Progress
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 COLUMN = "knowledge_vector"
 
@@ -43,8 +45,8 @@ class ScaleVLPProcessor(ContrastiveProcessor):
     settings_class = ScaleVLPSettings
 
     def prepare(
-        self, dataset: Dataset, config: ContrastiveConfig | None = None, progress: Progress | None = None
-    ) -> Dataset:
+        self, dataset: "Dataset", config: ContrastiveConfig | None = None, progress: Progress | None = None
+    ) -> "Dataset":
         dataset = super().prepare(dataset, config, progress)
         if config is not None and "knowledge" not in config.term_weights:
             return dataset

@@ -1,11 +1,10 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from datasets import Dataset
 from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase
 
@@ -20,6 +19,9 @@ from ctvlp.progress import Progress
 from ctvlp.reports import Finding, Report
 from ctvlp.reports.burden import PLAIN_BURDEN
 from ctvlp.volumes import CTVolumeProcessor, organ_masks
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 logger = logging.getLogger(__name__)
 
@@ -110,8 +112,8 @@ class SpectrumProcessor(ContrastiveProcessor):
         return [name for name, (burden, _) in self.burdens(row).items() if burden > 0]
 
     def prepare(
-        self, dataset: Dataset, config: ContrastiveConfig | None = None, progress: Progress | None = None
-    ) -> Dataset:
+        self, dataset: "Dataset", config: ContrastiveConfig | None = None, progress: Progress | None = None
+    ) -> "Dataset":
         masked = sum(map(bool, dataset["organ_mask"][:])) if "organ_mask" in dataset.column_names else 0
         if masked < len(dataset):
             message = "%s: %d of %d studies have no organ mask, and count at the whole-study scope only."

@@ -3,11 +3,10 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
-from datasets import Dataset
 from torch import Tensor
 
 from ctvlp.data.cache import VolumeCache
@@ -22,6 +21,9 @@ from ctvlp.models.heads.classifier.configuration_classifier import layout_id
 from ctvlp.reports import has_sided_anatomy, swap_sides
 from ctvlp.reports.sides import has_unread_sides
 from ctvlp.volumes import CTVolumeProcessor
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 logger = logging.getLogger(__name__)
 
@@ -93,13 +95,13 @@ class CTClassifierProcessor(ScanProcessor):
             "layout_id": torch.full((len(studies),), layout),
         }
 
-    def targets(self, rows: Dataset) -> Tensor:
+    def targets(self, rows: "Dataset") -> Tensor:
         """(rows, findings) of 1, 0 and -1; or (rows,) of class indices. Below 0 is unknown. No scan is read."""
         wanted = {"volume", "class", *map(column_key, self.settings.labels)}
         columns = [name for name in rows.column_names if column_key(name) in wanted]
         return torch.tensor([self._target(row) for row in rows.select_columns(columns).to_list()])
 
-    def counts(self, rows: Dataset) -> dict[str, tuple[int, int]]:
+    def counts(self, rows: "Dataset") -> dict[str, tuple[int, int]]:
         """For each label, how many rows are known to have it, and known not to."""
         targets, labels = self.targets(rows), self.settings.labels
         if self.settings.exclusive:
@@ -108,7 +110,7 @@ class CTClassifierProcessor(ScanProcessor):
             name: (int((own == 1).sum()), int((own == 0).sum())) for name, own in zip(labels, targets.T, strict=True)
         }
 
-    def balanced_weights(self, rows: Dataset) -> dict[str, float]:
+    def balanced_weights(self, rows: "Dataset") -> dict[str, float]:
         """`class_weights` under which a finding's positives weigh as much as its negatives, or all classes alike.
 
         Args:

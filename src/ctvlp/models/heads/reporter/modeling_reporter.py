@@ -276,7 +276,8 @@ class CTReporterModel(HeadModel, GenerationMixin):
         """`language_model_path` is a folder that holds an adapter's language model, in place of its repo."""
         repo, name = only(options, REPO_OPTIONS), str(source)
         if (options.get("adapter_kwargs") or {}).get("_adapter_model_path") or find_adapter(source, **repo):
-            return super().from_pretrained(source, *args, **options)  # peft's, which comes back here for its model
+            # peft's, which comes back here for its model
+            return super().from_pretrained(source, *args, language_model_path=language_model_path, **options)
         config = options.get("config")
         if not isinstance(config, CTReporterConfig):
             config = CTReporterConfig.from_pretrained(config or name, **repo)

@@ -5,11 +5,10 @@ import math
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
-from datasets import Dataset
 from jinja2 import TemplateError
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -26,6 +25,9 @@ from ctvlp.progress import Progress
 from ctvlp.reports import CT_RATE_FINDINGS, swap_sides
 from ctvlp.reports.targets import in_finding_order, without_unseen
 from ctvlp.volumes import CTVolumeProcessor, Scan
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 logger = logging.getLogger(__name__)
 
@@ -156,7 +158,7 @@ class CTReporterProcessor(ScanProcessor):
         texts = {text for report in reports for text in (report, swap_sides(report))}
         return {self.tokenizer.eos_token_id}.union(*map(self._report_ids, texts))
 
-    def prepare(self, dataset: Dataset, config: Any = None, progress: Progress | None = None) -> Dataset:
+    def prepare(self, dataset: "Dataset", config: Any = None, progress: Progress | None = None) -> "Dataset":
         """Leave out the rows of whose report nothing remains, and say how many reports are shortened."""
         reports = [(report or "").strip() for report in dataset["report"][:]]
         targets = [self.target_text(report) for report in reports]

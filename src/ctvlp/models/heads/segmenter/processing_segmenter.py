@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from datasets import Dataset
 from torch import Tensor
 from transformers import BatchFeature
 
@@ -25,6 +24,9 @@ from ctvlp.volumes import CTVolumeProcessor, Scan
 from ctvlp.volumes.hounsfield import AIR
 from ctvlp.volumes.processor import AXES
 from ctvlp.volumes.whole import WholeScan, resample_whole
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 DEFAULT_SIZE = dict.fromkeys(AXES, 96)
 DEFAULT_SPACING = dict.fromkeys(AXES, 1.0)
@@ -141,7 +143,7 @@ class CTSegmenterProcessor(ScanProcessor):
     def resample(self, scan: Scan, **reading: Any) -> WholeScan:
         return resample_whole(scan, self.feature_extractor, **reading)
 
-    def fill_cache(self, rows: Dataset, cache: VolumeCache, **options: Any) -> CacheReport:
+    def fill_cache(self, rows: "Dataset", cache: VolumeCache, **options: Any) -> CacheReport:
         """Decode each row's whole scan and its mask into the folder of `cache`."""
         return WholeScanCache(self.feature_extractor, cache.directory).fill(rows, **options)
 
