@@ -25,7 +25,7 @@ def _kind(row: dict[Any, str]) -> str:
 
 def import_(
     layout: Annotated[
-        str, typer.Argument(help="ct-rate, rad-chestct, bimcv-r, inspect, cc-ccii, decathlon or folder.")
+        str, typer.Argument(help="ct-rate, rad-chestct, bimcv-r, inspect, merlin, cc-ccii, decathlon or folder.")
     ],
     root: Annotated[Path, typer.Argument(help="The folder that holds the dataset, whole or in part.")],
     manifest: Annotated[Path, typer.Option("--out", help="The manifest to write; a JSON sidecar goes beside it.")],

@@ -16,7 +16,7 @@ ENCODERS = {
 STUDY = {  # what the standard asks of an image, beyond what reading it needs
     **dict.fromkeys(["PatientBirthDate", "PatientSex", "AccessionNumber"], ""),
     **{"PatientName": "Test^Phantom", "StudyID": "1", "StudyDate": "20200101", "StudyTime": "120000"},
-    **{"FrameOfReferenceUID": "1.2.3.99", "SliceThickness": 2},
+    "SliceThickness": 2,
 }
 
 
@@ -37,6 +37,7 @@ def image(stored, position=(0, 0, 0), syntax=uid.ExplicitVRLittleEndian, **tags)
         "ImageType": ["ORIGINAL", "PRIMARY", "AXIAL"],
         "PatientID": "007",
         "StudyInstanceUID": "1.2.3",
+        "FrameOfReferenceUID": "1.2.3.99",
         "SeriesNumber": 1,
         "SeriesInstanceUID": f"{tags.get('StudyInstanceUID', '1.2.3')}.{tags.get('SeriesNumber') or 1}",
         "ImagePositionPatient": None if position is None else [round(float(x), 6) for x in position],

@@ -61,9 +61,8 @@ def find_series(job: Job, folders: Sequence[tuple[str, list[str]]]) -> tuple[lis
     return found + [series for parts in lone.values() for series, _ in _across_folders(job, parts)], holding
 
 
-def choose(job: Job, found: list[Found], rules: SeriesRules | Sequence[str], all_series: bool) -> list[dict[str, str]]:
+def choose(job: Job, found: list[Found], rules: SeriesRules, all_series: bool) -> list[dict[str, str]]:
     """A row for the best series of each study, or for each that meets the rules."""
-    rules = rules if isinstance(rules, SeriesRules) else SeriesRules(body_part=rules)
     studies = defaultdict(list)
     for series in found:
         verdict = rules.judge(series.facts) if series.facts else str(series.flaw)
