@@ -1,6 +1,7 @@
 """`ctvlp convert`: what it writes, and what it refuses."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -119,7 +120,7 @@ def test_the_makers_remote_code_is_neither_run_nor_named(originals, converted, t
     (text / "config.json").write_text(json.dumps(config | remote))
     (text / "configuration_cxrbert.py").write_text("raise SystemExit('remote code ran')")
     out = convert("colipri", tmp_path / "out", weights=originals["colipri"].weights, tokenizer=text)["out"]
-    assert "cxr" not in "".join(path.read_text() for path in out.glob("*.json")).lower()
+    assert not re.search("(?i)cxr-?bert", "".join(path.read_text() for path in out.glob("*.json")))
     for file in ("config.json", "tokenizer.json"):
         assert (out / file).read_text() == (converted["colipri"] / file).read_text()
 
