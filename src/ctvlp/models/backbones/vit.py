@@ -104,8 +104,9 @@ class ViT3D(VisionBackbone):
         states, attentions = [tokens[:, 1:]], []
         for block in self.blocks:
             if output_attentions:  # the block's fused attention never forms them
-                query, key, _ = block.attn.input_rearrange(block.attn.qkv(block.norm1(tokens)))
-                attentions.append((query @ key.mT * block.attn.scale).softmax(-1))
+                attention: Any = block.attn
+                query, key, _ = attention.input_rearrange(attention.qkv(block.get_submodule("norm1")(tokens)))
+                attentions.append((query @ key.mT * attention.scale).softmax(-1))
             tokens = self.run(block, tokens)
             tokens = self.norm(tokens) if block is self.blocks[-1] else tokens
             states.append(tokens[:, 1:])

@@ -146,7 +146,7 @@ class ScanModel(InstalledCode, PreTrainedModel):
         self._holds = [norm.register_forward_pre_hook(hold_statistics) for norm in norms]
 
     def _on_unload(self) -> None:
-        for hook in vars(self).pop("_holds", ()):
+        for hook in self.__dict__.pop("_holds", ()):
             hook.remove()
 
     def _output_flags(self, options: Mapping[str, Any]) -> dict[str, bool]:

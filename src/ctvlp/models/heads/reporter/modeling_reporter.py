@@ -270,7 +270,7 @@ class CTReporterModel(HeadModel, GenerationMixin):
             self.config = config
 
     @classmethod
-    def from_pretrained(
+    def from_pretrained(  # type: ignore[override]
         cls, source: StrPath, *args: Any, language_model_path: StrPath | None = None, **options: Any
     ) -> Any:
         """`language_model_path` is a folder that holds an adapter's language model, in place of its repo."""
