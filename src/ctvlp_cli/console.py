@@ -43,11 +43,13 @@ def print_json(result: Any) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
+    from ctvlp.core.formatting import format_number
+
     table = Table(title=title)
     for column in columns:
         table.add_column(column, overflow="fold")
     for row in rows:
-        table.add_row(*(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row))
+        table.add_row(*(format_number(cell) if isinstance(cell, float) else str(cell) for cell in row))
     out.print(table)
 
 

@@ -35,7 +35,9 @@ def evaluate(
     no_patients: Annotated[
         bool, typer.Option("--no-patients", help="Write nothing about individual patients.")
     ] = False,
-    labeller: Annotated[str | None, _of_reports("For clinical F1: a vocabulary, or a text classifier.")] = None,
+    labeller: Annotated[
+        str | None, _of_reports("For clinical F1: a labeller's name, a vocabulary, or a text classifier.")
+    ] = None,
     bertscore_model: Annotated[str | None, _of_reports("Adds BERTScore, with this text encoder.")] = None,
     metric: Annotated[list[str] | None, _of_reports("Adds bertscore, green or ratescore; repeat it.")] = None,
     as_json: JsonFlag = False,

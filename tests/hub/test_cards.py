@@ -9,9 +9,9 @@ import yaml
 from huggingface_hub import ModelCard
 
 import ctvlp
+from ctvlp.core.formatting import as_text
 from ctvlp.data.manifest import read_manifest, write_manifest
 from ctvlp.hub import publish, publish_locally, terms
-from ctvlp.hub.card_file import as_text
 from ctvlp.hub.public_recipe import public_recipe
 from tests import tiny
 from tests.heads import tiny_classifier, tiny_reporter
@@ -242,6 +242,16 @@ def test_a_newer_card_is_refused_and_a_hand_written_one_kept(tmp_path):
     (folder / "README.md").write_text("---\nctvlp: {format_version: 2}\n---\n")
     with pytest.raises(ctvlp.InputError, match="Upgrade"):
         publish(folder, "me/model", dry_run=True)
+
+
+def test_new_results_replace_their_like_and_leave_a_namesake(tmp_path):
+    folder = shutil.copytree(CLIP, tmp_path / "model")
+    for dataset, figures in (("北京", {"auroc": 0.6, "f1": 0.1}), ("上海", {"auroc": 0.7}), ("北京", {"auroc": 0.8})):
+        (tmp_path / "metrics.json").write_text(json.dumps({"format_version": 1, "zero_shot": {"macro": figures}}))
+        card = publish(folder, "me/model", metrics=tmp_path, dataset=dataset, dry_run=True)["card"]
+        (folder / "README.md").write_text(card, encoding="utf-8")
+    found = [(result.dataset_name, result.metric_value) for result in ModelCard(card).data.eval_results]
+    assert found == [("北京", 0.8), ("上海", 0.7)]
 
 
 def test_words_stay_text():

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from ctvlp.core.formatting import markdown_table
 from ctvlp.evaluation.tables import Table
 
 _LATEX = {
@@ -19,14 +20,10 @@ _LATEX = {
 
 
 def as_markdown(tables: Sequence[Table], notes: Sequence[str]) -> str:
-    def row(cells: Sequence[str]) -> str:
-        return f"| {' | '.join(map(_markdown, cells))} |"
-
     parts = ["\n".join(f"- {_markdown(note)}" for note in notes)]
     for table in tables:
-        rule = "|:--|" + "--:|" * (len(table.columns) - 1)
-        parts += [f"## {_markdown(_title(table))}", "\n".join([row(table.columns), rule, *map(row, table.rows)])]
-        parts.append(_markdown(table.note))
+        body = markdown_table(table.columns, table.rows, numeric=True, escape=_markdown)
+        parts += [f"## {_markdown(_title(table))}", body, _markdown(table.note)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
@@ -54,7 +51,7 @@ def _title(table: Table) -> str:
 
 
 def _markdown(text: str) -> str:
-    # Brackets are a link only before a parenthesis, so intervals keep theirs.
+    """This file is also read as it is, so intervals keep their brackets: they are a link only before a parenthesis."""
     escaped = re.sub(r"[\\`*_|~$#]|(?<=\])\(", r"\\\g<0>", " ".join(text.split()))
     return escaped.replace("&", "&amp;").replace("<", "&lt;")
 

@@ -14,8 +14,8 @@ from ctvlp.evaluation.options import Options
 from ctvlp.evaluation.systems import System
 from ctvlp.evaluation.text import DEFAULT_METRICS, TextScores, find_wordnet, score_reports
 from ctvlp.evaluation.text.bertscore import as_scorer
-from ctvlp.evaluation.text.labellers import ParserLabeller, as_labeller
 from ctvlp.evaluation.text.scores import chosen_metrics
+from ctvlp.labellers import load_labeller
 from ctvlp.progress import Stages
 
 
@@ -52,7 +52,7 @@ class ReportJudge:
         self.metrics = chosen_metrics([*DEFAULT_METRICS, *options.report_metrics], options.bertscore_model)
         if cohort.reports and os.environ.get("CTVLP_WORDNET"):
             find_wordnet()
-        self.labeller = as_labeller(options.labeller)
+        self.labeller = load_labeller(options.labeller)
         self.scorer = as_scorer(options.bertscore_model) if "bertscore" in self.metrics else None
 
     def measure(self, written: list[str], systems: Sequence[System]) -> Generation:
@@ -81,7 +81,7 @@ class ReportJudge:
         return score_reports(
             written,
             references,
-            findings=findings if isinstance(self.labeller, ParserLabeller) else None,
+            findings=findings if self.labeller.takes_any_finding else None,
             labeller=self.labeller,
             bertscore_model=self.scorer,
             metrics=self.metrics,

@@ -23,6 +23,19 @@ def localisation_table(explainer: Explainer, rows: Dataset, stages: Stages = unw
     `hit` says whether the peak is a voxel of the lesion, and `distance_mm` how far it is from the nearest. `chance` and
     `centre` are the hit rates of a random voxel among those that the model sees, and of the scan's centre. A finding's
     lesion is the mask's label of that name; in a mask with no label named for a finding, it is all that is marked.
+
+    Args:
+        explainer: Makes the heat maps.
+        rows: A split from `load_studies`, with finding columns and a `segmentation`.
+        stages: Opens a progress callback for each stage.
+
+    Returns:
+        A table with the columns `row`, `finding`, `hit`, `chance`, `centre` and `distance_mm`.
+
+    Example:
+        ```python
+        localisation_table(explainer, studies["test"])["hit"].mean()
+        ```
     """
     findings, cases = finding_names(rows), []
     with stages("Explaining") as progress:

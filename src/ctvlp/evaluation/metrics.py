@@ -38,12 +38,23 @@ def classification_metrics(
     exclusive: bool = False,
     protocol: str = "strict",
 ) -> dict[str, Any]:
-    """``{"macro": {...}, "findings": {name: {...}}}``, as in metrics.json.
+    """AUROC, AUPRC, accuracy, F1, precision and recall, for each finding and as a mean.
 
     Args:
         truth: (scans, names) of 1, 0 and -1 for unknown. With `exclusive`, also each scan's class number, or -1.
         scores: (scans, names) in 0…1.
         thresholds: One, or one for each name. The protocol `papers` fits its own, on these very rows.
+        names: One for each column.
+        exclusive: The columns are classes, and the highest score is the answer.
+        protocol: `strict` or `papers`.
+
+    Returns:
+        `{"macro": {...}, "findings": {name: {...}}}`, as in metrics.json. None means undefined.
+
+    Example:
+        ```python
+        classification_metrics([1, 0, 1], [0.9, 0.2, 0.7], ["Emphysema"])["macro"]["auroc"]  # 1.0
+        ```
     """
     given, values = np.asarray(truth), _matrix(scores, "scores").astype(np.float64)
     if exclusive and given.ndim == 1:
@@ -70,9 +81,25 @@ def retrieval_metrics(
     seed: int = 0,
     protocol: str = "strict",
 ) -> dict[str, Any]:
-    """``{"text_to_volume": {"recall_at_1": ..., "sum_r": ...}, "volume_to_text": {...}}``, by cosine.
+    """Recall at K from reports to scans and back, by cosine.
 
     Row i of both is a pair. Strictly, any row of the same one of `groups` is a hit; in the `papers`, only its own.
+
+    Args:
+        image_embeds: (pairs, dim).
+        text_embeds: (pairs, dim).
+        groups: An id for each pair, such as its study.
+        pool: Rank within random pools of this size. By default among all.
+        seed: Of the pools.
+        protocol: `strict` or `papers`.
+
+    Returns:
+        `{"text_to_volume": {"recall_at_1": ..., "sum_r": ...}, "volume_to_text": {...}}`.
+
+    Example:
+        ```python
+        retrieval_metrics(np.eye(4), np.eye(4))["text_to_volume"]["recall_at_1"]  # 1.0
+        ```
     """
     volumes, texts = _unit(image_embeds, "image_embeds"), _unit(text_embeds, "text_embeds")
     _require(volumes.shape == texts.shape, "text_embeds", f"of the shape of image_embeds, {volumes.shape}")
@@ -86,7 +113,22 @@ def retrieval_metrics(
 def volume_retrieval_metrics(
     image_embeds: ArrayLike, truth: ArrayLike, patients: Sequence[object] | None = None, *, protocol: str = "strict"
 ) -> dict[str, float | None]:
-    """``{"map_at_5": ...}``: how far the findings (`truth`) of each scan's nearest neighbours overlap with its own."""
+    """How far the findings of each scan's nearest neighbours overlap with its own.
+
+    Args:
+        image_embeds: (scans, dim).
+        truth: (scans, findings) of 1, 0 and -1 for unknown.
+        patients: An id for each scan. Strictly, a patient's other scans are no neighbours.
+        protocol: `strict` or `papers`.
+
+    Returns:
+        `{"map_at_5": ..., ...}`.
+
+    Example:
+        ```python
+        volume_retrieval_metrics(image_embeds, truth, rows["patient"][:])["map_at_5"]
+        ```
+    """
     volumes = _unit(image_embeds, "image_embeds")
     columns = overlaps(volumes, _labels(truth, len(volumes)), _codes(patients, len(volumes), "patients"))
     return _under_protocol(nested(Sample.of(range(len(volumes))).means(columns)), protocol)["volume_to_volume"]

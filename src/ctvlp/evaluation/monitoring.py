@@ -30,6 +30,17 @@ class ZeroShotMetrics:
 
     The trainer's `label_names` must be ``["study_ids"]``, which `watch_zero_shot` sees to. The truth is the rows'
     finding columns, or without any, what their reports say of the model's findings.
+
+    Args:
+        model: The model that is being trained.
+        processor: Its processor.
+        rows: The rows that the trainer evaluates.
+
+    Example:
+        ```python
+        trainer.compute_metrics = ZeroShotMetrics(model, processor, studies["validation"])
+        trainer.label_names = ["study_ids"]
+        ```
     """
 
     def __init__(self, model: ContrastiveModel, processor: ContrastiveProcessor, rows: Dataset) -> None:
@@ -64,6 +75,15 @@ def watch_zero_shot(trainer: Any) -> None:
     """Make a `Trainer` log `eval_zero_shot_auroc` whenever it evaluates, if its `eval_dataset` allows that.
 
     With ``metric_for_best_model="zero_shot_auroc"`` and ``load_best_model_at_end``, it then keeps the best checkpoint.
+
+    Args:
+        trainer: Any `Trainer` of a contrastive model, with its processor as `processing_class`.
+
+    Example:
+        ```python
+        watch_zero_shot(trainer)
+        trainer.evaluate()["eval_zero_shot_auroc"]
+        ```
     """
     rows = trainer.eval_dataset
     metrics = ZeroShotMetrics(trainer.model, trainer.processing_class, rows) if rows else None
@@ -77,7 +97,17 @@ def watch_zero_shot(trainer: Any) -> None:
 
 @dataclass
 class ClassificationMetrics:
-    """`compute_metrics` for a model whose logits stand for `names`: each macro metric, at a threshold of 0.5."""
+    """`compute_metrics` for a model whose logits stand for `names`: each macro metric, at a threshold of 0.5.
+
+    Args:
+        names: One for each column of the (scans, labels) logits.
+        exclusive: The labels are classes.
+
+    Example:
+        ```python
+        Trainer(model, args, collator, compute_metrics=ClassificationMetrics(model.config.labels))
+        ```
+    """
 
     names: Sequence[str]
     exclusive: bool = False

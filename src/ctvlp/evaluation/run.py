@@ -36,8 +36,23 @@ def evaluate(
 ) -> Results:
     """Measure each model on one split, write the files into `out`, and return the metrics by model.
 
-    Other keywords are the fields of `Options`. Under a launcher the processes share the scans out; the main one alone
-    measures and writes, and the others return nothing.
+    Under a launcher the processes share the scans out, and the main one alone measures and writes.
+
+    Args:
+        models: Folders or repo ids, of any kind. It may be empty if `predictions` is given.
+        data: Manifests.
+        out: A new or empty folder.
+        stages: Opens a progress callback for each stage.
+        **settings: The fields of `Options`, such as `split`, `findings`, `by`, `predictions` and `resamples`.
+
+    Returns:
+        For each model's name, its part of metrics.json. Empty on every process but the main one.
+
+    Example:
+        ```python
+        results = evaluate(["ctvlp-demo/model"], ["manifest.csv"], "evaluation", by=["scanner"])
+        results["model"]["zero_shot"]["macro"]["auroc"]
+        ```
     """
     options, device = Options(**settings), join_processes()
     if not models and not options.predictions:

@@ -1,8 +1,10 @@
 """Metrics laid out for people. The terminal, report.html, Markdown and LaTeX all show these."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+from ctvlp.core.formatting import format_number
 from ctvlp.evaluation.bootstrap import INTERVAL_SUFFIX, Key
 from ctvlp.evaluation.headline import TEXT_METRICS, headline_of, lookup, scored_tasks
 from ctvlp.evaluation.neighbours import OVERLAP_KS
@@ -62,9 +64,9 @@ def cell(tree: Any, path: Key | None, signed: bool = False, bare: bool = False) 
         return ""
     if (value := branch[path[-1]]) is None:
         return "undefined"
-    form = "+.3f" if signed else ".3f" if abs(value) < 100 else ".1f"
+    number = partial(format_number, like=value, signed=signed)
     interval = None if bare or any(step in _BARE for step in path) else branch.get(path[-1] + INTERVAL_SUFFIX)
-    return f"{value:{form}}" + (f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval else "")
+    return number(value) + (f" [{number(interval[0])}, {number(interval[1])}]" if interval else "")
 
 
 def _headline(results: Results) -> Table:

@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, hf_hub_download
+from typing_extensions import TypedDict
 
+from ctvlp.core.validation import require_format, validate
 from ctvlp.errors import InputWarning, ModelError, OutputError
 from ctvlp.evaluation.text import HOW_TO_GET_WORDNET, copy_wordnet
 from ctvlp.files import StrPath, atomic_path, locked, require_free, require_writable
@@ -31,6 +33,12 @@ _CONVERTER = "SFconvertbot"
 
 Selection = tuple[str | None, Sequence[str]]
 """A revision, or None for the newest, and the patterns of the files to take from it."""
+
+
+class _Entry(TypedDict):
+    revision: str
+    bytes: int
+    sha256: dict[str, str]
 
 
 @dataclass
@@ -81,14 +89,11 @@ def _read_index(out: Path) -> dict[str, Any]:
         return {}
     try:
         index = json.loads(path.read_text(encoding="utf-8"))
-        is_newer, models = index["format_version"] > FORMAT_VERSION, dict(index["models"])
-        for entry in () if is_newer else models.values():
-            entry.update(revision=str(entry["revision"]), bytes=int(entry["bytes"]), sha256=dict(entry["sha256"]))
+        version, models = index["format_version"], index["models"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise OutputError("is not a bundle's index", "Choose another --out.", source=path) from error
-    if is_newer:
-        raise OutputError("was written by a newer ctvlp", "Upgrade ctvlp, or choose another --out.", source=path)
-    return models
+    require_format(version, FORMAT_VERSION, path, OutputError)
+    return validate(models, dict[str, _Entry], path, name="models", error=OutputError)
 
 
 def _is_whole(out: Path, repo_id: str, entry: Mapping[str, Any] | None, needs_weights: bool) -> bool:

@@ -1,14 +1,14 @@
 """A model card as its two parts, the Hub's metadata and the text, to and from README.md."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import yaml
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import CardData, RepoCard, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import HTTPError
 
+from ctvlp.core.validation import require_format, validate
 from ctvlp.errors import ModelError
 from ctvlp.files import StrPath
 from ctvlp.hub.repos import CARD_FILE
@@ -18,31 +18,27 @@ FORMAT_VERSION = 1
 OWN_KEY = "ctvlp"
 """The key of the metadata under which a card keeps what later runs inherit."""
 
-_FRONT_MATTER = re.compile(r"\s*---\n(.*?)\n---[ \t]*(?:\n|$)", re.DOTALL)
-
 
 @dataclass
 class Card:
+    """Not a `ModelCard`, which refuses a base model's card for a `model-index` that is never used here."""
+
     metadata: dict[str, Any]
     text: str
 
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            content = path.read_text(encoding="utf-8-sig")
-            found = _FRONT_MATTER.match(content)
-            metadata = (yaml.safe_load(found[1]) if found else None) or {}
-        except (OSError, UnicodeDecodeError, yaml.YAMLError) as error:
+            card = RepoCard(path.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
             cause = f"cannot be read as a model card ({' '.join(str(error).split())})"
             raise ModelError(cause, "Correct or remove it.", source=path) from error
-        if not isinstance(metadata, dict) or not isinstance(own := metadata.get(OWN_KEY, {}), dict):
-            raise ModelError("its metadata is no YAML mapping", "Correct or remove it.", source=path)
-        if not isinstance(version := own.get("format_version", FORMAT_VERSION), int) or version > FORMAT_VERSION:
-            raise ModelError("was written by a newer ctvlp", "Upgrade ctvlp.", source=path)
-        return cls(metadata, content[found.end() if found else 0 :])
+        own = validate(card.data.get(OWN_KEY, {}), dict, path, name=OWN_KEY, error=ModelError)
+        require_format(own.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path, ModelError)
+        return cls(card.data.to_dict(), card.text)
 
     def __str__(self) -> str:
-        return f"---\n{yaml.safe_dump(self.metadata, sort_keys=False, allow_unicode=True)}---\n\n{self.text.strip()}\n"
+        return f"---\n{CardData(**self.metadata).to_yaml()}\n---\n\n{self.text.strip()}\n"
 
 
 def find_card(source: StrPath) -> Path | None:
@@ -56,8 +52,3 @@ def find_card(source: StrPath) -> Path | None:
         return Path(hf_hub_download(str(source), CARD_FILE))
     except (HTTPError, OSError, ValueError):
         return None
-
-
-def as_text(value: object) -> str:
-    """Someone's words on one line, with nothing that Markdown or HTML would act on."""
-    return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", " ".join(str(value).split()))

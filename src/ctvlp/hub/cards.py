@@ -8,19 +8,22 @@ from typing import Any
 
 import yaml
 from datasets import DatasetDict
+from huggingface_hub import EvalResult
 from jinja2 import Environment
 
+from ctvlp.core.formatting import as_text, markdown_table
 from ctvlp.files import StrPath
 from ctvlp.hub import terms
-from ctvlp.hub.card_file import FORMAT_VERSION, OWN_KEY, Card, as_text, find_card
+from ctvlp.hub.card_file import FORMAT_VERSION, OWN_KEY, Card, find_card
 from ctvlp.hub.public_recipe import WITHHELD, public_recipe
 from ctvlp.hub.repos import CARD_FILE
-from ctvlp.hub.results import HUB_TASKS, Result, validation_results, with_results
+from ctvlp.hub.results import HUB_TASKS, validation_results, with_results
 from ctvlp.hub.terms import Source
 from ctvlp.inference import load_config, load_processor
 
 UNPUBLISHED = "path/to/this/folder"
 _HERE = Path(__file__).parent
+_SPLIT_COLUMNS = ("Split", "Scans", "Studies", "Patients")
 _PURPOSES = {
     "ct-zero-shot": "This model scores findings named in words, and maps scans and English text into one space.",
     "ct-classification": "This model is a classifier on its image side.",
@@ -63,7 +66,7 @@ def write_run_card(
     (Path(folder) / CARD_FILE).write_text(str(card), encoding="utf-8")
 
 
-def card_to_publish(source: StrPath, config: Any, processor: Any, repo_id: str, results: Sequence[Result]) -> Card:
+def card_to_publish(source: StrPath, config: Any, processor: Any, repo_id: str, results: Sequence[EvalResult]) -> Card:
     """The model's own card, edits and all, under its new name. A stock Trainer's says nothing, and is replaced."""
     card = Card.read(path) if (path := find_card(source)) else None
     if card is None or "generated_from_trainer" in (card.metadata.get("tags") or ()):
@@ -83,7 +86,7 @@ def new_card(
     *,
     recipe: Mapping[str, Any] | None = None,
     counts: Mapping[str, Sequence[int]] | None = None,
-    results: Sequence[Result] = (),
+    results: Sequence[EvalResult] = (),
     notice: str = "",
 ) -> Card:
     """`counts` holds each split's scans, studies and patients. `notice` is Markdown that goes first."""
@@ -107,6 +110,8 @@ def new_card(
         pipeline=config.pipeline,
         arguments=f", candidate_labels={labels}" if config.pipeline == "ct-zero-shot" else "",
         counts=counts,
+        splits=markdown_table(_SPLIT_COLUMNS, [(split, *row) for split, row in (counts or {}).items()]),
+        terms=markdown_table(("Role", "Source", "Terms"), [(own.role, own.name, own.terms) for own in sources]),
         recipe=recipe_text,
         fence="`" * max([3, *(len(run) + 1 for run in re.findall("`+", recipe_text))]),
         withheld=WITHHELD,

@@ -22,7 +22,24 @@ def publish_locally(
     overwrite: bool = False,
     cache_dir: StrPath | None = None,
 ) -> Path:
-    """Make `source` the cache's `main` revision of `repo_id`, and return its snapshot. Earlier snapshots stay."""
+    """Make `source` the cache's `main` revision of `repo_id`. Earlier snapshots stay.
+
+    Args:
+        source: The model's folder or repo id.
+        repo_id: The name to load it by.
+        metrics: A metrics.json from `ctvlp evaluate`, whose figures go into the card.
+        dataset: What the card calls the data of `metrics`.
+        overwrite: Take the name from another model.
+        cache_dir: By default the Hub's cache.
+
+    Returns:
+        The snapshot's folder.
+
+    Example:
+        ```python
+        publish_locally("ctvlp-demo/model", "ctvlp/t3d")
+        ```
+    """
     with gathered(source, repo_id, metrics, dataset) as contents:
         repo = cached_repo(cache_dir or constants.HF_HUB_CACHE, repo_id)
         revision, ref = _digest(contents.files), repo / "refs" / "main"

@@ -4,17 +4,20 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import EvalResult
+from huggingface_hub.repocard_data import eval_results_to_model_index, model_index_to_eval_results
+
+from ctvlp.core.formatting import markdown_table
+from ctvlp.core.validation import require_format, validate
 from ctvlp.errors import InputError
 from ctvlp.evaluation.run import FORMAT_VERSION as METRICS_FORMAT
 from ctvlp.files import StrPath
-from ctvlp.hub.card_file import Card, as_text
+from ctvlp.hub.card_file import Card
 from ctvlp.hub.terms import COHORTS, PHANTOMS, UNNAMED_DATA
-
-Result = dict[str, Any]
-"""One entry of `model-index`: a task, a dataset and its metrics."""
 
 HUB_TASKS = {
     "ct-zero-shot": "zero-shot-image-classification",
@@ -36,17 +39,17 @@ _TIMINGS = re.compile(r"runtime|per_second|_time$")
 _START, _END = "<!-- results -->", "<!-- end of results -->"
 
 
-def validation_results(metrics: Mapping[str, Any], pipeline: str, dataset: str) -> list[Result]:
+def validation_results(metrics: Mapping[str, Any], pipeline: str, dataset: str) -> list[EvalResult]:
     """From what `Trainer.evaluate` returned."""
     figures = {
         name.removeprefix("eval_"): value
         for name, value in _figures(metrics)
         if name.startswith("eval_") and not _TIMINGS.search(name)
     }
-    return [_result(HUB_TASKS[pipeline], dataset, "validation", figures)] if figures else []
+    return _results(HUB_TASKS[pipeline], dataset, "validation", figures)
 
 
-def evaluation_results(path: StrPath, model: StrPath, pipeline: str, dataset: str | None) -> list[Result]:
+def evaluation_results(path: StrPath, model: StrPath, pipeline: str, dataset: str | None) -> list[EvalResult]:
     """The headline figures of a metrics.json, or of the folder that holds one."""
     path = Path(path) / "metrics.json" if Path(path).is_dir() else Path(path)
     metrics = _own_metrics(path, model)
@@ -63,18 +66,21 @@ def evaluation_results(path: StrPath, model: StrPath, pipeline: str, dataset: st
         figures = {name: value for name, value in _figures(metrics.get(task)) if re.fullmatch(shown, name)}
         if figures and measured == pipeline:
             hub_task = "image-text-retrieval" if task == "retrieval" else HUB_TASKS[pipeline]
-            results.append(_result(hub_task, dataset, str(data.get("split", "test")), figures, counts))
+            results += _results(hub_task, dataset, str(data.get("split", "test")), figures, counts)
     if not results:
         raise InputError(f"holds no results of a {pipeline} model", "Give this model's metrics.json.", source=path)
     return results
 
 
-def with_results(card: Card, name: str, added: Sequence[Result] = ()) -> Card:
+def with_results(card: Card, name: str, added: Sequence[EvalResult] = ()) -> Card:
     """The card with its `model-index` under `name`, and its table. New results replace their like."""
     try:
-        earlier = [result for entry in card.metadata.get("model-index") or [] for result in entry["results"]]
-        results = list({_identity(result): result for result in [*earlier, *added]}.values())
-        table = f"{_START}\n{_table(results)}\n{_END}"
+        index = card.metadata.get("model-index")
+        earlier = model_index_to_eval_results(index)[1] if index else []
+        # Grouped here, since the library would merge two datasets whose names have one slug.
+        groups = {key: list(own) for given in (earlier, added) for key, own in groupby(given, _identity)}.values()
+        results = [eval_results_to_model_index(name, group)[0]["results"][0] for group in groups]
+        table = f"{_START}\n{_table([result for group in groups for result in group])}\n{_END}"
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError("the card's model-index is not in the Hub's form", "Correct or remove it.") from error
     head, start, rest = card.text.partition(_START)
@@ -93,16 +99,14 @@ def _own_metrics(path: Path, model: StrPath) -> dict[str, Any]:
         raise InputError(f"cannot be read ({error})", remedy, source=path) from error
     if not isinstance(metrics, dict) or not isinstance(metrics.get("format_version"), int):
         raise InputError("is not an evaluation's result", remedy, source=path)
-    if metrics["format_version"] > METRICS_FORMAT:
-        raise InputError("was written by a newer ctvlp", "Upgrade ctvlp.", source=path)
+    require_format(metrics["format_version"], METRICS_FORMAT, path)
     if "models" not in metrics:
         return metrics
-    if not isinstance(models := metrics["models"], dict) or not all(isinstance(own, dict) for own in models.values()):
-        raise InputError("is not an evaluation's result", remedy, source=path)
+    models = validate(metrics["models"], dict[str, dict], path, name="models")
     for name in (str(model), Path(model).absolute().name):
-        if name in metrics["models"]:
-            return metrics["models"][name]
-    raise InputError(f"compares {', '.join(metrics['models'])}, and not {model}", remedy, source=path)
+        if name in models:
+            return models[name]
+    raise InputError(f"compares {', '.join(models)}, and not {model}", remedy, source=path)
 
 
 def _figures(tree: Any, prefix: str = "") -> Iterator[tuple[str, float]]:
@@ -113,34 +117,25 @@ def _figures(tree: Any, prefix: str = "") -> Iterator[tuple[str, float]]:
         yield from _figures(value, f"{prefix}{key}.")
 
 
-def _result(task: str, dataset: str, split: str, figures: Mapping[str, float], counts: Any = None) -> Result:
+def _results(task: str, dataset: str, split: str, figures: Mapping[str, float], counts: Any = None) -> list[EvalResult]:
     repo_id = COHORTS[dataset].repo_id if dataset in COHORTS else None
     slug = re.sub(r"[^a-z0-9]+", "-", dataset.lower()).strip("-") or "undisclosed-data"
-    return {
-        "task": {"type": task},
-        "dataset": {
-            "name": dataset,
-            "type": repo_id or slug,
-            "split": split,
-            **({"args": dict(counts)} if counts else {}),
-        },
-        "metrics": [{"type": name, "value": round(value, 4)} for name, value in figures.items()],
-    }
+    where: dict[str, Any] = {"dataset_split": split, "dataset_args": counts or None}
+    return [
+        EvalResult(task, repo_id or slug, dataset, name, round(value, 4), **where) for name, value in figures.items()
+    ]
 
 
-def _identity(result: Result) -> tuple[str, ...]:
-    return result["task"]["type"], *(result["dataset"].get(key, "") for key in ("name", "split", "config"))
+def _identity(result: EvalResult) -> tuple[str | None, ...]:
+    return result.task_type, result.dataset_name, result.dataset_split, result.dataset_config
 
 
-def _table(results: Sequence[Result]) -> str:
+def _table(results: Sequence[EvalResult]) -> str:
     if not results:
         return "None are recorded. `ctvlp publish --metrics metrics.json` adds those of `ctvlp evaluate`."
-    lines = ["| Task | Data | Split | Metric | Value |", "|---|---|---|---|---|"]
+    rows = []
     for result in results:
-        task, name, split, _ = _identity(result)
-        facts = result["dataset"].get("args")
-        data = "; ".join([str(name), *(f"{key.replace('_', ' ')}: {count:.0f}" for key, count in _figures(facts))])
-        for metric in result["metrics"]:
-            cells = (task, data, split, metric["type"], metric["value"])
-            lines.append(f"| {' | '.join(map(as_text, cells))} |")
-    return "\n".join(lines)
+        facts = (f"{key.replace('_', ' ')}: {count:.0f}" for key, count in _figures(result.dataset_args))
+        data = "; ".join([str(result.dataset_name), *facts])
+        rows.append((result.task_type, data, result.dataset_split or "", result.metric_type, result.metric_value))
+    return markdown_table(("Task", "Data", "Split", "Metric", "Value"), rows)

@@ -32,16 +32,26 @@ def publish(
     dry_run: bool = False,
     token: str | None = None,
 ) -> dict[str, Any]:
-    """Upload a model's weights, config, processor and card. Returns the files' sizes, the card and the commit.
+    """Upload a model's weights, config, processor and card.
 
     Args:
         source: The model's folder or repo id.
+        repo_id: The name to load it by, as owner/name.
         public: Let anyone download it. Without this, a repo that is public already is refused.
         revision: The branch, which is made if need be.
         metrics: A metrics.json from `ctvlp evaluate`, whose figures go into the card.
         dataset: What the card calls the data of `metrics`.
         overwrite: Replace a model that the branch holds. It stays in the repo's history.
         dry_run: Only list the files. Nothing is sent, and no token is needed.
+        token: By default that of `hf auth login`.
+
+    Returns:
+        `repo_id`, `private`, the size of each of the `files`, the `card`, and the commit as `revision`.
+
+    Example:
+        ```python
+        publish("ctvlp-demo/model", "me/model", dry_run=True)["files"]
+        ```
     """
     require_owner(repo_id)
     with gathered(source, repo_id, metrics, dataset) as contents:

@@ -22,22 +22,34 @@ _ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "scaling")
 
 @dataclass
 class Embedder:
-    """Results are float32 on the CPU, wherever the model is."""
+    """Unit vectors of shape (count, projection_dim). They are float32 on the CPU, wherever the model is.
+
+    Args:
+        model: A contrastive model.
+        processor: Its processor.
+
+    Example:
+        ```python
+        embedder = Embedder(model, processor)
+        cosines = embedder.rows(studies["test"]) @ embedder.texts(["No emphysema."]).T
+        ```
+    """
 
     model: ContrastiveModel
     processor: ContrastiveProcessor
 
     def scans(self, scans: Sequence[Resampled]) -> Tensor:
+        """(scans, dim), for one batch from the volume processor's `resample`."""
         with self.model.evaluating():
             pixel_values = pixel_values_of(scans, self.model, self.processor)
             return unit(self.model.get_image_features(pixel_values, return_dict=True).pooler_output).cpu()
 
     def rows(self, rows: Dataset, stages: Stages = unwatched) -> Tensor:
-        """Each row's scan, through the cache."""
+        """(rows, dim): each row's scan, through the cache."""
         return require_finite(torch.stack(map_scans(self.scans, rows, self.model, self.processor, stages)), self.model)
 
     def texts(self, texts: Sequence[str]) -> Tensor:
-        """Each distinct text is encoded once, among others of its length."""
+        """(texts, dim). Each distinct text is encoded once, among others of its length."""
         distinct = sorted(set(texts), key=lambda text: (len(text), text))
         vectors: dict[str, Tensor] = {}
         with self.model.evaluating():

@@ -57,8 +57,9 @@ def write_explanations(
         For each label: `label`, `score`, `peak_voxel`, `peak_ras_mm`, and the paths `heat_map` and `picture`.
 
     Example:
-        >>> write_explanations("ctvlp-demo/model", "scan.nii.gz", ["Emphysema"], "explained")[0]["picture"]
-        'explained/emphysema.png'
+        ```python
+        write_explanations("ctvlp-demo/model", "scan.nii.gz", ["Emphysema"], "explained")[0]["picture"]
+        ```
     """
     require_free(out)
     if window is not None and not float("-inf") < window[0] < window[1] < float("inf"):

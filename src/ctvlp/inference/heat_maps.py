@@ -59,7 +59,16 @@ class Explanation:
 class Explainer:
     """Heat maps of any method's zero-shot scores, or of a trained classifier's.
 
-    `steps` is the number of gradients that are averaged. Time grows with it, and memory does not.
+    Args:
+        model: A contrastive model or a classifier.
+        processor: Its processor.
+        steps: How many gradients are averaged. Time grows with it, and memory does not.
+
+    Example:
+        ```python
+        found = Explainer.from_pretrained("ctvlp-demo/model").explain("scan.nii.gz", "Lung nodule")
+        found.score, found.peak_mm
+        ```
     """
 
     model: Any
@@ -74,6 +83,7 @@ class Explainer:
 
     @classmethod
     def from_pretrained(cls, source: StrPath, steps: int = STEPS) -> Self:
+        """Load a model and its processor from a folder or a repo id."""
         if not isinstance(config := load_config(source), CTClassifierConfig):
             require_kind(config, ContrastiveModel, source)
         return cls(load_model(source).to(join_processes()), load_processor(source), steps)

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ctvlp.core.validation import require_format
 from ctvlp.errors import InputError, ModelError
 from ctvlp.files import PARTIAL_PREFIX, StrPath, atomic_path
 from ctvlp.inference.identity import Identity, difference
@@ -44,9 +45,7 @@ class IndexFolder:
         with _reading(self.record_path):
             record = json.loads(self.record_path.read_text(encoding="utf-8"))
         version = record.get("format_version") if isinstance(record, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            cause = f"was written in format {version}, and this ctvlp reads up to {FORMAT_VERSION}"
-            raise InputError(cause, "Upgrade ctvlp.", source=self.record_path)
+        require_format(version or FORMAT_VERSION, FORMAT_VERSION, self.record_path)
         if version is None or not (
             all(isinstance(record.get(name), kind) for name, kind in _FIELDS.items())
             and "weights" in record["identity"]

@@ -88,9 +88,18 @@ def build_index(
     Args:
         model: A folder, a repo id or an `Embedder`. An index takes only the model that made it.
         data: Whatever `load_studies` takes. Only `volume` and the reading columns are used.
+        out: A new folder, or an index to add to.
         split: Only this split's rows.
         prune: Also remove the scans that those rows do not list.
         workers: Processes that read scans; by default one a core.
+
+    Returns:
+        How many scans were added, updated, unchanged and removed, and those that failed.
+
+    Example:
+        ```python
+        build_index("ctvlp-demo/model", "manifest.csv", "index").total
+        ```
     """
     device, folder, rows = join_processes(), IndexFolder(out), _rows(data, split)
     on_main(partial(_require_index_or_room, folder))

@@ -34,7 +34,9 @@ def draw_planes(explanation: Explanation, window: tuple[float, float] = (-1000, 
         An RGB picture.
 
     Example:
-        >>> draw_planes(explainer.explain("scan.nii.gz", "Lung nodule"), window=(-1350, 150)).save("nodule.png")
+        ```python
+        draw_planes(explainer.explain("scan.nii.gz", "Lung nodule"), window=(-1350, 150)).save("nodule.png")
+        ```
     """
     scan = explanation.scan
     cuts = Cuts(scan.array.shape, scan.affine, explanation.peak)

@@ -28,8 +28,16 @@ class ScanIndex:
     """An index from `build_index`, held in memory. Search is exact, and scores are cosines.
 
     Args:
+        path: The folder that `build_index` wrote.
         model: A folder, a repo id or an `Embedder`. By default it is looked for where `build_index` last found it.
             Any other model than the one that made the index is refused.
+
+    Example:
+        ```python
+        index = ScanIndex("index")
+        index.search("A large pleural effusion.", top=5)
+        index.search(scan="scan.nii.gz")
+        ```
     """
 
     def __init__(self, path: StrPath, model: StrPath | Embedder | None = None) -> None:
@@ -65,7 +73,17 @@ class ScanIndex:
         raise errors[0] if errors else ModelError(f"its model {where}", _GIVE_MODEL, source=self.folder.path)
 
     def search(self, text: str | None = None, *, scan: Scan | None = None, top: int = 10, **reading: Any) -> list[Hit]:
-        """The `top` best matches of a text or of a scan. `reading` holds the keywords of `load_volume`."""
+        """The `top` best matches of a text or of a scan.
+
+        Args:
+            text: Words that describe a scan.
+            scan: In place of `text`, anything that `load_volume` takes.
+            top: How many to list.
+            **reading: The keywords of `load_volume`.
+
+        Returns:
+            `{"volume": ..., "score": ...}` for each, best first, with `series` where the scan has one.
+        """
         require_query(text, scan, top, reading)
         if self._given and self._given.fingerprint() != self._fingerprint:  # its owner may have trained it since
             self._checked(self._given)

@@ -36,7 +36,16 @@ def written_prompts(texts: Sequence[str]) -> Prompts:
 
 
 class ZeroShotScorer:
-    """Compares scans with a "present" and an "absent" sentence for each label, encoding those only once."""
+    """Compares scans with a "present" and an "absent" sentence for each label, encoding those only once.
+
+    Args:
+        embedder: The model and processor that encode the sentences.
+
+    Example:
+        ```python
+        ZeroShotScorer(embedder).scores(embedder.rows(studies["test"]), ["Emphysema"])  # (scans, 1)
+        ```
+    """
 
     def __init__(self, embedder: Embedder) -> None:
         self.embedder = embedder

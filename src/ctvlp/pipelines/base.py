@@ -29,6 +29,7 @@ from ctvlp.models import ContrastiveModel
 from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor
 from ctvlp.volumes import Resampled
+from ctvlp.volumes.reading import is_torchio_image
 
 _COLLECTIONS = (list, tuple, Dataset, Column, TorchDataset)
 _STREAMS = (Iterator, IterableDataset)
@@ -140,7 +141,7 @@ class ScanPipeline(Pipeline):
 
 def as_scan(item: Any) -> Any:
     """A manifest's row stands for its scan."""
-    if not isinstance(item, Mapping):
+    if not isinstance(item, Mapping) or is_torchio_image(item):
         return item
     if "volume" not in item:
         raise InputError(f"an input with the keys {list(item)} is no scan", "Give a scan, or a row with `volume`.")

@@ -20,6 +20,11 @@ class CTClassificationPipeline(ScanPipeline):
     Args:
         candidate_labels: Show only these of the model's labels. Their scores stay as they are.
         decisions: Add ``"present"``: whether a finding reaches its saved threshold, or a class is the likeliest.
+
+    Example:
+        ```python
+        pipeline("ct-classification", model="classifier")("scan.nii.gz", decisions=True)
+        ```
     """
 
     model_class = CTClassifierModel

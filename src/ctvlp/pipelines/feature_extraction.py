@@ -8,7 +8,14 @@ from ctvlp.volumes import Resampled
 
 
 class CTFeatureExtractionPipeline(ScanPipeline):
-    """A unit vector for each scan or ``{"text": ...}``: a list of floats, or a tensor with `return_tensors=True`."""
+    """A unit vector for each scan or ``{"text": ...}``: a list of floats, or a tensor with `return_tensors=True`.
+
+    Example:
+        ```python
+        embed = pipeline("ct-feature-extraction", model="ctvlp-demo/model")
+        scan, text = embed(["scan.nii.gz", {"text": "No emphysema."}], return_tensors=True)  # each (dim,)
+        ```
+    """
 
     options = ("return_tensors",)
 

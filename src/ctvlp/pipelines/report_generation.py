@@ -18,6 +18,11 @@ class CTReportGenerationPipeline(ScanPipeline):
         prompt: An instruction in place of the one that the model was trained with.
         generate_kwargs: Keywords for `generate`. A `streamer`, and any field of `GenerationConfig` (`num_beams`,
             `do_sample`, `max_new_tokens`, `num_return_sequences`), may also be given directly.
+
+    Example:
+        ```python
+        pipeline("ct-report-generation", model="reporter")("scan.nii.gz", num_beams=4)[0]["generated_text"]
+        ```
     """
 
     model_class = CTReporterModel

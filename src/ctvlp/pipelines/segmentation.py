@@ -14,6 +14,11 @@ class CTSegmentationPipeline(ScanPipeline):
     Args:
         overlap: The share of a side that neighbouring windows have in common. By default, the model's own.
         stages: Opens a progress callback for each scan.
+
+    Example:
+        ```python
+        pipeline("ct-segmentation", model="segmenter")("scan.nii.gz")["mask"].save("mask.nii.gz")
+        ```
     """
 
     model_class = CTSegmenterModel

@@ -17,6 +17,12 @@ class CTZeroShotPipeline(ScanPipeline):
             A list of such pairs averages their log-odds, and "ensemble" stands for the statement loss's 24.
         exclusive: The labels are classes, and their scores sum to 1. Otherwise each is independent of the others.
         burden: Add ``"burden"``, which orders scans that have the finding by how much of it they have.
+
+    Example:
+        ```python
+        classify = pipeline("ct-zero-shot", model="ctvlp-demo/model")
+        classify("scan.nii.gz", candidate_labels=["Emphysema", "Lung nodule"])
+        ```
     """
 
     options = ("candidate_labels", "prompts", "exclusive", "burden")

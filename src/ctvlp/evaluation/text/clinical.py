@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 
 from ctvlp.errors import ReportError
-from ctvlp.evaluation.text.labellers import ABSENT, HEDGED, PRESENT, UNREAD, Labeller
 from ctvlp.evaluation.text.pairs import Floats, Measure, Metrics, divide, is_empty, ratio
+from ctvlp.labellers import Assertion, Labeller
 from ctvlp.progress import Progress
+from ctvlp.reports import CT_RATE_FINDINGS
 
 
 def as_findings(findings: Iterable[str] | None) -> tuple[str, ...] | None:
@@ -32,25 +33,29 @@ def clinical(
     Doubt in a reference leaves that finding of that pair out. Doubt in a candidate excuses nothing: its hedge is a
     claim, and if it is empty or unreadable it misses every finding.
     """
-    order, distinct = pd.factorize(np.array([*candidates, *references], dtype=object))
-    labels = labeller.label(list(distinct), findings, progress)
-    written, true = np.split(labels.stances[order], 2)
-    claimed = (written == PRESENT) | (written == HEDGED)
-    outcomes = [claimed & (true == PRESENT), claimed & (true == ABSENT), ~claimed & (true == PRESENT)]
+    texts = [*candidates, *references]
+    findings = findings or tuple(CT_RATE_FINDINGS if labeller.takes_any_finding else labeller.default_findings)
+    written, true = np.split(labeller.read(texts, findings, progress), 2)
+    claimed = np.isin(written, [Assertion.PRESENT, Assertion.UNCERTAIN])
+    present, absent = true == Assertion.PRESENT, np.isin(true, [Assertion.ABSENT, Assertion.UNMENTIONED])
+    outcomes = [claimed & present, claimed & absent, ~claimed & present]
     counts = np.stack(outcomes, axis=1).astype(np.float64)
 
     tallies = {
-        "Candidates not recognised as reports, which miss every finding": (written[:, 0] == UNREAD).sum(),
-        "References not recognised as reports, left out of the clinical scores": (true[:, 0] == UNREAD).sum(),
-        "Findings hedged in a reference, left out of the clinical scores": (true == HEDGED).sum(),
-        "Findings hedged in a candidate, counted as stated": (written == HEDGED).sum(),
+        "Candidates not recognised as reports, which miss every finding": (written == Assertion.UNREAD).all(1).sum(),
+        "References not recognised as reports, left out of the clinical scores": (true == Assertion.UNREAD)
+        .all(1)
+        .sum(),
+        "Findings hedged in a reference, left out of the clinical scores": (true == Assertion.UNCERTAIN).sum(),
+        "Findings hedged in a candidate, counted as stated": (written == Assertion.UNCERTAIN).sum(),
     }
-    notes = [*labels.notes, *(f"{what}: {count:,}." for what, count in tallies.items() if count)]
-    if not (true == PRESENT).any():
+    notes = [f"Clinical scores use {labeller.description} on both candidates and references."]
+    notes += [*labeller.notes(texts, findings), *(f"{what}: {count:,}." for what, count in tallies.items() if count)]
+    if not present.any():
         notes.append("No reference states any of the findings, so clinical recall is undefined.")
     per_pair = {"clinical_f1": _f1(*counts.sum(2).T)}
     measure = Measure(counts.reshape(len(counts), -1), _summarise, per_pair, notes)
-    return measure, _by_finding(labels.findings, *counts.sum(0))
+    return measure, _by_finding(findings, *counts.sum(0))
 
 
 def _f1(found: Floats, invented: Floats, missed: Floats) -> Floats:

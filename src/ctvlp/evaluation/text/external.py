@@ -51,7 +51,21 @@ def external(name: str, candidates: Sequence[str], references: Sequence[str]) ->
 
 
 def export_pairs(candidates: Iterable[str], references: Iterable[str], folder: StrPath) -> Path:
-    """Write a new folder with each package's arguments as JSON, and a script that runs either. It holds report text."""
+    """Write a new folder with each package's arguments as JSON, and a script that runs either. It holds report text.
+
+    Args:
+        candidates: The generated reports.
+        references: The true ones, in the same order.
+        folder: A new or empty folder.
+
+    Returns:
+        The folder.
+
+    Example:
+        ```python
+        export_pairs(["No emphysema."], ["Mild emphysema."], "pairs")
+        ```
+    """
     written, true = as_pairs(candidates, references)
     pairs = [row for row, reference in enumerate(true) if not is_empty(reference)]
     if not pairs:

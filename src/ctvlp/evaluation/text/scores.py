@@ -13,15 +13,14 @@ from ctvlp.errors import InputError, InputWarning, ReportError
 from ctvlp.evaluation.text.bertscore import BertScorer, as_scorer
 from ctvlp.evaluation.text.clinical import as_findings, clinical
 from ctvlp.evaluation.text.external import PACKAGES, external, require_package, why_not_run
-from ctvlp.evaluation.text.labellers import Labeller, as_labeller
 from ctvlp.evaluation.text.meteor import meteor
 from ctvlp.evaluation.text.overlap import bleu, cider_d, rouge
 from ctvlp.evaluation.text.pairs import Measure, Metrics, as_pairs, is_empty
 from ctvlp.evaluation.text.readers import Device
 from ctvlp.evaluation.text.tokens import tokens_13a
 from ctvlp.files import StrPath
+from ctvlp.labellers import LabellerSource, load_labeller
 from ctvlp.progress import Stages, unwatched
-from ctvlp.reports import Vocabulary
 
 DEFAULT_METRICS = ("bleu", "rouge", "meteor", "cider", "clinical")
 """Those that need no model."""
@@ -64,7 +63,7 @@ def score_reports(
     references: Iterable[str],
     *,
     findings: Iterable[str] | None = None,
-    labeller: Labeller | Vocabulary | StrPath | None = None,
+    labeller: LabellerSource = None,
     bertscore_model: StrPath | BertScorer | None = None,
     bertscore_layer: int | None = None,
     wordnet: StrPath | Literal[False] | None = None,
@@ -75,14 +74,24 @@ def score_reports(
     """Compare generated reports with the true ones, one for one. A pair with an empty reference is left out.
 
     Args:
+        candidates: The generated reports.
+        references: The true ones, in the same order.
         findings: What the clinical scores count. By default CT-RATE's 18, or all of a classifier's labels.
-        labeller: A `Vocabulary` or its YAML file for ctvlp's parser, or a Hugging Face classifier: its folder, its
-            repo id, or a `ClassifierLabeller`.
+        labeller: A labeller's name or instance, a `Vocabulary` or its YAML file, or a text classifier's folder or
+            repo id.
         bertscore_model: The folder or repo id of a text encoder. Giving it adds BERTScore.
         bertscore_layer: By default the layer that BERTScore's authors chose for that model, or else the last.
         wordnet: WordNet's folder or zip file, or False for METEOR without synonyms. By default it is looked for.
         metrics: Some of `REPORT_METRICS`, in place of `DEFAULT_METRICS`.
         device: Where a classifier and BERTScore's model run. By default a GPU, if there is one.
+
+    Returns:
+        The scores: as a whole, for each pair and for each finding.
+
+    Example:
+        ```python
+        score_reports(["No emphysema."], ["Mild emphysema."]).metrics()["clinical_f1"]  # 0.0
+        ```
     """
     written, true = as_pairs(candidates, references)
     names, findings = chosen_metrics(metrics, bertscore_model), as_findings(findings)
@@ -93,7 +102,7 @@ def score_reports(
     written, true = ["" if is_empty(written[row]) else written[row] for row in kept], [true[row] for row in kept]
 
     # Whatever may fail to load does so before the slow work.
-    reader = as_labeller(labeller, device) if "clinical" in names else None
+    reader = load_labeller(labeller, device=device) if "clinical" in names else None
     scorer = as_scorer(bertscore_model, bertscore_layer, device) if "bertscore" in names else None
 
     tokens = cache(lambda: tokens_13a(written, true))
