@@ -11,6 +11,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from huggingface_hub import constants
+from peft import LoraConfig, get_peft_model
+from transformers import pipeline
 
 import ctvlp
 from ctvlp.files import contents, locked
@@ -150,6 +153,33 @@ def test_a_diverged_model_gives_no_result(run, world, name, tmp_path):
     model.save_pretrained(shutil.copytree(source, tmp_path / "model"))
     ran = run(name, MODEL=tmp_path / "model")
     assert (ran.code, "not finite" in ran.stderr or "another model" in ran.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_model_that_lacks_a_part_is_refused(run, world, name, tmp_path):
+    source = world.folder / COMMANDS[name][0]
+    for part in {"tokenizer.json", "processor_config.json", "model.safetensors"} & {
+        path.name for path in source.iterdir()
+    }:
+        ran = run(name, MODEL=shutil.copytree(source, tmp_path / part, ignore=shutil.ignore_patterns(part)))
+        assert (ran.code, ran.stdout) == (2, ""), part
+
+
+def test_an_adapter_s_folder_serves_wherever_a_model_s_does(run, cli, world, tmp_path, monkeypatch):
+    model, scan, folder = load_model(world.folder / "t3d"), str(world.given["SCAN"]), tmp_path / "adapter"
+    before = pipeline("ct-zero-shot", model)(scan, "Emphysema")[0]["score"]
+    get_peft_model(model, LoraConfig(target_modules=["query", "value"], init_lora_weights=False)).save_pretrained(
+        folder
+    )
+    expected = pytest.approx(pipeline("ct-zero-shot", model)(scan, "Emphysema")[0]["score"], abs=1e-5)
+    assert before != expected
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    for source in (folder, cli("publish", folder, "me/model", "--local", "--json").json["snapshot"]):
+        assert pipeline("ct-zero-shot", str(source))(scan, "Emphysema")[0]["score"] == expected
+        assert run("classify", "--label", "Emphysema", MODEL=source).json[0]["scores"][0]["score"] == expected
+    assert "another model" in run("search", MODEL=folder).stderr
+    assert run("embed", MODEL=folder).code == 0
+    assert run("search", INDEX=tmp_path / "out.nii", MODEL=folder).code == 0
 
 
 def test_an_index_notices_that_its_model_was_trained_since(world):

@@ -150,7 +150,7 @@ def _zero_shot_findings(run: Run, logits: Callable[[list[str], Prompts | None], 
     system.published["zero_shot"] = replace(scored, scores=expit(order), order=order, as_published=True)
     held_out = {" / ".join(pair): macro(map(auroc, scored.truth.T, ranked(pair).T)) for pair in HELD_OUT_PROMPTS}
     # A finding that the statement loss named was taught, from the reports, so its score is not strictly zero-shot.
-    taught = set(map(column_key, run.processor.settings.findings if run.model.config.statement_weight else []))
+    taught = set(map(column_key, run.model.config.taught_findings(run.processor.settings.findings)))
     named = [name for name, own in cohort.labels.items() if taught & set(map(column_key, own))]
     system.facts["zero_shot"] |= {
         "held_out_prompts": {"auroc": macro(held_out.values()), "pairs": held_out},

@@ -17,8 +17,8 @@ from ctvlp.evaluation.classification import METRICS
 from ctvlp.evaluation.metrics import auroc, classification_metrics, macro
 from ctvlp.evaluation.ranking import has_both_classes
 from ctvlp.inference import Embedder, ZeroShotScorer
+from ctvlp.labellers import as_labels
 from ctvlp.models import ContrastiveModel, ContrastiveProcessor
-from ctvlp.models.contrastive.statements import statement_targets
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class ZeroShotMetrics:
         if not truth and (findings := processor.settings.findings):
             logger.info("The validation rows have no finding columns, so zero-shot AUROC is against their reports.")
             unmentioned = processor.settings.unmentioned_is_absent
-            said = [statement_targets(processor.parse(text), findings, unmentioned) for text in rows["report"][:]]
+            said = as_labels(processor.assertions(rows["report"][:]), unmentioned)
             truth = dict(zip(findings, np.array(said).T, strict=True))
         self.truth = {name: values for name, values in truth.items() if has_both_classes(values)}
 

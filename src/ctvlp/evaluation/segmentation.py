@@ -43,7 +43,7 @@ def segmentation_table(segmenter: Segmenter, rows: Dataset, stages: Stages = unw
         row, ids = rows[index], matches[index]
         predicted, mask = segmenter.segment(scan_of(row)), image_of(row, "segmentation")
         assert mask is not None
-        truth = load_mask(mask, predicted)
+        truth = load_mask(mask, predicted, names=labels_in(row) or labels)
         return [(index, labels[own], *_compared(truth, true, predicted, own)) for own, true in ids.items()]
 
     with stages("Segmenting scans") as progress:

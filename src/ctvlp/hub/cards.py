@@ -20,6 +20,7 @@ from ctvlp.hub.repos import CARD_FILE
 from ctvlp.hub.results import HUB_TASKS, validation_results, with_results
 from ctvlp.hub.terms import Source
 from ctvlp.inference import load_config, load_processor
+from ctvlp.models.base.adapters import find_adapter
 
 UNPUBLISHED = "path/to/this/folder"
 _HERE = Path(__file__).parent
@@ -67,8 +68,8 @@ def write_run_card(
 
 
 def card_to_publish(source: StrPath, config: Any, processor: Any, repo_id: str, results: Sequence[EvalResult]) -> Card:
-    """The model's own card, edits and all, under its new name. A stock Trainer's says nothing, and is replaced."""
-    card = Card.read(path) if (path := find_card(source)) else None
+    """The model's own card, edits and all, under its new name. One from Trainer or peft is replaced."""
+    card = Card.read(path) if (path := find_card(source)) and not find_adapter(source) else None
     if card is None or "generated_from_trainer" in (card.metadata.get("tags") or ()):
         card = new_card(config, processor, [Source(terms.DATA, "not recorded"), Source("base models", "not recorded")])
     return with_results(named(card, repo_id), repo_id, results)
@@ -116,7 +117,7 @@ def new_card(
         fence="`" * max([3, *(len(run) + 1 for run in re.findall("`+", recipe_text))]),
         withheld=WITHHELD,
         experience=config.trained_on,
-        taught=findings if getattr(config, "statement_weight", 0) else [],
+        taught=config.taught_findings(findings),
         sources=sources,
     )
     return with_results(Card(_metadata(config, method, sources), text), title, results)

@@ -40,6 +40,7 @@ class Classifier:
     @property
     def thresholds(self) -> dict[str, float]:
         """The score from which a finding counts as present, for those that have a fitted one. The rest use 0.5."""
+        self.model.update_config()
         return dict(self.model.config.thresholds)
 
     def logits(self, scans: Sequence[Resampled]) -> Tensor:
@@ -62,6 +63,7 @@ class Classifier:
         reader = CTClassifierProcessor(self.processor.feature_extractor, labels=self.labels, exclusive=self.exclusive)
         targets = reader.targets(rows)
         logits = torch.stack(map_scans(self.logits, rows, self.model, self.processor, stages))
+        self.model.update_config()
         calibrate(self.model.config, logits.numpy(), targets.numpy())
 
     def features(self, rows: Dataset, progress: Progress = lambda _done, _total: None) -> StackDataset[Any]:

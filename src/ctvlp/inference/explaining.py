@@ -70,7 +70,7 @@ def write_explanations(
         raise InputError("there is no label to explain", "Name a finding in words.")
     grid = explainer.processor.feature_extractor
     results: list[dict[str, Any]] = []
-    note = PHANTOM_WARNING if explainer.model.config.trained_on.get("only_phantoms") else ""
+    note = PHANTOM_WARNING if explainer.model.trained_on.get("only_phantoms") else ""
     with locked(out), atomic_path(out) as folder:
         folder.mkdir()
         seen = grid.resample(scan, **reading)

@@ -37,7 +37,7 @@ def pixel_values_of(scans: Sequence[Resampled], model: ScanModel, processor: Sca
 
 def strangeness(model: ScanModel, scan: Resampled) -> str | None:
     """How a scan lies far outside what the model was trained on, if it does: blank, or of another size."""
-    record = model.config.trained_on
+    record = model.trained_on
     if how := _blankness(scan) or unfamiliar(record, scan.source_spacing, scan.source_extent):
         return how
     # A model that was trained on scans as large as this one is used to the crop.

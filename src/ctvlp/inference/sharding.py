@@ -7,14 +7,11 @@ from typing import TypeVar
 import torch
 from accelerate import PartialState
 
-from ctvlp.core.distributed import all_gather_object, any_rank, barrier, is_main_process, rank_and_world
-from ctvlp.core.distributed import main_first as main_first
+from ctvlp.core.distributed import all_gather_object, barrier, is_main_process, rank_and_world
 from ctvlp.inference.launch import is_set, launched_processes, require_joined
 from ctvlp.progress import Progress
 
 Result = TypeVar("Result")
-
-anywhere, from_each, together = any_rank, all_gather_object, barrier
 
 
 def join_processes() -> torch.device:
