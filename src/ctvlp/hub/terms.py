@@ -55,6 +55,7 @@ class Source:
 COHORTS = {
     "CT-RATE": Source(DATA, "CT-RATE", "cc-by-nc-sa-4.0", "ibrahimhamamci/CT-RATE"),
     "INSPECT": Source(DATA, "INSPECT", "non-commercial, under its data use agreement"),
+    "Merlin": Source(DATA, "Merlin", "non-commercial, under its data use agreement"),
     "RAD-ChestCT": Source(DATA, "RAD-ChestCT"),
     "BIMCV-R": Source(DATA, "BIMCV-R"),
     "CC-CCII": Source(DATA, "CC-CCII"),

@@ -121,7 +121,7 @@ def test_a_config_that_does_not_say_multi_label_draws_a_warning(tmp_path):
 def test_unusable_classifiers_are_refused(classifier, text_encoder, tmp_path):
     with pytest.raises(ModelError, match=r"has no label 'Atelectasis'.*Pleural effusion"):
         clinical(["a"], ["b"], ["Atelectasis"], labeller=classifier)
-    with pytest.raises(ModelError, match="has no weights for classifier"):
+    with pytest.raises(ModelError, match="has no weight for classifier"):
         ClassifierLabeller(text_encoder)
     (save_keyword_classifier(tmp_path, KEYWORDS) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(ModelError, match="safetensors weights"):
