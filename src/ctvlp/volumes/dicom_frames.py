@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, BinaryIO, cast
 
 from pydicom.datadict import keyword_dict
 from pydicom.dataset import Dataset
@@ -201,7 +201,7 @@ def _parse(entry: Entry, file: IO[bytes]) -> list[Frame]:
             return True
         return False
 
-    dataset = read_partial(file, stop_when=at_pixels, force=True)
+    dataset = read_partial(cast(BinaryIO, file), stop_when=at_pixels, force=True)
     fields, meta = _Fields(dataset), _Fields(dataset.file_meta)
     if not found:
         if not fields.elements or meta.text("MediaStorageSOPClassUID").startswith(_CT_IMAGE):

@@ -151,7 +151,7 @@ def _is_masked_map(values: Values) -> bool:
     inside = values.sample[values.sample > values.low]
     if values.low > -900 or not inside.size or not 0 <= inside.min() < 1:
         return False
-    return len(np.unique(inside)) > 20 and np.mean(inside < 1) > 0.02
+    return len(np.unique(inside)) > 20 and float(np.mean(inside < 1)) > 0.02
 
 
 def _shifted_up(values: Values) -> bool:

@@ -199,7 +199,8 @@ def _source(scan: StrPath | ScanFile, *needed: str) -> tuple[Series, SliceStream
                 if not image.get(keyword):
                     cause = f"has no {keyword}, so no result can refer to it"
                     raise VolumeError(cause, "Export it again with its UIDs kept or replaced.", source=file.path)
-            image.update({keyword: None for keyword in _MAY_BE_BLANK if keyword not in image})
+            for keyword in _MAY_BE_BLANK:
+                image.setdefault(keyword, None)
             if image.PatientSex not in ("M", "F", "O"):
                 image.PatientSex = None
         if images[0].get("PatientIdentityRemoved") == "YES" and not images[0].get("DeidentificationMethod"):

@@ -17,9 +17,9 @@ def read_slicer(file: ScanFile) -> Segments | None:
     """None for a NRRD that names no segments. Ids are the label values or, if layers share some, count from 1."""
     with reading_as("NRRD", file.path):
         described: defaultdict[int, dict[str, str]] = defaultdict(dict)
-        for key, value in itk.key_values(file.path).items():
+        for key, text in itk.key_values(file.path).items():
             if field := re.fullmatch(r"Segment(\d+)_(Name|Layer|LabelValue)", key):
-                described[int(field[1])][field[2]] = value
+                described[int(field[1])][field[2]] = text
         numbers = sorted(described)
         # Before Slicer 4.11, each segment had a layer to itself.
         places = [(int(described[n].get("Layer", n)), int(described[n].get("LabelValue", 1))) for n in numbers]
