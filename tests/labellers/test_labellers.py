@@ -3,12 +3,17 @@ import runpy
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
+import pandas as pd
 import pytest
+import torch
+from transformers import AutoProcessor, BertConfig, BertForSequenceClassification, pipeline
 
+import ctvlp
 from ctvlp.data.labelling import label_manifest
 from ctvlp.data.tables import read_table
 from ctvlp.errors import InputError
 from ctvlp.labellers import Assertion, Labeller, as_labels, load_labeller, names_a_finding, register_labeller, registry
+from tests import tiny
 from tests.data.builders import table
 
 EXAMPLE = Path(__file__).parents[2] / "examples/labeller.py"
@@ -84,3 +89,47 @@ def test_the_example_labels_a_manifest(cli, tmp_path):
     assert "GermanLabeller" in json.loads((tmp_path / "out.json").read_text())["labeller"]["Emphysema"]["with"]
     with pytest.raises(InputError, match="for the rules alone"):
         label_manifest(manifest, tmp_path / "other.csv", labeller="german", vocabulary="words.yaml")
+
+
+def test_a_classifier_labels_a_manifest(cli, tmp_path):
+    config = BertConfig(**tiny.TEXT, id2label=dict(enumerate(FINDINGS)), problem_type="multi_label_classification")
+    model = BertForSequenceClassification(config)
+    model.classifier.bias.data = torch.tensor([-9.0, 9.0])
+    for part in (model, tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "bert")
+    manifest = table(tmp_path / "m.csv", "report", ["Anything."], ["..."])
+    assert cli("label", manifest, "--out", tmp_path / "out.csv", "--with", tmp_path / "bert").code == 0
+    assert read_table(tmp_path / "out.csv").to_numpy().tolist() == [
+        ["Anything.", "0", "1", "recognised"],
+        ["...", "", "", "unrecognised"],
+    ]
+    assert str(tmp_path) not in (tmp_path / "out.json").read_text()
+    ran = cli("label", manifest, "--out", tmp_path / "other.csv", "--with", tmp_path / "bert", "--finding", "Gout")
+    assert ran.code == 2 and "has no label 'Gout'" in ran.stderr
+
+
+@pytest.mark.filterwarnings("ignore::ctvlp.InputWarning")
+def test_the_example_serves_training_evaluation_and_a_pipeline(cli, phantoms, text_encoder, tmp_path):
+    runpy.run_path(EXAMPLE)
+    rows = pd.DataFrame([*phantoms["train"].to_list()[:8], *phantoms["test"].to_list()[:2]])
+    rows["report"] = ["Es gibt ein Emphysem und keinen Erguss.", "Ein Erguss ist zu sehen, ohne Emphysem."] * 5
+    rows[["volume", "report", "patient", "split"]].to_csv(tmp_path / "bare.csv", index=False)
+    manifest, model = tmp_path / "m.csv", tmp_path / "model"
+    label_manifest(tmp_path / "bare.csv", manifest, findings=FINDINGS, labeller="german")
+
+    training = "train", "t3d", "--data", manifest, "--preset", "small", *tiny.assignments(text_encoder)
+    refused = cli(*training, "--out", tmp_path / "by-rules")
+    assert refused.code == 2 and "name any of the findings" in refused.stderr
+    ran = cli(*training, "--out", model, "--set", "processor.labeller=german")
+    assert ran.code == 0, ran.stderr
+    batch = ctvlp.StudyCollator(AutoProcessor.from_pretrained(model))(ctvlp.load_studies(manifest)["test"].to_list())
+    assert batch["statement_targets"].tolist() == [[0, 1], [1, 0]]
+
+    rows.assign(generated_text="Emphysem.")[["volume", "generated_text"]].to_csv(tmp_path / "p.csv", index=False)
+    options = "--predictions", tmp_path / "p.csv", "--labeller", "german", "--resamples", 0
+    ran = cli("evaluate", "--data", manifest, "--out", tmp_path / "results", *options, "--json")
+    assert ran.json["generation"]["clinical_f1"] == 0.5  # one found, one invented, one missed
+
+    del registry.LABELLERS._entries["german"]  # using the model does not need it
+    scores = pipeline("ct-zero-shot", model=str(model))(rows["volume"][0])
+    assert sorted(one["label"] for one in scores) == sorted(FINDINGS)
