@@ -114,7 +114,7 @@ def sources_of(cohort: Cohort, labels: Iterable[str], source: StrPath | None = N
     labels, sources = list(labels), {}
     for name, own in cohort.labels.items():
         for wanted in (own, [name]):
-            if len(found := [own for label in wanted if (own := find_column(labels, label, source))]) == len(wanted):
+            if len(found := [one for label in wanted if (one := find_column(labels, label, source))]) == len(wanted):
                 sources[name] = found
                 break
     return sources

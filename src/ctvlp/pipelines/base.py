@@ -100,7 +100,7 @@ class ScanPipeline(Pipeline):
         workers = self._num_workers if num_workers is None else num_workers
         size = self._batch_size if batch_size is None else batch_size
         for name, count in (("batch_size", size), ("num_workers", workers)):
-            if count is not None and not (isinstance(count, Integral) and count >= 0):
+            if count is not None and not (isinstance(count, Integral) and int(count) >= 0):
                 raise InputError(f"cannot be {count!r}", "Give a whole number that is not negative.", source=name)
         items = _read_ahead(partial(self.preprocess, **reading), inputs if is_many else [inputs], workers or 0)
         results = self._in_batches(items, size or 1, forward)
