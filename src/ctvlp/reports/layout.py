@@ -32,14 +32,21 @@ _MODIFIER = re.compile(
     r"|artery|skull|kidney|filling|[mc]m|shows?|demonstrates?|reveals?|suggests?|represents?|reflects?|rule|ruled)$"
 )
 _PREDICATE = re.compile(
-    r"(?:normal|minimal|bilateral(?:ly)?|(?:\bis|\bare|:|\bon the|\b(?:in|of) (?:the|both|either)(?: \w+){0,2})"
+    r"(?:\w (?:ab)?normal|bilateral(?:ly)?|(?:\bis|\bare|:|\bon the|\b(?:in|of) (?:the|both|either)(?: \w+){0,2})"
     r" (?:\w+ly )?\w+|\d ?[mc]m|megaly|(?:heart|liver|spleen) (?:\w+ly )?enlarged)$"
+)
+_LAST_NOUN = re.compile(
+    r"(?:[st]ion|sis|itis|thorax|ia|ma|pathy|it(?:y|ie)|nodule|mass|masse|disease|finding|change|process|fluid|hemorrhage"
+    r"|fracture|ism|lobe|cyst|stone|ascite|shift|effect|infarct|seen|(?:enlarg|resolv|not|identifi|detect|observ|chang|exclud|visualiz|remov)ed"
+    r"|present|clear|unremarkable|none|negative"
+    r"|intact|limit|contrast|chest|pelvi|head|protocol|[\d)])s?$"
 )
 _FOLLOWS_ON = re.compile(
     r"[,;:)]|(?:or|nor|and|of|with|without|is|are|was|were|has|have|to|for|than|which|that|but|seen|noted|identified"
-    r"|detected|observed|present|cannot|may|measuring|effect|shift|versus|vs|[mc]m|(?:in|on|at|within) (?!\w+,))\b"
+    r"|detected|observed|present|cannot|may|measuring|effect|shift|size|appears?|remains?"
+    r"|versus|vs|[mc]m|(?:in|on|at|within) (?!\w+,))\b"
 )
-_OPENS = re.compile(r"(?:no|there|the|findings|impression|normal|unremarkable)\b")
+_OPENS = re.compile(r"(?:no|there|the|findings|impression)\b(?! of)")
 _SLACK = 2  # characters by which a wrapped line may fall short, as where spaces were dropped
 
 
@@ -54,6 +61,15 @@ class _Break(NamedTuple):
     @property
     def is_open(self) -> bool:
         return not self.line.endswith((*_STOPS, ":"))
+
+    @property
+    def leads_an_entry(self) -> bool:
+        return bool(ITEM.match(self.following) or LABEL.match(self.following))
+
+    @property
+    def may_end_a_statement(self) -> bool:
+        ending = self.line[-60:]
+        return bool(_LAST_NOUN.search(ending) or _PREDICATE.search(ending) or _OPENS.match(self.following))
 
     @property
     def is_mid_sentence(self) -> bool:
@@ -84,29 +100,32 @@ def without_markup(text: str) -> str:
 def unwrap(text: str) -> str:
     """`text`, at the same length, with spaces for the line breaks that only wrap it. Each one left ends a statement.
 
-    Where the text was evidently wrapped, every full line runs on. But if some short line ends a statement without a
-    stop, then a full line may too, and only the words around a break decide.
+    In a text that was evidently wrapped, and whose statements end in stops, every full line runs on. In any other, a
+    full line runs on unless its last word can end a statement.
     """
     text = _OTHER_LINE_ENDS.sub("\n", text.replace("\r\n", " \n"))
     if "\n" not in text:
         return text
     breaks = _breaks(text)
     inside = [gap.is_mid_sentence for gap in breaks]
-    unstopped = [gap for gap, runs_on in zip(breaks, inside, strict=True) if gap.is_open and not runs_on]
-    is_prose = (
-        any(gap.full and runs_on for gap, runs_on in zip(breaks, inside, strict=True))
-        and ("." in text or not unstopped)
-        and all(gap.full or gap.blank or len(gap.line.split()) < 2 for gap in unstopped)
-    )
+    chosen = [gap for gap, runs_on in zip(breaks, inside, strict=True) if not (runs_on or gap.full and gap.is_open)]
     double_spaced = all(gap.blank for gap in breaks)
-    has_list = any(ITEM.match(gap.following) and not (gap.full and gap.is_open) for gap in breaks) or ITEM.match(text)
+    has_list = ITEM.match(text.lstrip()) or any(ITEM.match(gap.following) for gap in chosen)
+    has_labels = any(LABEL.match(gap.following) for gap in chosen)
+    is_prose = (
+        "." in text
+        and any(gap.full and runs_on for gap, runs_on in zip(breaks, inside, strict=True))
+        and not any(gap.is_open and not gap.blank and " " in gap.line and not gap.leads_an_entry for gap in chosen)
+    )
     pieces, start = [], 0
     for gap, runs_on in zip(breaks, inside, strict=True):
-        if is_prose and gap.full and not runs_on and (double_spaced or not gap.blank):
+        if gap.full and not runs_on and (double_spaced or not gap.blank):
             if ITEM.match(gap.following):
-                runs_on = not has_list
+                runs_on = is_prose and not has_list
+            elif LABEL.match(gap.following):
+                runs_on = is_prose and not has_labels and ":" not in gap.line.rpartition(". ")[2]
             else:
-                runs_on = not (LABEL.match(gap.following) and ":" in gap.line.rpartition(". ")[2])
+                runs_on = is_prose or (gap.is_open and not gap.may_end_a_statement)
         if runs_on:
             pieces += [text[start : gap.start], " " * (gap.end - gap.start)]
             start = gap.end

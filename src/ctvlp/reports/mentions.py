@@ -29,8 +29,9 @@ class Mention(NamedTuple):
 
 def find_mentions(sentence: Sentence, topic: frozenset[str]) -> Iterator[Mention]:
     """Mentions of the vocabulary's findings. `topic` is the site that holds where the sentence names none."""
+    with_near = {rule for _, _, rule in sentence.hits.get("near", ())}
     for start, end, rule in sentence.hits["term"]:
-        if rule.needs_near and all(owner is not rule for _, _, owner in sentence.hits["near"]):
+        if rule.needs_near and rule not in with_near:
             continue
         if rule.sites and UNSTATED not in rule.sites and rule.sites.isdisjoint(sentence.site_names | topic):
             continue

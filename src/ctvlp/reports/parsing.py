@@ -203,8 +203,11 @@ def _organ_parts(vocabulary: Vocabulary, organ: str) -> tuple[frozenset[str], fr
 
 
 def _describes_a_scan(sentence: Sentence) -> bool:
-    named = sentence.sites or sentence.hits["term"] or sentence.hits["normal"]
-    return bool(named) and all(cue not in ("aside_before", "advice") for _, _, cue in sentence.hits["cue"])
+    cues = {cue for _, _, cue in sentence.hits["cue"]}
+    if "aside_before" in cues or "advice" in cues:
+        return False
+    is_stated = "verb" in cues or "negation_before" in cues or "clause_start" in cues
+    return bool(sentence.hits["term"] or sentence.hits["normal"] or (sentence.sites and is_stated))
 
 
 def _unanswered(text: str, vocabulary: Vocabulary, name: _Name) -> dict[str, list[tuple[Mention, str]]]:

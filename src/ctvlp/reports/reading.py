@@ -40,7 +40,7 @@ def read_sentences(texts: list[str], vocabulary: Vocabulary, unknown: tuple[str,
             topic = last.sites if last else heading
             if not last and readings and _stays_in_the_organ(sentence, readings[-1].sentence):
                 topic = readings[-1].sites
-            mentions = _mentions(sentence, topic, unknown)
+            mentions = _mentions(sentence, topic, unknown) if unknown or "term" in sentence.hits else ()
             if last and not mentions and not sentence.hits["lesion"]:
                 readings[-1] = _with_later_size(last, sentence)
             readings.append(Reading(text, sentence, sentence.site_names or topic, mentions))
@@ -111,7 +111,7 @@ def _refers_back(sentence: Sentence, last: Sentence) -> bool:
 
 def _stays_in_the_organ(sentence: Sentence, last: Sentence) -> bool:
     """As the nodule does in "The thyroid is heterogeneous. The dominant nodule measures 14 mm"."""
-    if sentence.sites or sentence.label_end or not sentence.hits["focal"] or not last.hits["solid_organ"]:
+    if sentence.sites or sentence.label_end or "focal" not in sentence.hits or "solid_organ" not in last.hits:
         return False
     sentence.analyse()
     last.analyse()

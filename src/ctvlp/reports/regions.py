@@ -16,7 +16,7 @@ def covered_regions(exam: Sentence, sentences: Iterable[Sentence]) -> tuple[str,
     counts: Counter[str] = Counter()
     core: dict[str, set[str]] = {}
     for sentence in sentences:
-        for start, _, (region, is_core) in longest(sentence.hits["region"]):
+        for start, _, (region, is_core) in longest(sentence.hits.get("region", [])):
             counts[region] += 1
             if is_core:
                 core.setdefault(region, set()).add(sentence.words[start][:5])

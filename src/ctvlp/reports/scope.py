@@ -35,7 +35,7 @@ _ZERO = re.compile(r"0+(?:[.,]0+)?|zero")
 
 
 def stance_on(sentence: Sentence, span: Span) -> Stance:
-    if sentence.hits["score"] and _scores_zero(sentence, span):
+    if sentence.hits.get("score") and _scores_zero(sentence, span):
         return Stance.DENIED
     if span.end <= sentence.label_end and (answer := _answer_to_label(sentence)) is not None:
         return answer

@@ -11,9 +11,10 @@ _NEXT = re.compile(r"\s{0,200}(\S{0,12})")
 _LAST_WORD = re.compile(r"(?<![\w.])[\w.]{1,12}$")
 _CONTENT = re.compile(r"[^\W_]")
 _NEVER_FINAL = {"dr", "drs", "mr", "mrs", "prof", "vs", "e.g", "i.e", "eg", "approx", "appr", "cf", "fig", "st", "incl"}
-_PLAIN_STOP = re.compile(r"(?<=[a-zA-Z]{7})\.\s")  # after a word too long for an abbreviation
 _BEFORE_NUMBER = {"no", "nos", "im", "img", "ser", "se", "max", "min", "ca", "seg"}
 _SHORTENED = {"rt", "lt", "pt", "iv", "max", "min", "ant", "post", "lat", "sup", "bilat", "neg", "pos", "c", "e"}
+_NO_ABBREVIATION = "".join(f"(?<!{word})" for word in sorted(_NEVER_FINAL | _SHORTENED) if len(word) > 3)
+_PLAIN_STOP = re.compile(rf"(?<=[a-z]{{4}}){_NO_ABBREVIATION}\.\s", re.IGNORECASE)  # most stops, found quickly
 _MAY_BE_FINAL = {"mm", "cm", "ml", "etc"}
 _GOES_ON = re.compile(r"(?:in|at|on|of|x|by|and|or|is|are|was|were|with|nodules?|mass|lesion|cyst|stone|diameter)\b")
 _STARTS_ANEW = re.compile(r"(?:no|there|the|it|an?)\b")

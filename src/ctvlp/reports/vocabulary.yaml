@@ -378,6 +378,7 @@ findings:
           dilated heart, heart is dilated, heart is *ly dilated]
         near: [heart, cardiac]
         not_near: [heart border|failure]
+      - {terms: [borderline], near: [heart size|is], means: uncertain}
       - terms: [normal|natural|unremarkable]
         near: [heart size|contour, heart is, cardiac size]
         means: absent
