@@ -68,20 +68,20 @@ def test_the_example_in_the_manual_extends_the_default(load):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "must be a mapping"),
+        ("", "must hold settings by name"),
         ("findings: {Cyst: {terms: [cyst]}}", "no negation cue.*extends: default"),
-        ("extends: default\nfinding: {}", "Did you mean findings"),
-        ("extends: default\nformat_version: 2", "newer than 1"),
-        ("extends: other.yaml", "Use default"),
-        ("extends: default\nfindings: {Cyst: {terms: cyst}}", "findings.Cyst.terms must be a list"),
+        ("extends: default\nfinding: {}", "Did you mean 'findings'"),
+        ("extends: default\nformat_version: 2", "newer ctvlp"),
+        ("extends: other.yaml", "must be 'default'"),
+        ("extends: default\nfindings: {Cyst: {terms: cyst}}", "findings.Cyst.terms: .*must be a valid list"),
         ("extends: default\nfindings: {Cyst: {organ: livre}}", "'livre', which is not defined"),
         ("extends: default\nfindings: {Cyst: {rules: [{sites: [liver]}]}}", "has no terms"),
         ("extends: default\nfindings: {Cyst: {terms: ['cy*st']}}", "start or end only"),
         ("extends: default\nfindings: {Cyst: {terms: ['cysts?']}}", "not a regular expression"),
         ("extends: default\nfindings: {Cyst: {aliases: [emphysema]}}", "names both"),
-        ("extends: default\nfindings:\n  Cyst: {}\n  Cyst: {}", "line 4: 'Cyst' appears twice"),
-        ("extends: default\nfindings:\n  Cyst: {terms: [*cyst]}", "line 3.*quote a phrase"),
-        ("extends: default\nburden: {severity: {vast: lots}}", "burden.severity.vast holds 'lots'"),
+        ("extends: default\nfindings:\n  Cyst: {}\n  Cyst: {}", "line 4: 'Cyst' is given twice"),
+        ("extends: default\nfindings:\n  Cyst: {terms: [*cyst]}", "line 3.*quote text"),
+        ("extends: default\nburden: {severity: {vast: lots}}", "burden.severity.vast: cannot be 'lots'"),
     ],
 )
 def test_a_bad_file_is_refused_by_name(load, text, message):

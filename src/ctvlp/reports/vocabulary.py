@@ -9,10 +9,11 @@ from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+from ctvlp.core.validation import read_yaml
 from ctvlp.errors import ReportError
 from ctvlp.files import StrPath
 from ctvlp.reports.phrases import PhraseIndex, Tag
-from ctvlp.reports.schema import REGIONS, merge, read_yaml, resolve
+from ctvlp.reports.schema import REGIONS, merge, resolve
 from ctvlp.reports.words import name_key
 
 CT_RATE_FINDINGS = (
@@ -87,7 +88,8 @@ class Vocabulary:
     @classmethod
     def load(cls, path: StrPath) -> "Vocabulary":
         """Read a YAML file. With ``extends: default`` it adds to the default vocabulary; without, it replaces it."""
-        return cls(resolve(read_yaml(Path(path)), lambda region: cls.default(region).to_dict(), Path(path)))
+        data = read_yaml(Path(path), ReportError, as_text=True)
+        return cls(resolve(data, lambda region: cls.default(region).to_dict(), Path(path)))
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Vocabulary":
