@@ -2,22 +2,24 @@
 
     python benchmarks/report_parser.py --ct-rate CT-CLIP/text_classifier/data/val.csv --negex sentences.tsv
 
-The vocabulary was tuned on CT-CLIP's train.csv and on NegEx's odd-numbered reports. Errors are never printed, so that
-running this keeps the rest held out.
+The vocabulary was tuned on CT-CLIP's train.csv and on NegEx's and Open-i's odd-numbered reports. Errors are never
+printed, so that running this keeps the rest held out.
 """
 
 import argparse
 import csv
 import gc
+import random
 import re
 import statistics
+import textwrap
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from sklearn.metrics import f1_score
 
-from ctvlp.reports import CT_RATE_FINDINGS, MAX_REPORT_LENGTH, parse_report
+from ctvlp.reports import CT_RATE_FINDINGS, MAX_REPORT_LENGTH, parse_report, split_sentences
 
 STEMS = (
     *(
@@ -29,6 +31,9 @@ STEMS = (
     *("(calcif|athero).*coronary", "hiatal", "lymph", "emphysem", "atelecta", "nodule", "ground.glass|opacit"),
     *("sequel|fibro", "pleural effusion", "mosaic", "peribronchial thick", "consolidat", "bronchiecta", "septal thick"),
 )
+MESH = {name: name for name in ("Cardiomegaly", "Pleural effusion", "Pneumothorax", "Consolidation", "Pulmonary edema")}
+MESH |= {"Atelectasis": "Atelectasis", "Lung nodule": "Nodule", "Emphysema": "Emphysema", "Pneumonia": "Pneumonia"}
+MESH |= {"Hiatal hernia": "Hernia, Hiatal"}
 HARD_TEXTS = ("no nodule, ", "mild lung nodule 4 mm ", "History: a ", "1.", "\n ", "a", "(", "4 x ", "? ", "Nodule.\n")
 
 
@@ -66,6 +71,41 @@ def ct_rate(path: Path) -> None:
         values = [getattr(finding, field) for row in findings for finding in row if finding.present]
         cuts = statistics.quantiles(values, n=20)
         print(f"{field} at 5, 25, 50, 75, 95%:", *(f"{cuts[i]:.2f}" for i in (0, 4, 9, 14, 18)))
+    layouts(texts)
+
+
+def layouts(texts: list[str]) -> None:
+    """Count the reports in which another layout changes any label."""
+    rng = random.Random(0)
+
+    def wrapped(text: str, ending: str) -> str:
+        return ending.join(textwrap.wrap(text, rng.randint(30, 120)))
+
+    def labels(text: str) -> list[tuple[bool, bool]]:
+        return [(found.present, found.uncertain) for found in parse_report(text, organs=()).findings.values()]
+
+    variants: dict[str, Callable[[str], str]] = {
+        "wrapped": lambda text: wrapped(text, "\n"),
+        "capitals, wrapped, CRLF": lambda text: wrapped(text.upper(), "\r\n"),
+        "numbered": lambda text: "\n".join(f"{at}. {part}" for at, part in enumerate(split_sentences(text), 1)),
+    }
+    clean = list(map(labels, texts))
+    for title, variant in variants.items():
+        changed = sum(labels(variant(text)) != expected for text, expected in zip(texts, clean, strict=True))
+        print(f"Labels changed when {title}: {changed} of {len(texts)} reports")
+
+
+def open_i(path: Path) -> None:
+    with path.open(encoding="utf-8") as file:
+        rows = [row for row in csv.DictReader(file) if int(row["uid"]) % 2 == 0 and row["findings"] + row["impression"]]
+    texts = [f"FINDINGS: {row['findings']} IMPRESSION: {row['impression']}" for row in rows]
+    truth = [[term.lower() in row["Problems"].lower() for term in MESH.values()] for row in rows]
+    found = [[each.present for each in parse_report(text, list(MESH), organs=()).findings.values()] for text in texts]
+    scores = f1_score(truth, found, average=None)
+    print(f"\nOpen-i, {len(rows)} even-numbered reports (held out)")
+    for name, value in [*zip(MESH, scores, strict=True), ("Macro", scores.mean())]:
+        print(f"{name:36} {value:6.3f}")
+    layouts(texts)
 
 
 def negex(path: Path) -> None:
@@ -94,10 +134,13 @@ def main() -> None:
     options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     options.add_argument("--ct-rate", type=Path, help="train.csv or val.csv of CT-CLIP's text classifier")
     options.add_argument("--negex", type=Path, help="NegEx's annotated sentences")
+    options.add_argument("--open-i", type=Path, help="indiana_reports.csv: US radiograph reports with MeSH terms")
     args = options.parse_args()
     parse_report("")  # loads the vocabulary
     if args.ct_rate:
         ct_rate(args.ct_rate)
+    if args.open_i:
+        open_i(args.open_i)
     if args.negex:
         negex(args.negex)
     growth()

@@ -212,7 +212,8 @@ findings:
     rules:
       - {terms: [fluid], near: [free], sites: [abdomen, peritoneum, liver, spleen, unstated], not_near: [physiologic*],
          skip_sites: [bowel, appendix, bladder, reproductive, gallbladder, pancreas, stomach, lymph node]}
-      - {terms: [peritoneal|intraperitoneal|perihepatic|perisplenic fluid], not_near: [collection|physiologic*]}
+      - {terms: [peritoneal|intraperitoneal|perihepatic|perisplenic|pelvic fluid,
+          fluid in|within the pelvis|abdomen], not_near: [collection|physiologic*]}
   Free air:
     aliases: [pneumoperitoneum, free gas]
     terms: [intraperitoneal|extraluminal|subdiaphragmatic air|gas, free intraperitoneal|peritoneal|abdominal|intraabdominal air|gas,

@@ -32,21 +32,26 @@ _MODIFIER = re.compile(
     r"|artery|skull|kidney|filling|[mc]m|shows?|demonstrates?|reveals?|suggests?|represents?|reflects?|rule|ruled)$"
 )
 _PREDICATE = re.compile(
-    r"(?:\w (?:ab)?normal|bilateral(?:ly)?|(?:\bis|\bare|:|\bon the|\b(?:in|of) (?:the|both|either)(?: \w+){0,2})"
-    r" (?:\w+ly )?\w+|\d ?[mc]m|megaly|(?:heart|liver|spleen) (?:\w+ly )?enlarged)$"
+    r"(?:\w (?:ab)?normal|bilaterally|megaly|(?:\bis|\bare|:) (?:\w+ly )?\w+(?<!ly)|\bon the (?:left|right)"
+    r"|\b(?:in|of) (?:the|either) (?:\w+ )?(?:lung|kidney)|\d ?[mc]m|(?:heart|liver|spleen) (?:\w+ly )?enlarged)$"
 )
-_LAST_NOUN = re.compile(
-    r"(?:[st]ion|sis|itis|thorax|ia|ma|pathy|it(?:y|ie)|nodule|mass|masse|disease|finding|change|process|fluid|hemorrhage"
-    r"|fracture|ism|lobe|cyst|stone|ascite|shift|effect|infarct|seen|(?:enlarg|resolv|not|identifi|detect|observ|chang|exclud|visualiz|remov)ed"
-    r"|present|clear|unremarkable|none|negative"
-    r"|intact|limit|contrast|chest|pelvi|head|protocol|[\d)])s?$"
+_FINDING = re.compile(
+    r"(?:sion|[dczf]ation|ction|sis|itis|thorax|ia|ma|pathy|megaly|it(?:y|ie)|nodule|mass|masse|disease|finding|change"
+    r"|process|fluid|hemorrhage|fracture|ism|cyst|ascite|shift|effect|infarct|clear|unremarkable|none|contrast)s?$"
+)
+_OTHER_LAST_WORD = re.compile(
+    r"(?:seen|present|(?:enlarg|resolv|not|identifi|detect|observ|unchang|exclud|remov)ed|negative|intact|lobe|stone"
+    r"|limit|chest|pelvi|head|protocol|air|[\d)])s?$"
 )
 _FOLLOWS_ON = re.compile(
     r"[,;:)]|(?:or|nor|and|of|with|without|is|are|was|were|has|have|to|for|than|which|that|but|seen|noted|identified"
-    r"|detected|observed|present|cannot|may|measuring|effect|shift|size|appears?|remains?"
+    r"|detected|observed|present|cannot|may|measuring|effect|shift|size|protocol|x-|radiograph|tube|appears?|remains?"
     r"|versus|vs|[mc]m|(?:in|on|at|within) (?!\w+,))\b"
 )
 _OPENS = re.compile(r"(?:no|there|the|findings|impression)\b(?! of)")
+_DENIES = re.compile(r"(?:no|there)\b")
+_LONE_HEADING = re.compile(r"[#* ]{0,4}(?:findings|impression|conclusion|technique|comparison|history)[* ]{0,99}\n")
+_NARROWEST_PAGE = 16
 _SLACK = 2  # characters by which a wrapped line may fall short, as where spaces were dropped
 
 
@@ -57,6 +62,7 @@ class _Break(NamedTuple):
     full: bool  # the next word would not have fitted on the line
     line: str
     following: str
+    stopped: bool = False  # the full lines that follow end in a stop
 
     @property
     def is_open(self) -> bool:
@@ -69,7 +75,10 @@ class _Break(NamedTuple):
     @property
     def may_end_a_statement(self) -> bool:
         ending = self.line[-60:]
-        return bool(_LAST_NOUN.search(ending) or _PREDICATE.search(ending) or _OPENS.match(self.following))
+        if _FINDING.search(ending) or _DENIES.match(self.following) or self.line.startswith(("ct ", "cta ")):
+            return True
+        hints = _OTHER_LAST_WORD.search(ending) or _PREDICATE.search(ending) or _OPENS.match(self.following)
+        return bool(hints) and not self.stopped
 
     @property
     def is_mid_sentence(self) -> bool:
@@ -82,8 +91,10 @@ class _Break(NamedTuple):
         if _LEADS_ON.search(ending):
             return True
         if LABEL.match(self.following):
-            return False
-        if _FOLLOWS_ON.match(self.following):
+            return self.full and self.line.endswith(("artery", "pleural", "pulmonary", "lymph"))
+        if _FOLLOWS_ON.match(self.following) or (
+            self.full and self.stopped and not (self.blank or self.may_end_a_statement)
+        ):
             return True
         return bool(_MODIFIER.search(ending) and not _PREDICATE.search(ending) and not _OPENS.match(self.following))
 
@@ -108,7 +119,7 @@ def unwrap(text: str) -> str:
         return text
     breaks = _breaks(text)
     inside = [gap.is_mid_sentence for gap in breaks]
-    chosen = [gap for gap, runs_on in zip(breaks, inside, strict=True) if not (runs_on or gap.full and gap.is_open)]
+    chosen = [gap for gap, runs_on in zip(breaks, inside, strict=True) if not (runs_on or (gap.full and gap.is_open))]
     double_spaced = all(gap.blank for gap in breaks)
     has_list = ITEM.match(text.lstrip()) or any(ITEM.match(gap.following) for gap in chosen)
     has_labels = any(LABEL.match(gap.following) for gap in chosen)
@@ -133,14 +144,21 @@ def unwrap(text: str) -> str:
 
 
 def _breaks(text: str) -> list[_Break]:
-    width = max(len(line.rstrip()) for line in text.split("\n"))
+    width = max(_NARROWEST_PAGE, *(len(line.rstrip()) for line in text.split("\n")))
     breaks, start = [], 0
-    for gap in _BREAK.finditer(text):
-        line = text[start : gap.start()].rstrip()
-        following = text[gap.end() : gap.end() + 80].lower()
+    for mark in _BREAK.finditer(text):
+        line = text[start : mark.start()].rstrip()
+        following = text[mark.end() : mark.end() + 80].lower()
         if line and following:
-            full = len(line) + 1 + len(following.split(maxsplit=1)[0]) + _SLACK > width
-            blank = gap.group().count("\n") > 1
-            breaks.append(_Break(gap.start(), gap.end(), blank, full, " ".join(line.lower().split()), following))
-        start = gap.start() + gap.group().rindex("\n") + 1
+            fitted = len(line) + 1 + len(following.split(maxsplit=1)[0]) + _SLACK <= width
+            full = not (fitted or _LONE_HEADING.match(following) or _LONE_HEADING.match(f"{line.lower()}\n"))
+            blank = mark.group().count("\n") > 1
+            breaks.append(_Break(mark.start(), mark.end(), blank, full, " ".join(line.lower().split()), following))
+        start = mark.start() + mark.group().rindex("\n") + 1
+    stopped, end = False, len(text)
+    for index, gap in reversed(list(enumerate(breaks))):
+        next_line = text[gap.end : end].rstrip()
+        stopped = ". " in next_line or next_line.endswith(_STOPS) or stopped
+        breaks[index] = gap._replace(stopped=stopped)
+        stopped, end = stopped and gap.full and not gap.leads_an_entry, gap.start
     return breaks

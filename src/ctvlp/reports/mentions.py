@@ -90,6 +90,8 @@ def _has_an_exception(sentence: Sentence, span: Span) -> bool:
     for _, after, _ in sentence.hits["exception"]:  # "except in the right lower lobe"
         if span.end <= after < end and (roles[after] == "preposition" or _REMAINDER & set(words[after:])):
             return True
+        if span.end <= after and sentence.sites and sentence.sites[-1][1] == end and end - after <= 5:
+            return True
     for side, after, _ in sentence.hits["side"]:  # "but the left persists"
         turn = next((at for at in range(side, span.end - 1, -1) if roles[at] in ("clause_break", ",", "and")), None)
         if turn is None or sentence.has("normal", turn, end) or any(r.startswith("negation") for r in roles[turn:]):
@@ -130,7 +132,8 @@ def _nearest(sentence: Sentence, kind: str, rule: Rule, span: Span) -> Span | No
             continue
         linked = not {",", "and", "with"}.isdisjoint(sentence.roles[start:end])
         between = (hit for kind in ("term", "lesion") for hit in sentence.hits[kind])
-        if not (linked and any(start <= first and last <= end for first, last, _ in between)):
+        shares_a_noun = linked and sentence.roles[start] in (",", "and")  # "subdural and subarachnoid hemorrhage"
+        if not (linked and any(start <= a < end and (b <= end or not shares_a_noun) for a, b, _ in between)):
             return other
     return None
 

@@ -118,7 +118,7 @@ def parse_report(
     foreign = _is_foreign(own)
     is_read = not foreign and any(_is_recognised(readings[owner], owner) for owner in owners)
     said = {owner: _statements(readings[owner] if is_read else []) for owner in owners}
-    if not foreign and not any(_describes_a_scan(reading.sentence) for reading in own):
+    if not foreign and not any(_describes_a_scan(reading.sentence) for reading in own[sections.preamble :]):
         for name in names.values():
             owner = name.vocabulary or vocabulary
             if name.key not in said[owner] and name.key not in given_vocabulary.findings:

@@ -74,7 +74,7 @@ def _is_a_rule(sentence: Sentence, span: Span) -> bool:
     if words[0] == "for":
         return True
     rest = words[span.end : words.index(",") if "," in words else len(words)]
-    return not sentence.is_graded(0, span.start) and not {"require", "need", "warrant"}.isdisjoint(rest)
+    return not sentence.is_graded(0, span.start) and not {"require", "need", "warrant", "should"}.isdisjoint(rest)
 
 
 def _scores_zero(sentence: Sentence, span: Span) -> bool:
@@ -114,6 +114,8 @@ def _answer_to_label(sentence: Sentence) -> Stance | None:
 def _cue_before(sentence: Sentence, span: Span) -> Stance:
     """Walk back through the clause. A denial reaches over a hedge: "no finding suspicious for pneumonia"."""
     roles = sentence.roles
+    if sentence.words[:2] == ["negatives", ":"]:
+        return Stance.DENIED
     found = Stance.AFFIRMED
     depth = 0
     linked = False

@@ -33,6 +33,7 @@ class Heading(NamedTuple):
 class Sections(NamedTuple):
     texts: dict[str, str]
     described: list[list[str]]  # the sentences of each stretch that describes this scan
+    preamble: int  # how many of those sentences stand above the first heading
     exam: str  # the title and the technique, which say what was scanned
 
 
@@ -47,7 +48,7 @@ def split_sections(text: str, vocabulary: Vocabulary) -> Sections:
             headings.append(heading)
     first_described = next((at for at, heading in enumerate(headings) if at and heading.describes), len(headings))
     parts: dict[str, list[str]] = {}
-    described, title = [], ""
+    described, title, preamble = [], "", 0
     for position, heading in enumerate(headings):
         following = headings[position + 1] if position + 1 < len(headings) else None
         body = text[heading.end : following.start if following else len(text)].strip().strip("*#").strip()
@@ -67,8 +68,9 @@ def split_sections(text: str, vocabulary: Vocabulary) -> Sections:
                 parts.setdefault(name, []).append(piece)
         if rest:
             described.append([rest[start:end].strip() for start, end in sentence_spans(rest)])
+            preamble = len(described[0]) if following and not position else preamble
     texts = {section: "\n".join(pieces) for section, pieces in parts.items()}
-    return Sections(texts, described, f"{title} {texts.get('technique', '')}")
+    return Sections(texts, described, preamble, f"{title} {texts.get('technique', '')}")
 
 
 def _title_end(body: str, later_sections: list[str], vocabulary: Vocabulary) -> int:

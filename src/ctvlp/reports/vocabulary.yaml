@@ -26,6 +26,7 @@ sections:
 cues:
   # Denies the rest of its clause.
   negation_before:
+    - pertinent|relevant|notable|significant negatives
     - no
     - without
     - w/o
@@ -33,7 +34,7 @@ cues:
     - never
     - denies|denied|deny|denying
     - negative|neg for
-    - pertinent negatives
+    - negative ct|cta|ctpa|study|exam|examination|scan for
     - not to suggest
     - nothing to suggest|indicate
     - nil
@@ -111,6 +112,8 @@ cues:
     - non|not diagnostic for
     - non|not diagnostic study|exam|examination|evaluation for
     - correlate|correlation
+    - correlate|correlation *ly to exclude
+    - correlate|correlation to exclude
     - whether
     - whether there|it is|are
     - unclear|uncertain if
@@ -183,6 +186,10 @@ cues:
     - detection|exclusion of
     - ability to
     - treated|hospitalized|admitted for
+    - mother|father|sister|brother|sibling|parent has|had
+    - reported|clinical|established|carries diagnosis of
+    - carries a diagnosis of
+    - conspicuity|visibility of
     - may|could|might|can be missed|obscured
   # Advice and remarks on the technique. They are asides too, unless about "the nodule" or "a 6 mm nodule".
   advice:
@@ -232,7 +239,7 @@ cues:
   definite: [the, this, these, its]
   # The site that follows is beside the finding, not where it is.
   neighbour: [adjacent|next|close|secondary|due to, abutting|abuts, near, compressing, displacing,
-    overlying|overlies|underlying|beneath|behind|bordering|contacting|indenting|reaching|reaches|projecting, to|reaching the level of,
+    overlying|overlies|underlying|beneath|behind|bordering|contacting|indenting|reaching|reaches|projecting, tracking|extending along|to|into|toward, to|reaching the level of,
     anterior|posterior|lateral|medial|superior|inferior|deep to]
   earlier: [previously, previous, prior, formerly, increased|decreased|grown|up|down|enlarged from]
   distance: [above, below, away, proximal|distal to]
@@ -296,7 +303,7 @@ regions:
     core: [brain|intracranial|cerebr*|cerebell*|calvari*, ct head, head ct|cta, of the head, subdural|subarachnoid, midline shift,
       hydrocephalus, sulci|sulcal|cistern, white|gray|grey matter, gray|grey white, basal ganglia, extra axial,
       frontal|parietal|temporal|occipital lobe, lateral|third|fourth ventricle]
-    edge: [skull|scalp, paranasal, orbit, of the head of]
+    edge: [skull|scalp, paranasal, orbit, of the head of, base of the brain]
   other:
     core: [knee|ankle|wrist|elbow|tibia*|fibula*|patella*|menisc*|calcane*|metatars*|metacarp*, ct neck, neck ct, of the neck,
       ct cervical|lumbar|thoracic spine, of the cervical|lumbar spine, larynx|epiglottis|oropharynx|nasopharynx|parotid|submandibular,
@@ -322,12 +329,12 @@ sites:
   mediastinum: [mediastin*, paratracheal|pretracheal|prevascular|subcarinal|aortopulmonary|aorticopulmonary, thymus|thymic]
   hilum: [hilum|hilus|hila|hilar]
   lymph node: [lymph node]
-  thyroid: [thyroid*, thyroid upper|lower lobe|pole, upper|lower lobe of the thyroid]
+  thyroid: [thyroid*|goiter|goitre, thyroid upper|lower lobe|pole, upper|lower lobe of the thyroid]
   neck: [neck, supraclavicular, cervical]
   breast: [breast, mammary, retroareolar]
   chest wall: [chest wall, subcutaneous, skin, axilla|axillae|axillary, muscle]
   bone: [bone|bony|osseous, rib, vertebra*, spine, sternum, clavicle, scapula, humer*, joint, shoulder, schmorl*,
-    glenohumeral, knee|hip|elbow]
+    glenohumeral, knee|hip|elbow|*patellar]
   liver: [liver, hepatic]
   gallbladder: [gallbladder, gall bladder]
   spleen: [spleen, splenic]
@@ -353,7 +360,7 @@ findings:
       breast|silicone implant, suture*, clip, staple, cerclage, wire, hardware, screw, cannula, drain, tracheostomy, tube,
       central venous line, central line, surgical|fixation|osteosynthesis material, valve replacement, foreign body, peg,
       portacath|mediport, picc line, ett|ngt, loop recorder, pacer, pacing lead, ivc filter, tavr, sternotomy wire]
-    ignore: [fallopian|uterine|eustachian|ray tube, tube current|voltage|potential|output|rotation|modulation|setting, icd 9|10|code]
+    ignore: [fallopian|uterine|eustachian|ray tube, tube current|voltage|potential|output|rotation|modulation|setting|ma|kv|kvp|mas, icd 9|10|code]
     rules:
       - {terms: [implant], sites: [breast, bone, heart, valve]}
   Arterial wall calcification:
@@ -414,7 +421,7 @@ findings:
       - terms: [lymph node, lap]
         not_near: [intrapulmonary|intraparenchymal|subpleural|perifissural, normal|unremarkable|nonenlarged, not|non enlarged,
           not pathologically enlarged, not meet|meeting|exceed, short of, below|under the size|threshold, below threshold|size,
-          not significant|pathologic*|suspicious, by size|ct criteria, by ct size, subthreshold, size criteria|threshold]
+          not significant|pathologic*|suspicious, too small, do|does not reach, by size|ct criteria, by ct size, subthreshold, size criteria|threshold]
         means: implied
       - terms: [node]
         near: [pathologic|pathologically, meet|meets|meeting|exceeds|exceeding size|ct|criteria]
@@ -452,7 +459,8 @@ findings:
     typical_mm: 25
     organ: lung
     aliases: [pulmonary opacity]
-    ignore: [ground glass nodule, acinar|micronodular opacity, contrast|vascular|arterial opacification]
+    ignore: [ground glass nodule, acinar|micronodular opacity, "*nodular infiltrate",
+      contrast|vascular|arterial opacification]
     rules:
       - terms: [ground glass, groundglass, ggo, opacity|opacification, airspace|alveolar disease|process, air space disease,
           infiltrate]
@@ -516,7 +524,7 @@ findings:
   Pneumothorax:
     typical_mm: 20
     organ: lung
-    terms: ["*pneumothorax", "*pneumothoraces", ptx, pleural air|gas, air|gas in|within the pleural]
+    terms: ["*pneumothorax", "*pneumothoraces", ptx|pneumo, pleural air|gas, air|gas in|within the pleural]
   Pneumonia:
     organ: lung
     terms: [bronchopneumonia, pneumonic, pna]
@@ -534,6 +542,7 @@ findings:
     rules:
       - {terms: [embolism|embolus|emboli|thromboembol*|pe|pes|pte], sites: [lung, pulmonary artery, artery, unstated], skip_sites: [heart]}
       - {terms: [thrombus|thrombi|clot, filling defect], sites: [pulmonary artery], skip_sites: [lung]}
+      - {terms: [filling defect], near: [segmental|subsegmental|lobar], not_near: [bronch*|airway|mucus|mucous]}
       - {terms: [clot burden, saddle thrombus|clot]}
     ignore: [pe|embolism|embolus protocol|study|ct|cta|exam|technique|evaluation, ct|cta pe, pulmonary embolism protocol|study,
       prior|previous|remote pe, prior|previous|remote pulmonary embolism, septic|air|fat|cement embolism|embolus|emboli]
@@ -545,6 +554,7 @@ findings:
     rules:
       - {terms: [mass], sites: [lung]}
       - {terms: [mass], sites: [unstated], near: [spiculated|cavitary|apical]}
+      - {terms: [mass], sites: [hilum], not_near: [nodal|node]}
   Pleural thickening:
     organ: lung
     rules:
@@ -577,7 +587,7 @@ findings:
       - {terms: [indeterminate], means: uncertain}
 
 hints:
-  normal: [normal, unremarkable, clear, natural, no acute|abnormality|pathology, negative, patent|intact, wnl]
+  normal: [normal, unremarkable, clear, natural, no acute|abnormality|pathology, negative|neg, patent|intact, wnl]
   # Said only of something that is there.
   continuing: [stable|unchanged|persistent|new|increasing|decreasing|worsening|improving|residual]
   seen: [present|persists|persist|remains|remain|yes|positive]
@@ -590,7 +600,7 @@ hints:
   score: [score|agatston]
   other_exam: [prior|previous|previously|before|earlier|outside|comparison|old|older|last|baseline|initial|preceding|recent|ago,
     radiograph*|xray|cxr|film|ultrasound|sonogra*|mri|mr|pet|echo*, x ray]
-  this_exam: [today|current|currently|present|this|now, compar* to|with, in comparison, since]
+  this_exam: [today|current|currently|present|now, this study|exam|examination|scan|ct, compar* to|with, in comparison, since]
   # Starts a title.
   exam: [ct|cta|ctpa|hrct|ldct|mdct, computed tomography]
   # In a label, makes a history of what follows.
@@ -602,7 +612,7 @@ hints:
     obtained|performed|acquired|administered|reconstruct*|reformat*]
   # A focal lesion that names no site lies in the solid organ of the sentence before.
   focal: [nodule|mass|lesion|cyst|stone|calculus|calculi|hypodensity]
-  solid_organ: [thyroid, adrenal, breast, liver|hepatic, spleen|splenic, kidney|renal, pancreas|pancreatic, gallbladder, prostate]
+  solid_organ: [thyroid|goiter|goitre, adrenal, breast, liver|hepatic, spleen|splenic, kidney|renal, pancreas|pancreatic, gallbladder, prostate]
   # Not findings, but a size or a grade beside one of these is its own.
   lesion: [mass, cyst, lesion, edema|oedema, fracture, aneurysm, bulla|bullae|bleb, cavity, granuloma, stone|calculus,
     hernia, thickening, infiltrat*, ascites, node, metastas*, tumor|tumour, dilatation|dilation, stenosis, scoliosis,
