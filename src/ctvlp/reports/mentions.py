@@ -30,18 +30,19 @@ class Mention(NamedTuple):
 def find_mentions(sentence: Sentence, topic: frozenset[str]) -> Iterator[Mention]:
     """Mentions of the vocabulary's findings. `topic` is the site that holds where the sentence names none."""
     with_near = {rule for _, _, rule in sentence.hits.get("near", ())}
+    with_not_near = {rule for _, _, rule in sentence.hits.get("not_near", ())}
+    named, ignored = sentence.site_names | topic, sentence.hits.get("ignore")
     for start, end, rule in sentence.hits["term"]:
         if rule.needs_near and rule not in with_near:
             continue
-        if rule.sites and UNSTATED not in rule.sites and rule.sites.isdisjoint(sentence.site_names | topic):
+        if rule.sites and UNSTATED not in rule.sites and rule.sites.isdisjoint(named):
             continue
         sentence.analyse()
         span = Span(start, end)
-        ignored = sentence.hits["ignore"]
         if ignored and any(name == rule.finding and a <= start and end <= b for a, b, name in ignored):
             continue
         partner = _nearest(sentence, "near", rule, span) if rule.needs_near else span
-        if partner is None or _nearest(sentence, "not_near", rule, span):
+        if partner is None or (rule in with_not_near and _nearest(sentence, "not_near", rule, span)):
             continue
         if rule.sites and rule.sites.isdisjoint(sites_at(sentence, span, rule.skip_sites) or topic or [UNSTATED]):
             continue
@@ -85,6 +86,8 @@ def find_by_name(sentence: Sentence, name: str) -> Iterator[Mention]:
 def _has_an_exception(sentence: Sentence, span: Span) -> bool:
     """Whether the sentence goes on to affirm the finding somewhere, without naming it again."""
     words, roles, end = sentence.words, sentence.roles, len(sentence.words)
+    if "exception" not in sentence.hits and "side" not in sentence.hits:
+        return False
     if sentence.has("term", span.end, end) or sentence.has("lesion", span.end, end):
         return False
     for _, after, _ in sentence.hits["exception"]:  # "except in the right lower lobe"
@@ -121,8 +124,6 @@ def _site_fits(sentence: Sentence, span: Span, words: list[str], needed: list[st
 
 def _nearest(sentence: Sentence, kind: str, rule: Rule, span: Span) -> Span | None:
     """The closest of a rule's `near` or `not_near` phrases, in the same clause and the same item of a list."""
-    if not sentence.hits[kind]:
-        return None
     close = [Span(start, end) for start, end, owner in sentence.hits[kind] if owner is rule]
     for other in sorted(close, key=lambda other: abs(other.start - span.start)):
         start, end = min(span.end, other.end), max(span.start, other.start)
@@ -143,7 +144,9 @@ def sites_at(sentence: Sentence, span: Span, skipped: frozenset[str] = frozenset
     if not sentence.sites:
         return set()
     clause, roles = sentence.clause(span.start), sentence.roles
-    sites = [hit for hit in sentence.sites if hit[2] not in skipped and not _is_neighbour(sentence, hit)]
+    sites = [hit for hit in sentence.sites if hit[2] not in skipped] if skipped else sentence.sites
+    if "neighbour" in roles:
+        sites = [hit for hit in sites if not _is_neighbour(sentence, hit)]
     before = [hit for hit in sites if hit[0] < span.end][::-1]
     after = [hit for hit in sites if span.end <= hit[0] < clause.end]
     if before and before[0][0] >= clause.start:

@@ -130,10 +130,11 @@ def parse_report(
     found, recognised = {}, is_read and not names
     for given, name in names.items():
         owner = name.vocabulary or vocabulary
+        statements = said[owner].get(name.key)
         covered = is_read and (regions is None or not name.regions or not name.regions.isdisjoint(regions))
         recognised = recognised or covered
-        if name.key in said[owner]:
-            found[given] = _conclude(said[owner][name.key], owner.typical_mm(name.key))
+        if statements:
+            found[given] = _conclude(statements, owner.typical_mm(name.key))
         else:
             found[given] = _UNMENTIONED if covered else _UNKNOWN
     return Report(

@@ -15,7 +15,7 @@ from ctvlp.reports.vocabulary import Vocabulary
 from ctvlp.reports.words import singular, split_words
 
 _LONGEST_SENTENCE = 150  # words; a longer run is read in pieces, which keeps the time linear
-_REMEMBERED = 2048  # sentences: a hospital's templates repeat about half of them
+_REMEMBERED = 4096  # sentences: a hospital's templates repeat about half of them
 _LONGEST_REMEMBERED = 300  # characters
 _LONGEST_LEAD_IN = 100  # characters
 
@@ -52,6 +52,9 @@ def _with_lead_ins(texts: list[str], vocabulary: Vocabulary) -> Iterator[tuple[s
     lead_in, governs, is_open = "", False, False
     for text in texts:
         item = ITEM.match(text)
+        if not (lead_in or item or ":" in text):
+            yield text, text
+            continue
         meant = text[item.end() :] if item else text
         label, colon, rest = meant.partition(":")
         if lead_in and (colon or not (is_open or item) or (governs and _is_a_statement(meant, vocabulary))):

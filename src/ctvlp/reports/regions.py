@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from ctvlp.reports.clauses import Sentence, longest
 
+_MANY_WORDS = 16  # more than the edge of a scan is given
+
 
 def covered_regions(exam: Sentence, sentences: Iterable[Sentence]) -> tuple[str, ...] | None:
     """The regions that were scanned, or None if the report names too little to tell.
@@ -15,16 +17,20 @@ def covered_regions(exam: Sentence, sentences: Iterable[Sentence]) -> tuple[str,
     named = {region for _, _, (region, is_core) in longest(exam.hits["region"]) if is_core}
     counts: Counter[str] = Counter()
     core: dict[str, set[str]] = {}
+    headed: set[str] = set()
     for sentence in sentences:
         for start, _, (region, is_core) in longest(sentence.hits.get("region", [])):
             counts[region] += 1
             if is_core:
                 core.setdefault(region, set()).add(sentence.words[start][:5])
+                if start < sentence.label_end:
+                    headed.add(region)
     most = max(counts.values(), default=0)
     if not named and not core and most < 2 and "chest" not in counts:
         return None
     for region, count in counts.items():
         words = len(core.get(region, ()))
-        if count == most or words >= 3 or (words and count * (1 + words) >= most):
+        is_in_proportion = count * (1 + words) >= most and (words >= 2 or region in headed)
+        if count == most or words >= 3 or is_in_proportion or (words and count >= _MANY_WORDS):
             named.add(region)
     return tuple(sorted(named))

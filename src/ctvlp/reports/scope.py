@@ -28,6 +28,7 @@ _BEFORE = {
     "likely": Stance.LIKELY,
 }
 _AFTER = {"negation_after": Stance.DENIED, "hedge_after": Stance.HEDGED, "aside_after": Stance.ASIDE}
+_STANCES = frozenset({*_BEFORE, *_AFTER, "negation_suffix", "?"})
 _REACH = {"negation_adjacent": 4, "negation_prefix": 0}  # in words
 _LINKS = (",", "and", "with")
 _DATE = re.compile(r"(?:19|20)\d\d|\d+/\d+/\d+|\d+/\d{4}")
@@ -41,6 +42,8 @@ def stance_on(sentence: Sentence, span: Span) -> Stance:
         return answer
     if "advice" in sentence.roles and _is_a_rule(sentence, span):
         return Stance.ASIDE
+    if _STANCES.isdisjoint(sentence.roles) and not sentence.label_end:  # as in most sentences that affirm
+        return Stance.AFFIRMED
     before, after = _cue_before(sentence, span), _cue_after(sentence, span)
     if Stance.DENIED in (before, after):
         return Stance.DENIED
