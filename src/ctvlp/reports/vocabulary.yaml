@@ -302,7 +302,8 @@ regions:
   head:
     core: [brain|intracranial|cerebr*|cerebell*|calvari*, ct head, head ct|cta, of the head, subdural|subarachnoid, midline shift,
       hydrocephalus, sulci|sulcal|cistern, white|gray|grey matter, gray|grey white, basal ganglia, extra axial,
-      frontal|parietal|temporal|occipital lobe, lateral|third|fourth ventricle]
+      frontal|parietal|temporal|occipital lobe, lateral|third|fourth ventricle, the ventricles are|appear, ventricular system,
+      territorial|lacunar|encephalomalacia|intraventricular, mca|pca|aca territory]
     edge: [skull|scalp, paranasal, orbit, of the head of, base of the brain]
   other:
     core: [knee|ankle|wrist|elbow|tibia*|fibula*|patella*|menisc*|calcane*|metatars*|metacarp*, ct neck, neck ct, of the neck,
