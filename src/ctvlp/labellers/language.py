@@ -1,0 +1,168 @@
+"""What a local language model and a server share as labellers: the prompt, long reports and the cache."""
+
+import hashlib
+import re
+import sqlite3
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ctvlp.data.cache import cache_directory
+from ctvlp.errors import ModelError, OutputError, warn
+from ctvlp.labellers.base import Assertion, Labeller
+from ctvlp.reports import split_sentences
+
+FORMAT_VERSION = 1
+
+# No word shares its first token with a refusal, as "unmentioned" would with "unknown".
+ANSWERS = {
+    "yes": Assertion.PRESENT,
+    "no": Assertion.ABSENT,
+    "maybe": Assertion.UNCERTAIN,
+    "silent": Assertion.UNMENTIONED,
+}
+PROMPT = (
+    "Read this radiology report, which may be in any language. Then answer the question with one word: "
+    "yes if the report says that the finding is present, no if it says that it is absent, "
+    "maybe if it is unsure, or silent if it does not mention it.\n\n"
+    'Report:\n"""\n{report}\n"""\n\n'
+    "Is there {finding}? Answer yes, no, maybe or silent."
+)
+_LEAST_PROBABILITY = 0.5
+_SHORTEST_PIECE = 40
+_MANY_ANSWERS = 40
+# The start of <|im_end|>, </s>, [INST] and their like, and the quotes that fence the report.
+_MARKUP = re.compile(r'<(?=[^\s\d=])|\[(?=/?[A-Za-z_]+\])|"(?="")')
+# What a report says if its pieces differ. The unread piece may be the one that holds the finding.
+_PRECEDENCE = (Assertion.PRESENT, Assertion.UNCERTAIN, Assertion.UNREAD, Assertion.ABSENT, Assertion.UNMENTIONED)
+
+
+class Question(NamedTuple):
+    """One finding, asked of one report."""
+
+    report: str
+    finding: str
+
+    def prompt(self, special_tokens: Sequence[str] = ()) -> str:
+        """The user's turn. A space breaks whatever in the report could pass for a part of the conversation."""
+        fields = {name: _MARKUP.sub(r"\g<0> ", text.strip()) for name, text in self._asdict().items()}
+        for token in special_tokens:
+            fields = {name: text.replace(token, f"{token[0]} {token[1:]}") for name, text in fields.items()}
+        return PROMPT.format(**fields).encode(errors="replace").decode()
+
+
+class LanguageLabeller(Labeller):
+    """Asks a language model one question for each report and finding, and keeps the answers on disk.
+
+    A subclass writes `ask`, `name` and `identity`.
+
+    Attributes:
+        name: The model's name, with no path or address in it.
+        identity: What changes whenever the model does.
+        keeps_unread: Whether asking again would be in vain, so that unreadable answers are cached too.
+    """
+
+    name: str
+    identity: str
+    keeps_unread = True
+    batch_size = 8
+
+    def ask(self, questions: Sequence[Question]) -> Iterable[Assertion | None]:
+        """The model's answer to each question as it comes, or `None` for one that is too long for it."""
+        raise NotImplementedError
+
+    def label(self, texts: Sequence[str], findings: Sequence[str]) -> list[list[Assertion]]:
+        rows = [[Question(text, finding) for finding in findings] for text in texts]
+        with self._cache() as cache:
+            query = "SELECT assertion, pieces FROM answers WHERE question = ?"
+            answers = {one: cache.execute(query, [_key(one)]).fetchone() for row in rows for one in row}
+        missing = [question for question, answer in answers.items() if answer is None]
+        try:
+            for question, answer in zip(missing, self._ask_whole(missing), strict=True):
+                answers[question] = answer
+        finally:  # after an error or an interrupt too, so that the next run goes on from here
+            new = [(_key(question), *answers[question]) for question in missing if answers[question]]
+            with self._cache() as cache:
+                kept = (row for row in new if self.keeps_unread or row[1] != Assertion.UNREAD)
+                cache.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?, ?)", kept)
+        if split := {hash(question.report) for question, (_, pieces) in answers.items() if pieces > 1}:
+            self._split.update(split)
+            warn(f"Some reports are too long for {self.name}, so it reads them in pieces.")
+        counts = Counter(assertion for assertion, _ in answers.values())
+        if counts[Assertion.PRESENT] >= _MANY_ANSWERS and not counts[Assertion.ABSENT] + counts[Assertion.UNMENTIONED]:
+            warn(f"{self.name} denies no finding in some reports. It may say yes to anything: run `ctvlp review`.")
+        if counts[Assertion.UNREAD]:
+            warn(f"Some answers of {self.name} are none of {', '.join(ANSWERS)}. Their labels are unknown.")
+        return [[Assertion(answers[question][0]) for question in row] for row in rows]
+
+    @property
+    def description(self) -> str:
+        return f"the language model {self.name}"
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        return super().provenance | {"prompt": PROMPT}
+
+    def notes(self, texts: Sequence[str], findings: Sequence[str]) -> list[str]:
+        split = len(self._split.intersection(map(hash, texts)))
+        return [f"Reports too long for {self.name}, read whole but in pieces: {split:,}."] if split else []
+
+    @cached_property
+    def _split(self) -> set[int]:
+        return set()
+
+    def _ask_whole(self, questions: Sequence[Question]) -> Iterator[tuple[int, int]]:
+        """Each answer, and the number of pieces that it took. A report is halved until it fits."""
+        for question, answer in zip(questions, self.ask(questions), strict=True):
+            if answer is not None:
+                yield answer.value, 1
+                continue
+            if len(question.report) < _SHORTEST_PIECE:
+                cause = f"has no room for a report beside the question about {question.finding[:60]!r}"
+                raise ModelError(cause, "Choose a model with a longer context.", source=self.name)
+            halves = [question._replace(report=half) for half in _halves(question.report)]
+            said, pieces = zip(*self._ask_whole(halves), strict=True)
+            yield min(said, key=_PRECEDENCE.index), sum(pieces)
+
+    @contextmanager
+    def _cache(self) -> Iterator[sqlite3.Connection]:
+        """It holds hashes of the questions, and none of their text."""
+        name = hashlib.sha256(self.identity.encode(errors="replace")).hexdigest()[:24]
+        path = cache_directory() / f"labels-v{FORMAT_VERSION}" / f"{name}.sqlite"
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with closing(sqlite3.connect(path, timeout=600)) as cache, cache:
+                cache.execute("CREATE TABLE IF NOT EXISTS answers (question BLOB PRIMARY KEY, assertion, pieces)")
+                yield cache
+        except (OSError, sqlite3.Error) as error:
+            remedy = "Free some space, delete this file, or point CTVLP_CACHE elsewhere."
+            raise OutputError(f"the cache of labels cannot be used ({error})", remedy, source=path) from error
+
+
+def answer_begun_by(token: str) -> Assertion | None:
+    """The allowed answer that starts with this token, in any letter case. A part of a word needs three letters."""
+    start = token.strip().lower()
+    return next((said for word, said in ANSWERS.items() if word.startswith(start) and word[:3] in start), None)
+
+
+def likeliest(probabilities: Iterable[tuple[Assertion | None, float]]) -> Assertion:
+    """The answer whose first tokens are likeliest; `UNREAD` if the model would rather say something else."""
+    totals: Counter[Any] = Counter()
+    for answer, probability in probabilities:
+        if answer is not None:
+            totals[answer] += probability  # type: ignore[assignment]
+    return totals.most_common(1)[0][0] if totals.total() >= _LEAST_PROBABILITY else Assertion.UNREAD
+
+
+def _key(question: Question) -> bytes:
+    return hashlib.sha256(question.prompt().encode()).digest()
+
+
+def _halves(text: str) -> tuple[str, str]:
+    """Cut between sentences if there are two, so that a denial stays whole."""
+    for parts in (split_sentences(text), text.split()):
+        if len(parts) > 1:
+            return " ".join(parts[: len(parts) // 2]), " ".join(parts[len(parts) // 2 :])
+    return text[: len(text) // 2], text[len(text) // 2 :]
