@@ -16,14 +16,14 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from ctvlp.evaluation.bootstrap import Sample
-from ctvlp.evaluation.classification import Scored
+from ctvlp.core.progress import unwatched
 from ctvlp.evaluation.cohort import Cohort, load_cohort
 from ctvlp.evaluation.generation import ReportJudge
+from ctvlp.evaluation.metrics.bootstrap import Sample
+from ctvlp.evaluation.metrics.classification import Scored
 from ctvlp.evaluation.options import Options
+from ctvlp.evaluation.predictions import Predictions
 from ctvlp.evaluation.run import measure_and_write
-from ctvlp.evaluation.systems import System
-from ctvlp.progress import unwatched
 from ctvlp.reports import CT_RATE_FINDINGS
 
 PEER_RESAMPLES = 5
@@ -38,14 +38,14 @@ def write_manifest(path: Path, studies: int, rng: np.random.Generator) -> None:
     table.assign(**names, report=reports, split="test").to_csv(path, index=False)
 
 
-def made_up_system(cohort: Cohort, width: int, rng: np.random.Generator) -> System:
+def made_up_system(cohort: Cohort, width: int, rng: np.random.Generator) -> Predictions:
     truth, directions = cohort.truth(CT_RATE_FINDINGS), rng.standard_normal((18, width), np.float32)
 
     def vectors() -> np.ndarray:
         noisy = 0.05 * (truth @ directions) + rng.standard_normal((len(truth), width), np.float32)
         return noisy / np.linalg.norm(noisy, axis=1, keepdims=True)
 
-    system = System("made-up", "zero-shot", volumes=vectors(), texts=vectors())
+    system = Predictions("made-up", "zero-shot", volumes=vectors(), texts=vectors())
     logits = pd.DataFrame(system.volumes @ directions.T, columns=CT_RATE_FINDINGS)
     system.add_findings("zero_shot", cohort, logits, are_logits=True)
     return system
@@ -53,7 +53,7 @@ def made_up_system(cohort: Cohort, width: int, rng: np.random.Generator) -> Syst
 
 def speedup_of_the_bootstrap(scored: Scored, sample: Sample) -> float:
     start = time.process_time()
-    scored.figures(sample)
+    scored.metrics(sample)
     ours, start = time.process_time() - start, time.process_time()
     for draw in sample.counts.T[:PEER_RESAMPLES]:
         rows = np.repeat(sample.rows, draw[sample.patients])

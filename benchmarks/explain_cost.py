@@ -10,8 +10,8 @@ import time
 from paper_size import build, peak_gigabytes
 from transformers import pipeline
 
-from ctvlp.inference.explaining import write_explanations
-from ctvlp.inference.heat_maps import STEPS, Explainer
+from ctvlp.inference.explain.explaining import write_explanations
+from ctvlp.inference.explain.heat_maps import STEPS, Explainer
 
 LABEL = "Lung nodule"
 

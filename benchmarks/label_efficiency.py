@@ -25,9 +25,9 @@ from sklearn.preprocessing import StandardScaler
 import ctvlp
 from ctvlp.data import finding_names, scan_of
 from ctvlp.inference import Embedder, ZeroShotScorer, load_model, load_processor
-from ctvlp.inference.classification import Classifier
 from ctvlp.inference.scans import map_scans
-from ctvlp.training.jobs import job_for
+from ctvlp.tasks.classification.predictor import Classifier
+from ctvlp.training.job import job_for
 from ctvlp.training.run import recipe_for, train
 
 ARMS = {

@@ -18,11 +18,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import ctvlp
+from ctvlp.core.progress import Progress
 from ctvlp.evaluation.localisation import localisation_table
-from ctvlp.inference.attribution import LogOdds
-from ctvlp.inference.heat_maps import Explainer
+from ctvlp.inference.explain.attribution import LogOdds
+from ctvlp.inference.explain.heat_maps import Explainer
 from ctvlp.inference.zero_shot import Prompts
-from ctvlp.progress import Progress
 
 
 class WrongLabel(Explainer):

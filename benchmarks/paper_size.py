@@ -17,7 +17,7 @@ from transformers import pipeline
 
 import ctvlp
 from ctvlp.demo.cohort import write_cohort
-from ctvlp.models.scale_vlp.processing_scale_vlp import COLUMN
+from ctvlp.models.methods.scale_vlp.processing_scale_vlp import COLUMN
 from ctvlp.training import load_recipe
 from ctvlp.training.assembly import build_processor
 

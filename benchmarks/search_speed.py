@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from sklearn.neighbors import NearestNeighbors
 
-from ctvlp.inference.index_folder import IndexFolder
-from ctvlp.inference.search import ScanIndex
+from ctvlp.inference.index.folder import IndexFolder
+from ctvlp.inference.index.search import ScanIndex
 
 PART, TOP, QUERIES = 16384, 10, 3
 

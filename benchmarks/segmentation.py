@@ -18,10 +18,10 @@ from datasets import Dataset
 
 import ctvlp
 from ctvlp.data import scan_of
-from ctvlp.evaluation.segmentation import dice, segmentation_table
 from ctvlp.inference import load_model, load_processor
-from ctvlp.inference.segmentation import Segmenter
-from ctvlp.models.heads.segmenter import CTSegmenterConfig, CTSegmenterModel, CTSegmenterProcessor
+from ctvlp.tasks.segmentation import CTSegmenterConfig, CTSegmenterModel, CTSegmenterProcessor
+from ctvlp.tasks.segmentation.evaluation import dice, segmentation_table
+from ctvlp.tasks.segmentation.predictor import Segmenter
 from ctvlp.training import load_recipe, train
 
 DENSER_THAN_LUNG = -700

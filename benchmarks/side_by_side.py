@@ -32,11 +32,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import ctvlp
+from ctvlp.core.files import atomic_path
 from ctvlp.data import finding_names
-from ctvlp.data.tables import read_table, write_table
+from ctvlp.data.tables.io import read_table, write_table
 from ctvlp.demo.cohort import write_cohort
 from ctvlp.evaluation import evaluate
-from ctvlp.files import atomic_path
 from ctvlp.inference import Embedder, load_model, load_processor
 from ctvlp.training import load_recipe, prepare_cache, train
 

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from ctvlp import InputError
-from ctvlp.data.collator import Study, stable_id
-from ctvlp.models import LossTerm, register_loss_term
+from ctvlp import InputError, LossTerm, register_loss_term
+from ctvlp.data.dataset.collator import Study, stable_id
 
 Rows = Mapping[str, torch.Tensor]
 

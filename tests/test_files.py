@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from ctvlp.core.files import atomic_path, locked, require_free, sweep
 from ctvlp.errors import OutputError
-from ctvlp.files import atomic_path, locked, require_free, sweep
 
 
 def names(folder):

@@ -4,10 +4,12 @@ Importing this makes them known to transformers' Auto classes and `pipeline`. Th
 `__init__.pyi`, and each is loaded when it is first used.
 """
 
+import sys as _sys
 from importlib import import_module as _import_module
 from importlib.metadata import version as _version
 
 from ctvlp.core import lazy as _lazy
+from ctvlp.core import moved as _moved
 from ctvlp.core import registry as _registry
 
 __version__ = _version("ctvlp")
@@ -15,8 +17,9 @@ __getattr__, __dir__, __all__ = _lazy.lazy_package(__name__, __file__)
 
 
 def _register() -> None:
-    _import_module("ctvlp.pipelines")
+    _import_module("ctvlp.tasks")
     _registry.load_plugins()
 
 
+_sys.meta_path.append(_moved.Forwarder())
 _lazy.after_transformers(_register)

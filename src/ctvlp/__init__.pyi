@@ -1,17 +1,23 @@
+from .evaluation.evaluator import Evaluator as Evaluator
+from .inference.pipeline import ScanPipeline as ScanPipeline
+from .inference.task import Task as Task, register_task as register_task
+from .models.base.processing_base import ScanProcessor as ScanProcessor
+from .models.head import HeadConfig as HeadConfig, HeadModel as HeadModel, HeadOutput as HeadOutput
+from .training.job import HeadJob as HeadJob
 from .conversion import convert as convert
 from .data import load_studies as load_studies
-from .data.collator import StudyCollator as StudyCollator
-from .data.preparation import prepare as prepare
+from .data.dataset.collator import StudyCollator as StudyCollator
+from .data.cache.preparation import prepare as prepare
 from .errors import InputError as InputError, InputWarning as InputWarning
 from .evaluation.modules import load_metric as load_metric, metric_path as metric_path
 from .evaluation.text import export_pairs as export_pairs, score_reports as score_reports
 from .hub import publish as publish
-from .inference.classification import Classifier as Classifier
-from .inference.explaining import write_explanations as write_explanations
-from .inference.heat_maps import Explainer as Explainer
-from .inference.indexing import build_index as build_index
-from .inference.planes import draw_planes as draw_planes
-from .inference.search import ScanIndex as ScanIndex
+from .tasks.classification.predictor import Classifier as Classifier
+from .inference.explain.explaining import write_explanations as write_explanations
+from .inference.explain.heat_maps import Explainer as Explainer
+from .inference.index.building import build_index as build_index
+from .inference.explain.planes import draw_planes as draw_planes
+from .inference.index.search import ScanIndex as ScanIndex
 from .labellers import Assertion as Assertion, Labeller as Labeller, register_labeller as register_labeller
 from .models import (
     ContrastiveModel as ContrastiveModel,
@@ -29,46 +35,50 @@ from .models.backbones import (
     VisionFeatures as VisionFeatures,
     register_backbone as register_backbone,
 )
-from .models.colipri import (
+from .models.methods.colipri import (
     ColipriConfig as ColipriConfig,
     ColipriModel as ColipriModel,
     ColipriProcessor as ColipriProcessor,
 )
 from .models.losses import LossTerm as LossTerm, register_loss_term as register_loss_term
-from .models.merlin import MerlinConfig as MerlinConfig, MerlinModel as MerlinModel, MerlinProcessor as MerlinProcessor
-from .models.baselines import (
+from .models.methods.merlin import (
+    MerlinConfig as MerlinConfig,
+    MerlinModel as MerlinModel,
+    MerlinProcessor as MerlinProcessor,
+)
+from .models.methods.baselines import (
     CTCLIPConfig as CTCLIPConfig,
     CTCLIPModel as CTCLIPModel,
     CTSigLIPConfig as CTSigLIPConfig,
     CTSigLIPModel as CTSigLIPModel,
 )
 from .models.contrastive.configuration_contrastive import ContrastiveConfig as ContrastiveConfig
-from .models.heads.classifier import (
+from .tasks.classification import (
     CTClassifierConfig as CTClassifierConfig,
     CTClassifierModel as CTClassifierModel,
     CTClassifierProcessor as CTClassifierProcessor,
 )
-from .models.heads.reporter import (
+from .tasks.reporting import (
     CTReporterConfig as CTReporterConfig,
     CTReporterModel as CTReporterModel,
     CTReporterProcessor as CTReporterProcessor,
 )
-from .models.heads.segmenter import (
+from .tasks.segmentation import (
     CTSegmenterConfig as CTSegmenterConfig,
     CTSegmenterModel as CTSegmenterModel,
     CTSegmenterProcessor as CTSegmenterProcessor,
 )
-from .models.scale_vlp import (
+from .models.methods.scale_vlp import (
     ScaleVLPConfig as ScaleVLPConfig,
     ScaleVLPModel as ScaleVLPModel,
     ScaleVLPProcessor as ScaleVLPProcessor,
 )
-from .models.spectrum import (
+from .models.methods.spectrum import (
     SpectrumConfig as SpectrumConfig,
     SpectrumModel as SpectrumModel,
     SpectrumProcessor as SpectrumProcessor,
 )
-from .models.t3d import T3DConfig as T3DConfig, T3DModel as T3DModel, T3DProcessor as T3DProcessor
+from .models.methods.t3d import T3DConfig as T3DConfig, T3DModel as T3DModel, T3DProcessor as T3DProcessor
 from .reports import parse_report as parse_report
 from .volumes import (
     CTVolumeProcessor as CTVolumeProcessor,

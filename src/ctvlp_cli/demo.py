@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 from ctvlp_cli.console import JsonFlag, note, print_json, progress_bar
-from ctvlp_cli.evaluate import show_results
 from ctvlp_cli.options import Assignments
+from ctvlp_cli.use.evaluate import show_results
 
 
 def demo(

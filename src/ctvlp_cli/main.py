@@ -9,21 +9,21 @@ from functools import cache, partial
 
 import typer
 
-from ctvlp_cli.check import check
-from ctvlp_cli.classify import classify
 from ctvlp_cli.console import discard, note
 from ctvlp_cli.convert import convert
+from ctvlp_cli.data.check import check
+from ctvlp_cli.data.import_ import import_
+from ctvlp_cli.data.label import label
 from ctvlp_cli.demo import demo
-from ctvlp_cli.evaluate import evaluate
-from ctvlp_cli.explain import explain
 from ctvlp_cli.fetch import fetch
-from ctvlp_cli.import_ import import_
-from ctvlp_cli.index import embed, search
-from ctvlp_cli.label import label
 from ctvlp_cli.publish import publish
-from ctvlp_cli.report import report
-from ctvlp_cli.segment import segment
 from ctvlp_cli.train import prepare, train
+from ctvlp_cli.use.classify import classify
+from ctvlp_cli.use.evaluate import evaluate
+from ctvlp_cli.use.explain import explain
+from ctvlp_cli.use.index import embed, search
+from ctvlp_cli.use.report import report
+from ctvlp_cli.use.segment import segment
 
 app = typer.Typer(
     help="Train, evaluate and use CT vision-language models.",

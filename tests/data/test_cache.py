@@ -14,9 +14,9 @@ import SimpleITK as sitk
 import torch
 
 from ctvlp.data import VolumeCache, cache_directory, fill_cache, load_studies
-from ctvlp.data import workers as workers_module
-from ctvlp.data.whole_scans import WholeScanCache
+from ctvlp.data.cache import workers as workers_module
 from ctvlp.errors import InputWarning, OutputError, VolumeError
+from ctvlp.tasks.segmentation.cache import FullFovCache
 from ctvlp.volumes import CTVolumeProcessor, organ_masks
 from tests.data.builders import hounsfield, processor, save, scan, table
 
@@ -289,7 +289,7 @@ def test_named_segments_take_the_sidecar_s_ids_and_follow_a_change_of_them(tmp_p
     for key, value in {"Name": "Tumour", "Layer": "0", "LabelValue": "1"}.items():
         mask.SetMetaData(f"Segment0_{key}", value)
     sitk.WriteImage(mask, tmp_path / "a.seg.nrrd")
-    cache = WholeScanCache(processor(spacing={"depth": 2, "height": 1, "width": 1}), tmp_path / "cache")
+    cache = FullFovCache(processor(spacing={"depth": 2, "height": 1, "width": 1}), tmp_path / "cache")
     for label in (3, 5):
         row = {"volume": path, "segmentation": tmp_path / "a.seg.nrrd", "segmentation_labels": {label: "tumour"}}
         assert cache.fill([row], workers=1).label_ids == {label}

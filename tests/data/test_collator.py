@@ -4,10 +4,10 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 import ctvlp
-from ctvlp.data import preparation
-from ctvlp.data.augmentation import Augmentation
-from ctvlp.data.sampler import SharedFindingSampler
-from ctvlp.data.segmentation_labels import mirror_images
+from ctvlp.data.cache import preparation
+from ctvlp.data.dataset.augmentation import Augmentation
+from ctvlp.data.dataset.sampler import SharedFindingSampler
+from ctvlp.data.manifest.segmentation_labels import mirror_images
 from tests import tiny
 from tests.data.builders import scan, table
 
@@ -125,7 +125,7 @@ def test_a_bad_scan_is_named_or_skipped_and_listed(phantoms):
 
 @pytest.mark.parametrize("read_whole_up_to", [0, 100])
 def test_missing_and_truncated_scans_are_found_in_cohorts_of_any_size(read_whole_up_to, tmp_path, monkeypatch):
-    monkeypatch.setattr(preparation, "READ_WHOLE_UP_TO", read_whole_up_to)
+    monkeypatch.setattr(preparation, "DECODE_ALL_UP_TO", read_whole_up_to)
     for name in "ac":
         scan(tmp_path / f"{name}.nii.gz")
     (tmp_path / "c.nii.gz").write_bytes((tmp_path / "c.nii.gz").read_bytes()[:-300])

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctvlp.data import check_studies, load_studies, read_manifest, write_manifest
-from ctvlp.data.identity import loose_ids, plain_id, spelled_twice
-from ctvlp.data.splits import seeded_splits
-from ctvlp.data.studies import gather_studies
-from ctvlp.data.tables import read_table, write_table
+from ctvlp.data.dataset.studies import gather_studies
+from ctvlp.data.manifest.identity import loose_ids, plain_id, spelled_twice
+from ctvlp.data.manifest.splits import seeded_splits
+from ctvlp.data.tables.io import read_table, write_table
 from ctvlp.errors import InputWarning, ManifestError
 from ctvlp.training.recipes import DataSettings
 from ctvlp.training.studies import all_studies

@@ -3,10 +3,10 @@ import json
 import pandas as pd
 import pytest
 
-from ctvlp.data.labelling import label_manifest
-from ctvlp.data.manifest import read_manifest
-from ctvlp.data.studies import load_studies
-from ctvlp.data.tables import read_table, write_table
+from ctvlp.data.dataset.studies import load_studies
+from ctvlp.data.manifest.io import read_manifest
+from ctvlp.data.manifest.labelling import label_manifest
+from ctvlp.data.tables.io import read_table, write_table
 from ctvlp.errors import InputError, InputWarning
 from ctvlp.reports import CT_RATE_FINDINGS
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctvlp.data.delimited import read_utf8
-from ctvlp.data.tables import read_table, write_table
+from ctvlp.data.tables.delimited import read_utf8
+from ctvlp.data.tables.io import read_table, write_table
 from ctvlp.errors import InputWarning, ManifestError, OutputError
 
 CLEAN = 'volume,report,patient\na.nii,"Café, ""old"" scar;\nstable.",007\nb.nii,NA,8\n'

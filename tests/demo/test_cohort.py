@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ctvlp.data.findings import finding_names
-from ctvlp.data.studies import load_studies
+from ctvlp.data.dataset.studies import load_studies
+from ctvlp.data.manifest.findings import finding_names
 from ctvlp.demo.cohort import write_cohort
 from ctvlp.demo.findings import FINDINGS, LESION_IDS
 from ctvlp.errors import InputError, OutputError

@@ -9,7 +9,7 @@ import torch
 import ctvlp
 from ctvlp.core.distributed import rank_and_world
 from ctvlp.errors import VolumeError
-from ctvlp.training.trainer import StudyTrainer
+from ctvlp.training.loop.trainer import StudyTrainer
 
 
 def _is_last():

@@ -4,8 +4,8 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from ctvlp.training.arguments import training_arguments
-from ctvlp.training.trainer import StudyTrainer
+from ctvlp.training.loop.arguments import training_arguments
+from ctvlp.training.loop.trainer import StudyTrainer
 from tests import tiny
 from tests.heads import tiny_classifier
 
@@ -44,7 +44,7 @@ def trainer_step(batch, folder, name, backbone, size, micro_batch_size=None, **t
 
     trainer = StudyTrainer(model, args, collator, list(range(size)), progress=lambda *_: None)
     loss = trainer.train().training_loss
-    with trainer.whole_model():
+    with trainer.gathered_model():
         moved = {key: weight - model.get_parameter(key).detach().cpu() for key, weight in before.items()}
     return {"loss": torch.tensor(loss), **moved}
 

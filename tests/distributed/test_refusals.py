@@ -13,8 +13,8 @@ from accelerate.commands.config.config_args import load_config_from_file
 import ctvlp
 from ctvlp.inference import launch
 from ctvlp.inference.sharding import join_processes
-from ctvlp.training import zero
-from ctvlp.training.arguments import training_arguments
+from ctvlp.training.loop import zero
+from ctvlp.training.loop.arguments import training_arguments
 from tests.distributed.launching import CONFIGS
 
 BY_ACCELERATE = {"ACCELERATE_DYNAMO_BACKEND": "NO", "ACCELERATE_MIXED_PRECISION": "no"}

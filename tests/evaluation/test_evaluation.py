@@ -109,8 +109,8 @@ def test_patients_seen_in_training_draw_a_warning(phantoms, phantom_manifest, tm
 
 
 def test_models_of_every_kind_each_encode_a_scan_once(cli, every_kind, phantom_manifest, tmp_path, monkeypatch):
-    read, scans = ContrastiveModel.read_volumes, []
-    monkeypatch.setattr(ContrastiveModel, "read_volumes", lambda self, x: scans.append(len(x)) or read(self, x))
+    read, scans = ContrastiveModel.encode_image, []
+    monkeypatch.setattr(ContrastiveModel, "encode_image", lambda self, x: scans.append(len(x)) or read(self, x))
     evaluate(every_kind[:1], [phantom_manifest], tmp_path / "one", split="all", resamples=0)
     assert sum(scans) == 30
     assert 'id="burden"' in (tmp_path / "one" / "report.html").read_text()

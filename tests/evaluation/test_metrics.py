@@ -6,17 +6,17 @@ from hypothesis import strategies as st
 from sklearn import metrics as sk
 
 from ctvlp import InputError
-from ctvlp.evaluation import neighbours
-from ctvlp.evaluation.bootstrap import Sample, nested
-from ctvlp.evaluation.classification import Scored
-from ctvlp.evaluation.metrics import (
+from ctvlp.evaluation.metrics import neighbours
+from ctvlp.evaluation.metrics.bootstrap import Sample, nested
+from ctvlp.evaluation.metrics.classification import Scored
+from ctvlp.evaluation.metrics.functional import (
     auroc,
     classification_metrics,
     retrieval_metrics,
     volume_retrieval_metrics,
 )
-from ctvlp.evaluation.ranking import best_f1_threshold
-from ctvlp.evaluation.retrieval import TIE, Pairs, centred, hit_chances, interchangeable, products
+from ctvlp.evaluation.metrics.ranking import best_f1_threshold
+from ctvlp.evaluation.metrics.retrieval import TIE, Pairs, centred, hit_chances, interchangeable, products
 
 
 def by_sklearn(truth, scores, threshold):
@@ -55,7 +55,7 @@ def test_a_resample_equals_repeating_each_drawn_patient_s_rows():
     sample = Sample.of(patients, 70)
     assert (sample.counts.sum(0) == len(set(patients))).all()
     for part in (sample, sample.within(np.arange(90) % 3 > 0)):
-        figures = Scored(["a"], truth, scores).figures(part)
+        figures = Scored(["a"], truth, scores).metrics(part)
         for draw in (0, 1, 70):
             rows = np.repeat(part.rows, sample.counts[sample.patients[part.rows], draw])
             expected = by_sklearn(truth[rows, 0], scores[rows, 0], 0.5)

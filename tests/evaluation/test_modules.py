@@ -7,7 +7,7 @@ import torch
 from sklearn.metrics import f1_score, roc_auc_score
 
 from ctvlp import InputError, Volume
-from ctvlp.evaluation.metrics import retrieval_metrics, volume_retrieval_metrics
+from ctvlp.evaluation.metrics.functional import retrieval_metrics, volume_retrieval_metrics
 from ctvlp.evaluation.modules import OPTIONS, load_metric, metric_path
 from ctvlp.evaluation.text import DEFAULT_METRICS, REPORT_METRICS, score_reports
 from tests.evaluation.text.builders import CANDIDATES, REFERENCES

@@ -7,9 +7,9 @@ from sklearn.metrics import f1_score, roc_auc_score
 
 from ctvlp import InputError, InputWarning
 from ctvlp.data.importers import rad_chestct
-from ctvlp.data.labelling import label_manifest
+from ctvlp.data.manifest.labelling import label_manifest
 from ctvlp.evaluation import evaluate
-from ctvlp.evaluation.ranking import best_f1_threshold
+from ctvlp.evaluation.metrics.ranking import best_f1_threshold
 from ctvlp.reports import CT_RATE_FINDINGS
 from tests.evaluation.builders import cohort, predictions, saved
 

@@ -12,12 +12,12 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 from ctvlp.data import read_manifest
 from ctvlp.evaluation import evaluate
-from ctvlp.evaluation.cases import TILE, _errors, three_planes
-from ctvlp.evaluation.charts import curves
-from ctvlp.evaluation.classification import Scored
-from ctvlp.evaluation.export import as_latex, as_markdown
-from ctvlp.evaluation.systems import System
-from ctvlp.evaluation.tables import Table
+from ctvlp.evaluation.metrics.classification import Scored
+from ctvlp.evaluation.predictions import Predictions
+from ctvlp.evaluation.report.cases import TILE, _errors, three_planes
+from ctvlp.evaluation.report.charts import curves
+from ctvlp.evaluation.report.export import as_latex, as_markdown
+from ctvlp.evaluation.report.tables import Table
 from ctvlp.volumes import Resampled
 from tests.evaluation.builders import predictions, saved
 
@@ -99,7 +99,7 @@ def test_markdown_and_latex():
 
 def test_the_curves_enclose_the_areas_and_the_worst_errors_come_first():
     truth, scores = np.array([0, 1, 0, 1, 1, 0, -1, 0]), np.array([0.1, 0.2, 0.9, 0.8, 0.4, 0.4, 0.99, 0.6])
-    system = System("m", "predictions", scored={"classification": Scored(["a"], truth[:, None], scores[:, None])})
+    system = Predictions("m", "predictions", scored={"classification": Scored(["a"], truth[:, None], scores[:, None])})
     roc, precision, calibration = (np.array(own[0].series[0].points).T for own in curves([system], True).values())
     known = truth[truth >= 0], scores[truth >= 0]
     assert np.trapezoid(roc[1], roc[0]) == pytest.approx(roc_auc_score(*known))

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from ctvlp import Volume
-from ctvlp.inference.segmentation import Segmenter
-from ctvlp.models.heads.base import HeadOutput
+from ctvlp.models.head import HeadOutput
+from ctvlp.tasks.segmentation.predictor import Segmenter
 from tests.heads import tiny_segmenter
 from tests.volumes.builders import lps_affine, positions
 

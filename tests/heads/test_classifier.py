@@ -9,9 +9,9 @@ from transformers import AutoModel, AutoProcessor, Trainer, TrainingArguments, p
 import ctvlp
 from ctvlp.data import VolumeCache
 from ctvlp.inference import Embedder, ZeroShotScorer
-from ctvlp.inference.classification import Classifier
-from ctvlp.models.heads.classifier import CTClassifierModel, CTClassifierProcessor
-from ctvlp.models.heads.classifier.processing_classifier import names_a_side
+from ctvlp.tasks.classification import CTClassifierModel, CTClassifierProcessor
+from ctvlp.tasks.classification.predictor import Classifier
+from ctvlp.tasks.classification.processing_classifier import names_a_side
 from tests import tiny
 from tests.heads import tiny_classifier
 

@@ -9,8 +9,8 @@ from transformers import AutoModel, AutoProcessor
 
 import ctvlp
 from ctvlp.data import finding_names
-from ctvlp.inference.classification import Classifier
-from ctvlp.models.heads.classifier import CTClassifierModel
+from ctvlp.tasks.classification import CTClassifierModel
+from ctvlp.tasks.classification.predictor import Classifier
 from tests.heads import tiny_classifier
 
 pytestmark = pytest.mark.filterwarnings("default::ctvlp.InputWarning")
@@ -78,7 +78,7 @@ def test_a_probe_encodes_each_scan_once(train, table, monkeypatch):
 @pytest.mark.parametrize("recipe", ["classifier", "classifier-probe"])
 def test_a_large_cohort_skips_a_bad_validation_scan(recipe, train, table, tmp_path, monkeypatch):
     for module in ("data.preparation", "training.jobs.classifier"):
-        monkeypatch.setattr(f"ctvlp.{module}.READ_WHOLE_UP_TO", 0)
+        monkeypatch.setattr(f"ctvlp.{module}.DECODE_ALL_UP_TO", 0)
     (tmp_path / "cut.nii.gz").write_bytes(Path(table["volume"][2]).read_bytes()[:5000])
     table.loc[2, "volume"] = str(tmp_path / "cut.nii.gz")
     ran = train(table, recipe, data__skip_bad_scans="true")

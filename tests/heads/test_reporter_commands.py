@@ -14,10 +14,10 @@ from transformers import AutoModel, TrainerCallback, TrainingArguments, pipeline
 import ctvlp
 from ctvlp.errors import InputError, ModelError
 from ctvlp.hub import publish_locally
-from ctvlp.inference.generation import DRAFT_MARK
-from ctvlp.models.heads.reporter import CTReporterModel, CTReporterProcessor
+from ctvlp.tasks.reporting import CTReporterModel, CTReporterProcessor
+from ctvlp.tasks.reporting.predictor import DRAFT_MARK
+from ctvlp.tasks.reporting.two_stages import TwoStageTrainer
 from ctvlp.training import load_recipe, train
-from ctvlp.training.two_stages import TwoStageTrainer
 from tests import tiny
 from tests.heads import tiny_reporter
 

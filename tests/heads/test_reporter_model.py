@@ -20,7 +20,7 @@ from transformers import (
 
 import ctvlp
 from ctvlp.errors import ManifestError, ModelError
-from ctvlp.models.heads.reporter import CTReporterModel
+from ctvlp.tasks.reporting import CTReporterModel
 from tests import tiny
 from tests.heads import tiny_reporter
 

@@ -16,9 +16,9 @@ from datasets import Dataset
 from transformers import AutoModel, AutoProcessor, Trainer, TrainingArguments, pipeline
 
 import ctvlp
-from ctvlp.evaluation.segmentation import segmentation_table
-from ctvlp.inference.segmentation import Segmenter
-from ctvlp.models.heads.segmenter import CTSegmenterConfig, CTSegmenterModel
+from ctvlp.tasks.segmentation import CTSegmenterConfig, CTSegmenterModel
+from ctvlp.tasks.segmentation.evaluation import segmentation_table
+from ctvlp.tasks.segmentation.predictor import Segmenter
 from ctvlp.training import load_recipe, train
 from tests import tiny
 from tests.heads import segmenter_anatomy as balls

@@ -15,9 +15,9 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 import ctvlp
-from ctvlp.evaluation.segmentation import dice, segmentation_table
-from ctvlp.inference import windows
-from ctvlp.inference.segmentation import millilitres
+from ctvlp.tasks.segmentation import windows
+from ctvlp.tasks.segmentation.evaluation import dice, segmentation_table
+from ctvlp.tasks.segmentation.predictor import millilitres
 from tests.heads import segmenter_anatomy as balls
 from tests.volumes.builders import ORIENTATIONS, lps_affine, positions, stored_as
 from tests.volumes.dicom_builders import write_series

@@ -8,9 +8,9 @@ import torch
 from datasets import Dataset
 
 import ctvlp
-from ctvlp.data import whole_scans
-from ctvlp.data.segmentation_labels import common_labels, mirror_images
-from ctvlp.evaluation.segmentation import dice
+from ctvlp.data.manifest.segmentation_labels import common_labels, mirror_images
+from ctvlp.tasks.segmentation import cache as whole_scans
+from ctvlp.tasks.segmentation.evaluation import dice
 from tests.heads import segmenter_anatomy as balls
 from tests.volumes.builders import ORIENTATIONS, stored_as
 
@@ -101,8 +101,8 @@ def test_only_training_rows_change_intensity(row, change):
 
 
 def test_a_scan_is_decoded_once_until_it_or_its_mask_changes(row, monkeypatch):
-    reads, resample = [], whole_scans.resample_whole
-    monkeypatch.setattr(whole_scans, "resample_whole", lambda *args: reads.append(1) or resample(*args))
+    reads, resample = [], whole_scans.resample_full_fov
+    monkeypatch.setattr(whole_scans, "resample_full_fov", lambda *args: reads.append(1) or resample(*args))
     first, again = patches(row, 1), patches(row, 1)
     patches(row, size=WHOLE)
     assert len(reads) == 1 and np.array_equal(first, again)
@@ -115,12 +115,12 @@ def test_a_scan_is_decoded_once_until_it_or_its_mask_changes(row, monkeypatch):
 def test_prepare_fills_the_cache_that_the_collator_reads(row, tmp_path, monkeypatch):
     processor = balls.processor(patches={"foreground": 1})
     rows = ctvlp.prepare(Dataset.from_list([row]), processor, cache_dir=tmp_path / "cache", workers=1)
-    monkeypatch.delattr(whole_scans, "resample_whole")
+    monkeypatch.delattr(whole_scans, "resample_full_fov")
     assert ctvlp.StudyCollator(processor, tmp_path / "cache")(rows.to_list())["labels"].any()
 
 
 def test_filling_mends_a_damaged_entry_and_lists_bad_masks(row, tmp_path):
-    cache = whole_scans.WholeScanCache(balls.processor().feature_extractor, tmp_path / "cache")
+    cache = whole_scans.FullFovCache(balls.processor().feature_extractor, tmp_path / "cache")
     rows = [row, row | {"segmentation": row["volume"]}]
     report = cache.fill(rows, workers=1)
     assert (report.written, report.label_ids) == (1, {7, 300})

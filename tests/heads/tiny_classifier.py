@@ -1,6 +1,6 @@
 """A classifier small enough to train in a second."""
 
-from ctvlp.models.heads.classifier import CTClassifierModel, CTClassifierProcessor
+from ctvlp.tasks.classification import CTClassifierModel, CTClassifierProcessor
 from tests import tiny
 
 

@@ -7,7 +7,7 @@ import torch
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoConfig, AutoModelForCausalLM, GPT2Tokenizer
 
-from ctvlp.models.heads.reporter import CTReporterModel, CTReporterProcessor
+from ctvlp.tasks.reporting import CTReporterModel, CTReporterProcessor
 from tests import tiny
 
 TOKENS = {"token_grid": [1, 1, 2], "embedding_token": True}

@@ -2,7 +2,7 @@
 
 import torch
 
-from ctvlp.models.heads.segmenter import CTSegmenterModel, CTSegmenterProcessor
+from ctvlp.tasks.segmentation import CTSegmenterModel, CTSegmenterProcessor
 from tests import tiny
 
 LABELS = {3: "Emphysema", 6: "Pleural effusion"}

@@ -11,7 +11,7 @@ from ctvlp.hub.cards import named, new_card
 from ctvlp.hub.terms import COHORTS, UNKNOWN, Source
 from ctvlp.training import load_recipe
 from ctvlp.training.assembly import build_processor
-from ctvlp.training.recipes import GRID_TYPES
+from ctvlp.volumes.processor import SETTING_TYPES
 
 ROOT = Path(__file__).parents[2]
 REPORTERS = {"t3d": "reporter-t3d", "spectrum": "reporter", "scale-vlp": "reporter-scale-vlp"}
@@ -51,7 +51,7 @@ def reporter(recipe, encoder, pretrained):
     config = recipe.classes.config(
         **recipe.model, encoder_config=thawed, text_config=TOWERS[language], language_model_id=language
     )
-    settings = {name: value for name, value in recipe.processor.items() if name not in GRID_TYPES}
+    settings = {name: value for name, value in recipe.processor.items() if name not in SETTING_TYPES}
     settings |= {name: getattr(config, name) for name in recipe.classes.processor.shared_with_config}
     return config, recipe.classes.processor(pretrained.feature_extractor, BertTokenizer(eos_token="[SEP]"), **settings)
 

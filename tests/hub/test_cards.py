@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard
 
 import ctvlp
 from ctvlp.core.formatting import as_text
-from ctvlp.data.manifest import read_manifest, write_manifest
+from ctvlp.data.manifest.io import read_manifest, write_manifest
 from ctvlp.hub import publish, publish_locally, terms
 from ctvlp.hub.public_recipe import public_recipe
 from tests import tiny

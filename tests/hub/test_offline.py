@@ -12,7 +12,7 @@ from huggingface_hub import constants
 import ctvlp
 from ctvlp.evaluation.text import find_wordnet
 from ctvlp.inference import load_model, load_processor
-from ctvlp.models.heads.reporter import CTReporterModel, CTReporterProcessor
+from ctvlp.tasks.reporting import CTReporterModel, CTReporterProcessor
 from ctvlp.training import load_recipe
 from ctvlp.training.fetching import needed_models
 from tests import tiny

@@ -16,7 +16,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import pipeline
 
 import ctvlp
-from ctvlp.files import contents, locked
+from ctvlp.core.files import contents, locked
 from ctvlp.inference import Embedder, load_model
 from ctvlp.inference.scans import strangeness
 from ctvlp_cli.console import err
@@ -113,7 +113,7 @@ def test_a_disk_that_fills_up_exits_2_and_leaves_no_half(run, name, tmp_path, mo
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(ctvlp.files, "_move", full)
+    monkeypatch.setattr(ctvlp.core.files, "_move", full)
     ran = run(name)
     assert (ran.code, "No space left" in ran.stderr) == (2, True)
     assert [path.name for path in tmp_path.rglob("*") if path.is_file() and path.name != ".lock"] == []

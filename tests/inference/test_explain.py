@@ -16,11 +16,11 @@ from transformers import pipeline
 
 import ctvlp
 from ctvlp.evaluation.localisation import localisation_table, point
-from ctvlp.inference import attribution
-from ctvlp.inference.classification import Classifier
-from ctvlp.inference.heat_maps import Explainer, Explanation, on_own_grid
-from ctvlp.inference.overlays import HeatMap, Overlay
-from ctvlp.inference.planes import GAP, HEADER, TILE, draw_planes
+from ctvlp.inference.explain import attribution
+from ctvlp.inference.explain.heat_maps import Explainer, Explanation, on_own_grid
+from ctvlp.inference.explain.overlays import HeatMap, Overlay
+from ctvlp.inference.explain.planes import GAP, HEADER, TILE, draw_planes
+from ctvlp.tasks.classification.predictor import Classifier
 from tests import tiny
 from tests.heads import tiny_classifier
 

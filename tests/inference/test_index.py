@@ -17,10 +17,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ctvlp
-from ctvlp.inference import Embedder, indexing, load_model, load_processor
-from ctvlp.inference.index_folder import IndexFolder
-from ctvlp.inference.indexing import build_index
-from ctvlp.inference.search import ScanIndex
+from ctvlp.inference import Embedder, load_model, load_processor
+from ctvlp.inference.index import building as indexing
+from ctvlp.inference.index.building import build_index
+from ctvlp.inference.index.folder import IndexFolder
+from ctvlp.inference.index.search import ScanIndex
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*phantoms:ctvlp.InputWarning")

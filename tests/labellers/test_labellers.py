@@ -9,8 +9,8 @@ import torch
 from transformers import AutoProcessor, BertConfig, BertForSequenceClassification, pipeline
 
 import ctvlp
-from ctvlp.data.labelling import label_manifest
-from ctvlp.data.tables import read_table
+from ctvlp.data.manifest.labelling import label_manifest
+from ctvlp.data.tables.io import read_table
 from ctvlp.errors import InputError
 from ctvlp.labellers import Assertion, Labeller, as_labels, load_labeller, names_a_finding, register_labeller, registry
 from tests import tiny

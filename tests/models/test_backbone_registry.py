@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 from transformers import AutoModel, pipeline
 
 import ctvlp
@@ -23,7 +24,9 @@ def test_the_example_trains_evaluates_and_serves(cli, phantom_manifest, phantoms
 
     ran = cli("evaluate", tmp_path / "model", "--data", phantom_manifest, "--out", tmp_path / "results")
     assert ran.code == 0, ran.stderr
-    assert 0 <= json.loads((tmp_path / "results" / "metrics.json").read_text())["zero_shot"]["macro"]["auroc"] <= 1
+    measured = json.loads((tmp_path / "results" / "metrics.json").read_text())["zero_shot"]["findings"]["Cardiomegaly"]
+    scores = [one["score"] for (one,) in pipeline("ct-zero-shot", tmp_path / "model")(phantoms["test"], "Cardiomegaly")]
+    assert measured["auroc"] == pytest.approx(roc_auc_score(phantoms["test"]["Cardiomegaly"][:], scores))
     first, second = pipeline("ct-zero-shot", tmp_path / "model")(phantoms["test"]["volume"][:2], "Emphysema")
     assert first[0]["score"] != second[0]["score"]
 

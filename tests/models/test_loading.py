@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ctvlp
-from ctvlp.evaluation.text.readers import Reader
 from ctvlp.models.loading import load_model, load_processor
+from ctvlp.models.text_reader import Reader
 from tests import tiny
 from tests.heads import tiny_classifier, tiny_reporter
 

@@ -7,9 +7,9 @@ import torch
 from torch.nn import functional as F
 
 from ctvlp.models.contrastive.batches import Rows
-from ctvlp.models.contrastive.losses import direction_overlap, statement_loss
-from ctvlp.models.scale_vlp.losses import log_gaussian, soft_weights, spatial_moments
-from ctvlp.models.spectrum.ordering import fit_burden_order
+from ctvlp.models.losses.contrastive import direction_overlap, statement_loss
+from ctvlp.models.methods.scale_vlp.losses import log_gaussian, soft_weights, spatial_moments
+from ctvlp.models.methods.spectrum.ordering import fit_burden_order
 from tests import tiny
 from tests.models import naive
 

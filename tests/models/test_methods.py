@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModel, GPT2Config, GPT2Model
 
 import ctvlp
-from ctvlp.models.scale_vlp import knowledge
-from ctvlp.models.spectrum.modeling_spectrum import PATIENCE
-from ctvlp.models.t3d.modeling_t3d import cut_crops
+from ctvlp.models.methods.scale_vlp import knowledge
+from ctvlp.models.methods.spectrum.modeling_spectrum import PATIENCE
+from ctvlp.models.methods.t3d.modeling_t3d import cut_crops
 from tests import tiny
 
 NO_BURDEN = {"study_burden_weight": 0, "organ_burden_weight": 0}
@@ -152,7 +152,7 @@ def test_organ_embeddings_see_only_their_organ_however_thin(phantoms):
 
     masks = torch.zeros(1, 4, 16, 24, 24, dtype=torch.bool)
     masks[0, 2, 3, 3, 3] = masks[0, 0, 15, 23, 23] = True
-    vision = model.read_volumes(inputs["pixel_values"])
+    vision = model.encode_image(inputs["pixel_values"])
     changed = vision.feature_map.clone()
     changed[0, 0, -1, -1, -1] += 5
     (before, valid), (after, _) = (model._pool_organs(v, masks) for v in (vision, vision._replace(feature_map=changed)))

@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoProcessor
 
 import ctvlp
 from ctvlp.evaluation import HELD_OUT_PROMPTS
-from ctvlp.models.contrastive import statements
 from ctvlp.models.contrastive.chunking import Chunker
+from ctvlp.models.losses import phrasings as statements
 from tests import tiny
 
 CHUNKER = Chunker(tiny.tokenizer(), 16)

@@ -97,7 +97,7 @@ def test_its_tower_serves_another_method(name, method, converted, phantoms, text
         freeze_vision=False,
     )
     batch = tiny.batch(method, phantoms["train"].select(range(4)), text_encoder)
-    torch.testing.assert_close(model.eval().read_volumes(batch["pixel_values"]), source(batch["pixel_values"]))
+    torch.testing.assert_close(model.eval().encode_image(batch["pixel_values"]), source(batch["pixel_values"]))
     model.train()(**batch).loss.backward()
     assert all(gradient.isfinite().all() for gradient in tiny.gradients(model.vision_model).values())
 

@@ -77,7 +77,7 @@ def test_colipri_s_patch_features_are_the_makers_in_our_axes(originals, converte
     model, pixels = AutoModel.from_pretrained(converted["colipri"]), torch.rand(2, 1, 64, 64, 64)
     encode = originals["colipri"].model.encode_image
     torch.testing.assert_close(
-        [as_ras(model.read_volumes(pixels).feature_map), as_ras(model.get_patch_features(pixels))],
+        [as_ras(model.encode_image(pixels).feature_map), as_ras(model.get_patch_features(pixels))],
         [encode(2 * as_ras(pixels) - 1), encode(2 * as_ras(pixels) - 1, project=True)],
         atol=2e-4,
         rtol=1e-4,

@@ -16,10 +16,10 @@ import torch
 from transformers import BertTokenizer, LlamaConfig, LlamaForCausalLM
 
 import ctvlp
-from ctvlp.models.heads.classifier import CTClassifierModel, CTClassifierProcessor
-from ctvlp.models.heads.reporter import CTReporterModel, CTReporterProcessor
-from ctvlp.models.heads.segmenter import CTSegmenterModel, CTSegmenterProcessor
 from ctvlp.models.registry import METHODS
+from ctvlp.tasks.classification import CTClassifierModel, CTClassifierProcessor
+from ctvlp.tasks.reporting import CTReporterModel, CTReporterProcessor
+from ctvlp.tasks.segmentation import CTSegmenterModel, CTSegmenterProcessor
 from tests.stored.outputs import FOLDER, outputs
 
 FINDINGS = ["Emphysema", "Effusion"]

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from ctvlp.training.trainer import StudyTrainer
+from ctvlp.training.loop.trainer import StudyTrainer
 
 
 @pytest.fixture
@@ -16,8 +16,8 @@ def no_step(monkeypatch):
 def large(monkeypatch):
     """Treat a few rows as a cohort that is too large to read ahead."""
     for module in ("data.preparation", "training.jobs.base"):
-        monkeypatch.setattr(f"ctvlp.{module}.READ_WHOLE_UP_TO", 2)
-    monkeypatch.setattr("ctvlp.data.preparation.PROBE_SECONDS", -1)
+        monkeypatch.setattr(f"ctvlp.{module}.DECODE_ALL_UP_TO", 2)
+    monkeypatch.setattr("ctvlp.data.cache.preparation.PROBE_SECONDS", -1)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from transformers import Trainer, TrainingArguments
 
-from ctvlp.training.loader import TrainingShares, evaluation_shares
-from ctvlp.training.logs import Meter
-from ctvlp.training.trainer import StudyTrainer
+from ctvlp.training.loop.loader import TrainingShards, evaluation_shards
+from ctvlp.training.loop.logs import Meter
+from ctvlp.training.loop.trainer import StudyTrainer
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::ctvlp.InputWarning")
@@ -20,30 +20,30 @@ def processes(world, size, passes=1):
 
 
 def batches(shares_by_process):
-    return [[row for share in shares for row in share.rows] for shares in zip(*shares_by_process, strict=True)]
+    return [[row for shard in shards for row in shard.rows] for shards in zip(*shares_by_process, strict=True)]
 
 
 @given(st.integers(1, 700), st.sampled_from([7, 220, 256]), st.integers(1, 64), st.integers(1, 3))
 def test_a_step_holds_the_same_studies_on_any_number_of_processes(count, size, world, passes):
     assume(min(count, size) >= world * passes)
     order = torch.utils.data.SubsetRandomSampler(range(count))  # it has no seed of its own
-    alone = batches([TrainingShares(order, *processes(1, size))])
-    samplers = [TrainingShares(order, args) for args in processes(world, size, passes)]
-    shares = [list(sampler) for sampler in samplers]
-    assert {len(own) for own in shares} == {len(samplers[0])} == {len(alone) * passes}
-    assert [row for batch in batches(shares) for row in batch] == [row for batch in alone for row in batch]
+    alone = batches([TrainingShards(order, *processes(1, size))])
+    samplers = [TrainingShards(order, args) for args in processes(world, size, passes)]
+    shards = [list(sampler) for sampler in samplers]
+    assert {len(own) for own in shards} == {len(samplers[0])} == {len(alone) * passes}
+    assert [row for batch in batches(shards) for row in batch] == [row for batch in alone for row in batch]
     assert {len(batch) for batch in alone} == {min(size, count)}
-    sizes = [len(share.rows) for own in shares for share in own]
+    sizes = [len(shard.rows) for own in shards for shard in own]
     assert 1 <= min(sizes) >= max(sizes) - 1
-    assert sum(share.weight for own in shares for share in own) == pytest.approx(len(sizes))
+    assert sum(shard.weight for own in shards for shard in own) == pytest.approx(len(sizes))
 
 
 @given(st.integers(1, 600), st.sampled_from([64, 220]), st.integers(1, 64))
 def test_validation_takes_each_row_once_and_leaves_no_process_idle(count, size, world):
-    shares = [evaluation_shares(count, args) for args in processes(world, size)]
-    rows = [row for batch in batches(shares) for row in batch]
+    shards = [evaluation_shards(count, args) for args in processes(world, size)]
+    rows = [row for batch in batches(shards) for row in batch]
     assert rows == list(range(count)) * (1 if count >= world else len(rows) // count)
-    assert all(share.rows for own in shares for share in own)
+    assert all(shard.rows for own in shards for shard in own)
 
 
 def test_one_process_draws_the_batches_of_a_plain_trainer(tmp_path):
@@ -60,7 +60,7 @@ def test_one_process_draws_the_batches_of_a_plain_trainer(tmp_path):
 
 def test_speed_and_waiting_leave_out_what_happens_between_steps(monkeypatch):
     clock = iter([0, 10, 11, 14, 100, 101, 104, 200])
-    monkeypatch.setattr("ctvlp.training.logs.time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    monkeypatch.setattr("ctvlp.training.loop.logs.time", SimpleNamespace(perf_counter=lambda: next(clock)))
     meter = Meter()
     for loss in (1.0, 3.0):
         with meter.waiting():

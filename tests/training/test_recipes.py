@@ -3,8 +3,8 @@ import torch
 
 import ctvlp
 from ctvlp.training import load_recipe
-from ctvlp.training.arguments import training_arguments
 from ctvlp.training.assembly import build_processor
+from ctvlp.training.loop.arguments import training_arguments
 from tests import tiny
 
 

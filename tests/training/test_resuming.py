@@ -15,7 +15,7 @@ from transformers import AutoModel, TrainerState
 
 import ctvlp
 from ctvlp.training import load_recipe, train
-from ctvlp.training.trainer import StudyTrainer
+from ctvlp.training.loop.trainer import StudyTrainer
 from tests import tiny
 from tests.distributed import faults
 

@@ -13,9 +13,9 @@ from transformers import AutoModel, AutoProcessor, Trainer, TrainingArguments
 
 import ctvlp
 from ctvlp.data import finding_names
+from ctvlp.training.loop.trainer import StudyTrainer
 from ctvlp.training.recipes import DataSettings
 from ctvlp.training.studies import training_studies
-from ctvlp.training.trainer import StudyTrainer
 from tests import tiny
 
 

@@ -18,11 +18,11 @@ from safetensors.torch import load_file
 from transformers import PreTrainedTokenizerBase
 
 import ctvlp
+from ctvlp.core.files import locked
 from ctvlp.demo.cohort import write_cohort
-from ctvlp.files import locked
 from ctvlp.training import identity, load_recipe, train
 from ctvlp.training.checkpoints import CHECKSUMS, damage
-from ctvlp.training.trainer import StudyTrainer
+from ctvlp.training.loop.trainer import StudyTrainer
 from tests import tiny
 
 SETTINGS = {"training__save_strategy": "steps", "training__save_steps": 1}
@@ -313,8 +313,8 @@ def test_a_full_disk_is_an_output_error_and_the_run_resumes(owner, name, where, 
 
 def test_the_scan_that_stops_a_large_run_is_refused_next_time_and_may_be_mended(run, root, monkeypatch, caplog):
     for module in ("data.preparation", "training.jobs.base"):
-        monkeypatch.setattr(f"ctvlp.{module}.READ_WHOLE_UP_TO", 2)
-    monkeypatch.setattr("ctvlp.data.preparation.PROBE_SECONDS", -1)
+        monkeypatch.setattr(f"ctvlp.{module}.DECODE_ALL_UP_TO", 2)
+    monkeypatch.setattr("ctvlp.data.cache.preparation.PROBE_SECONDS", -1)
     rows = ctvlp.load_studies(root / "data/manifest.csv")["train"]
     second_batch = torch.randperm(len(rows), generator=torch.Generator().manual_seed(42))[4]
     scan = Path(rows[int(second_batch)]["volume"])

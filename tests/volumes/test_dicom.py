@@ -16,8 +16,8 @@ from scipy.spatial.transform import Rotation
 
 from ctvlp.errors import InputWarning, VolumeError
 from ctvlp.volumes import load_volume
-from ctvlp.volumes.dicom_frames import read_frames
-from ctvlp.volumes.dicom_pixels import decode_frames
+from ctvlp.volumes.io.dicom.frames import read_frames
+from ctvlp.volumes.io.dicom.pixels import decode_frames
 from tests.volumes.dicom_builders import ENCODERS, body, enhanced, image, save, write_series
 
 pytestmark = pytest.mark.filterwarnings("error::ctvlp.errors.InputWarning")

@@ -15,7 +15,7 @@ import pytest
 
 from ctvlp.errors import InputError, OutputError
 from ctvlp.volumes import ScanFile, Volume, load_mask, load_volume
-from ctvlp.volumes.dicom_io.writing import NOTICE, write_dicom_seg, write_dicom_sr
+from ctvlp.volumes.io.dicom.writing import NOTICE, write_dicom_seg, write_dicom_sr
 from tests.volumes.dicom_builders import STUDY, body, enhanced, item, save, write_series
 
 hd = pytest.importorskip("highdicom")

@@ -11,8 +11,8 @@ from pydicom.fileset import FileSet
 
 from ctvlp.errors import InputWarning, VolumeError
 from ctvlp.volumes import Volume, load_volume
-from ctvlp.volumes.dicom_io import files
-from ctvlp.volumes.dicom_series import sort_files
+from ctvlp.volumes.io.dicom import files
+from ctvlp.volumes.io.dicom.series import sort_files
 from tests.volumes.dicom_builders import body, enhanced, image, item, save, write_series
 
 pytestmark = pytest.mark.filterwarnings("error::ctvlp.errors.InputWarning")

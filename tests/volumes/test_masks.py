@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from ctvlp.errors import InputWarning, VolumeError
 from ctvlp.volumes import Volume, load_mask, load_volume, organ_masks
-from ctvlp.volumes.nifti import read_label_names
-from ctvlp.volumes.totalsegmentator import HEART_V1, LABEL_NAMES, LOBES
+from ctvlp.volumes.io.nifti import read_label_names
+from ctvlp.volumes.mask_formats.totalsegmentator import HEART_V1, LABEL_NAMES, LOBES
 from tests.volumes.builders import ORIENTATIONS, lps_affine, noise_volume, positions, processor_of, stored_as
 
 pytestmark = pytest.mark.filterwarnings("error::ctvlp.errors.InputWarning")

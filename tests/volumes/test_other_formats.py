@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 
 from ctvlp.errors import InputWarning, VolumeError
 from ctvlp.volumes import CTVolumeProcessor, ScanFile, load_volume
-from ctvlp.volumes.itk import data_files
+from ctvlp.volumes.io.itk import data_files
 from tests.volumes.dicom_builders import body, write_series
 
 pytestmark = pytest.mark.filterwarnings("error::ctvlp.errors.InputWarning")

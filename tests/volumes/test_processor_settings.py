@@ -9,7 +9,7 @@ from transformers import AutoFeatureExtractor
 
 from ctvlp.errors import InputWarning, ModelError, VolumeError
 from ctvlp.volumes import CTVolumeProcessor, Resampled, Volume, load_mask, load_volume, organ_masks
-from ctvlp.volumes.whole import resample_whole
+from ctvlp.volumes.spatial.full_fov import resample_full_fov
 from tests.volumes.builders import ORIENTATIONS, lps_affine, noise_volume, positions, processor_of, stored_as
 from tests.volumes.test_processor import ramp, tilted
 
@@ -109,7 +109,7 @@ def test_the_affine_is_true_and_masks_follow_it(settings, tilt, orientation):
     scan = stored_as(Volume(ramp(places), affine), orientation)
     processor = processor_of((20, 13, 16), (2.2, 1.5, 1.7), **settings)
     grid = processor.resample(scan)
-    for found in (resample_whole(scan, processor), grid):
+    for found in (resample_full_fov(scan, processor), grid):
         voxels = found.voxels.numpy().T
         in_scan = positions(voxels.shape, np.linalg.inv(affine) @ found.affine)
         interior = (np.abs(in_scan - (shape - 1) / 2) < shape / 2 - 3).all(axis=-1)
@@ -126,7 +126,7 @@ def test_the_affine_is_true_and_masks_follow_it(settings, tilt, orientation):
 def test_a_whole_scan_holds_every_voxel(settings, tilt):
     scan = noise_volume()
     scan = Volume(scan.array, tilted(scan.affine, *tilt))
-    whole = resample_whole(scan, processor_of((2, 2, 2), (3, 2.6, 2.4), **settings))
+    whole = resample_full_fov(scan, processor_of((2, 2, 2), (3, 2.6, 2.4), **settings))
     indices = positions(scan.array.shape, np.linalg.inv(whole.affine) @ scan.affine)
     assert indices.min() > -0.5 and (indices < np.array(whole.voxels.shape[::-1]) - 0.5).all()
 

@@ -10,7 +10,7 @@ from transformers import BertTokenizer, PreTrainedTokenizerBase
 from ctvlp.conversion.release import Release, bert_settings
 from ctvlp.conversion.weights import Rule, Weights
 from ctvlp.hub.terms import Source
-from ctvlp.models.colipri import ColipriConfig, ColipriModel, ColipriProcessor
+from ctvlp.models.methods.colipri import ColipriConfig, ColipriModel, ColipriProcessor
 
 _REPO = "microsoft/colipri"
 _PATCHES, _EVA = "image_encoder.backbone.down_projection.proj", "image_encoder.backbone.eva"

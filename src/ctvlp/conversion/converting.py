@@ -16,10 +16,10 @@ from ctvlp.conversion.colipri import COLIPRI
 from ctvlp.conversion.merlin import MERLIN
 from ctvlp.conversion.release import Release
 from ctvlp.conversion.weights import Weights
+from ctvlp.core.files import StrPath, atomic_path, require_free
 from ctvlp.core.registry import Registry
-from ctvlp.data.cache import cache_directory
+from ctvlp.data.cache.store import cache_directory
 from ctvlp.errors import ModelError, OutputError, warn
-from ctvlp.files import StrPath, atomic_path, require_free
 from ctvlp.hub.bundles import sha256
 from ctvlp.hub.cards import new_card
 from ctvlp.hub.repos import CARD_FILE

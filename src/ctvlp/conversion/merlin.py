@@ -11,7 +11,7 @@ from ctvlp.conversion.release import Release, bert_settings
 from ctvlp.conversion.weights import Rule, Weights
 from ctvlp.errors import ModelError
 from ctvlp.hub.terms import Source
-from ctvlp.models.merlin import MerlinConfig, MerlinModel, MerlinProcessor
+from ctvlp.models.methods.merlin import MerlinConfig, MerlinModel, MerlinProcessor
 
 _REPO = "stanfordmimi/Merlin"
 _RESNET, _LONGFORMER = "encode_image.i3_resnet", "encode_text.text_encoder"

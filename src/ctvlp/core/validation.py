@@ -10,8 +10,8 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, TypeAdapter, V
 from pydantic_core import PydanticCustomError
 from typing_extensions import TypedDict
 
+from ctvlp.core.files import StrPath
 from ctvlp.errors import InputError, did_you_mean
-from ctvlp.files import StrPath
 
 MAX_YAML_BYTES = 4 * 2**20
 MAX_YAML_DEPTH = 32

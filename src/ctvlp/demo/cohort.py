@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 from isal import igzip
 
-from ctvlp.data.manifest import write_manifest
-from ctvlp.data.sidecar import sidecar_path
+from ctvlp.core.files import StrPath, atomic_path, require_free
+from ctvlp.core.progress import Progress
+from ctvlp.data.manifest.io import write_manifest
+from ctvlp.data.manifest.sidecar import sidecar_path
 from ctvlp.demo.findings import FINDINGS, GRADES, LESION_IDS
 from ctvlp.demo.phantom import Phantom, make_phantom
 from ctvlp.errors import InputError
-from ctvlp.files import StrPath, atomic_path, require_free
-from ctvlp.progress import Progress
 
 _IMAGES = "phantoms"
 _SIDECAR = {

@@ -9,13 +9,13 @@ from typing import Any
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-from ctvlp.data.tables import read_table
+from ctvlp.core.files import StrPath, contents, locked, require_free
+from ctvlp.core.progress import Stages, unwatched
+from ctvlp.data.tables.io import read_table
 from ctvlp.demo.cohort import write_cohort
 from ctvlp.errors import ModelError, OutputError, RecipeError, warn
 from ctvlp.evaluation import evaluate
-from ctvlp.files import StrPath, contents, locked, require_free
-from ctvlp.inference.explaining import write_explanations
-from ctvlp.progress import Stages, unwatched
+from ctvlp.inference.explain.explaining import write_explanations
 from ctvlp.training import Recipe, load_recipe, train
 from ctvlp.training.recipes import RECIPE_FILE
 

@@ -1,17 +1,5 @@
 """Measuring models on a manifest."""
 
-from ctvlp.evaluation.metrics import classification_metrics, retrieval_metrics, volume_retrieval_metrics
-from ctvlp.evaluation.models import HELD_OUT_PROMPTS
-from ctvlp.evaluation.monitoring import ClassificationMetrics, ZeroShotMetrics, watch_zero_shot
-from ctvlp.evaluation.run import evaluate
+from ctvlp.core.lazy import lazy_package
 
-__all__ = [
-    "HELD_OUT_PROMPTS",
-    "ClassificationMetrics",
-    "ZeroShotMetrics",
-    "classification_metrics",
-    "evaluate",
-    "retrieval_metrics",
-    "volume_retrieval_metrics",
-    "watch_zero_shot",
-]
+__getattr__, __dir__, __all__ = lazy_package(__name__, __file__)

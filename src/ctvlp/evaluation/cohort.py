@@ -11,15 +11,15 @@ import pandas as pd
 from datasets import Dataset, concatenate_datasets
 from numpy.typing import NDArray
 
+from ctvlp.core.files import StrPath
 from ctvlp.data import finding_names, load_studies
-from ctvlp.data.columns import PATH_COLUMNS, column_key
-from ctvlp.data.labelling import STATUS_COLUMN
-from ctvlp.data.sidecar import read_sidecar
+from ctvlp.data.manifest.columns import PATH_COLUMNS, column_key
+from ctvlp.data.manifest.labelling import STATUS_COLUMN
+from ctvlp.data.manifest.sidecar import read_sidecar
 from ctvlp.errors import ManifestError, did_you_mean
-from ctvlp.evaluation.metrics import one_hot
+from ctvlp.evaluation.metrics.functional import one_hot
+from ctvlp.evaluation.metrics.retrieval import POOL_SIZES
 from ctvlp.evaluation.options import Options
-from ctvlp.evaluation.retrieval import POOL_SIZES
-from ctvlp.files import StrPath
 from ctvlp.inference.names import class_key, require_one_spelling
 from ctvlp.reports import Vocabulary
 

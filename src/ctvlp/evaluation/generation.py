@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ctvlp.evaluation.bootstrap import Figures, Floats, Key, Sample
+from ctvlp.core.progress import Stages
 from ctvlp.evaluation.cohort import Cohort
+from ctvlp.evaluation.metrics.bootstrap import Floats, Key, Metrics, Sample
 from ctvlp.evaluation.options import Options
-from ctvlp.evaluation.systems import System
+from ctvlp.evaluation.predictions import Predictions
 from ctvlp.evaluation.text import DEFAULT_METRICS, TextScores, find_wordnet, score_reports
 from ctvlp.evaluation.text.bertscore import as_scorer
 from ctvlp.evaluation.text.scores import chosen_metrics
 from ctvlp.labellers import load_labeller
-from ctvlp.progress import Stages
 
 
 @dataclass
@@ -28,17 +28,17 @@ class Generation:
     scores: dict[Key, TextScores]
     notes: list[str]
 
-    def figures(self, sample: Sample) -> Figures:
-        def statistic(weights: Floats) -> Figures:
+    def metrics(self, sample: Sample) -> Metrics:
+        def statistic(weights: Floats) -> Metrics:
             everyone = np.zeros((len(sample.patients), weights.shape[1]))
             everyone[sample.rows] = weights
-            figures: Figures = {}
+            figures: Metrics = {}
             for place, scores in self.scores.items():
                 draws = [scores.metrics(counts) for counts in everyone[self.rows].T]
                 figures |= {(*place, name): np.array([draw[name] for draw in draws], np.float64) for name in draws[0]}
             return figures
 
-        figures = sample.figures(statistic)
+        figures = sample.metrics(statistic)
         shuffled = {key[1]: values for key, values in figures.items() if key[0] == "shuffled"}
         return figures | {("above_shuffled", name): figures[name,] - values for name, values in shuffled.items()}
 
@@ -55,7 +55,7 @@ class ReportJudge:
         self.labeller = load_labeller(options.labeller)
         self.scorer = as_scorer(options.bertscore_model) if "bertscore" in self.metrics else None
 
-    def measure(self, written: list[str], systems: Sequence[System]) -> Generation:
+    def measure(self, written: list[str], systems: Sequence[Predictions]) -> Generation:
         cohort, reporter = self.cohort, next((system for system in systems if system.target_text), None)
         trim = reporter.target_text if reporter else None
         references = list(map(trim, cohort.reports)) if trim else cohort.reports

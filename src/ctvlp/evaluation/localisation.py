@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 from datasets import Dataset
 
+from ctvlp.core.progress import Stages, unwatched
 from ctvlp.data import finding_names, image_of, labels_of, scan_of
-from ctvlp.data.columns import column_key
-from ctvlp.data.rows import Row
+from ctvlp.data.dataset.rows import Row
+from ctvlp.data.manifest.columns import column_key
 from ctvlp.errors import ManifestError
-from ctvlp.inference.heat_maps import Explainer, Explanation, on_own_grid
-from ctvlp.progress import Stages, unwatched
+from ctvlp.inference.explain.heat_maps import Explainer, Explanation, on_own_grid
 from ctvlp.volumes import load_mask, load_volume
 
 COLUMNS = ["row", "finding", "hit", "chance", "centre", "distance_mm"]

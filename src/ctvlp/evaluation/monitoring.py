@@ -11,11 +11,11 @@ from datasets import Dataset
 from scipy.special import expit, softmax
 
 from ctvlp.data import finding_names
-from ctvlp.data.collator import stable_id
+from ctvlp.data.dataset.collator import stable_id
 from ctvlp.errors import ManifestError, ModelError
-from ctvlp.evaluation.classification import METRICS
-from ctvlp.evaluation.metrics import auroc, classification_metrics, macro
-from ctvlp.evaluation.ranking import has_both_classes
+from ctvlp.evaluation.metrics.classification import METRICS
+from ctvlp.evaluation.metrics.functional import auroc, classification_metrics, macro
+from ctvlp.evaluation.metrics.ranking import has_both_classes
 from ctvlp.inference import Embedder, ZeroShotScorer
 from ctvlp.labellers import as_labels
 from ctvlp.models import ContrastiveModel, ContrastiveProcessor

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ctvlp.core.files import StrPath
 from ctvlp.errors import InputError
-from ctvlp.files import StrPath
 from ctvlp.inference.zero_shot import Prompts, prompt_pairs
 
 MAX_RESAMPLES = 100_000

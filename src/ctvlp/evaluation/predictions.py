@@ -1,177 +1,136 @@
-"""Tables of predictions: the one that `evaluate` writes, and other systems'."""
+"""What a model or a file of predictions says about a cohort, ready to be measured."""
 
-import zipfile
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from pathlib import Path
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import expit, softmax
 
-from ctvlp.data.columns import MISSING, column_key
-from ctvlp.data.delimited import read_utf8
-from ctvlp.data.identity import plain_ids
-from ctvlp.data.manifest import folder_of, with_absolute_paths, written_paths
-from ctvlp.data.tables import read_table
-from ctvlp.errors import ManifestError
+from ctvlp.core.files import StrPath
+from ctvlp.data.manifest.columns import column_key
+from ctvlp.errors import InputWarning, ManifestError
 from ctvlp.evaluation.cohort import Cohort
-from ctvlp.evaluation.systems import CLASSES_SUFFIX, System, find_column, sources_of
-from ctvlp.files import StrPath
+from ctvlp.evaluation.metrics.classification import DEFAULT_THRESHOLD, Scored
+from ctvlp.evaluation.metrics.ranking import best_f1_threshold
+from ctvlp.evaluation.metrics.retrieval import Vectors
 from ctvlp.inference.names import class_key
-from ctvlp.reports import CT_RATE_FINDINGS
+from ctvlp.volumes import CTVolumeProcessor
 
-REPORT_COLUMN = "generated_report"
-CT_CLIP_SCORES, CT_CLIP_NAMES = "predicted_weights.npz", "accessions.txt"
-_CLASS_PREFIX = "class: "
-_ID_COLUMNS = ("volume", "VolumeName", "study", "accession", "AccessionNo", "NoteAcc_DEID", "id")
-_REPORT_COLUMNS = (REPORT_COLUMN, "generated_text")
-_SUFFIX = r"(?i)\.(?:nii(?:\.gz)?|np[yz]|nrrd|nhdr|mh[ad]|dcm)$"
+CLASSES_SUFFIX = "_classes"
 
 
-def predictions_table(systems: Sequence[System], cohort: Cohort) -> pd.DataFrame:
-    """A row for each system and scan. `read_predictions` reads it back."""
-    tables = []
-    for system in systems:
-        parts = [cohort.table.drop(columns=["report", "class"], errors="ignore")]
-        for task, scored in system.scored.items():
-            prefix = _CLASS_PREFIX if task.endswith(CLASSES_SUFFIX) else ""
-            parts.append(pd.DataFrame(scored.scores, columns=[prefix + name for name in scored.names]))
-        if system.reports is not None:
-            parts.append(pd.DataFrame({REPORT_COLUMN: system.reports}, index=cohort.reported))
-        if system.masks is not None:
-            masks = system.masks.pivot(index="row", columns="label")
-            parts.append(masks.set_axis([f"{label} {value}" for value, label in masks.columns], axis=1))
-        table = pd.concat(parts, axis=1)
-        tables.append(table if len(systems) == 1 else table.assign(model=system.name))
-    return pd.concat(tables, ignore_index=True)
+@dataclass
+class Predictions:
+    """One model's predictions on a cohort, or those that a file holds. An `Evaluator` fills in the fields that apply.
+
+    Attributes:
+        name: The model's, as the tables show it.
+        kind: Its task's recipe, or "zero-shot".
+        per_scan: By name, a value for each of the cohort's rows, or NaN. Their means go under `means` in metrics.json.
+        scored: Scores of findings or classes, keyed as in metrics.json. `add_findings` and `add_classes` fill it.
+        volumes: Unit vectors (rows, dimensions) of the scans, for retrieval; `texts` are those of the reports.
+        reports: Generated reports.
+        masks: Dice and volumes, a line for each row and label.
+        facts: What metrics.json shows beside the metrics.
+    """
+
+    name: str
+    kind: str
+    grid: CTVolumeProcessor | None = None
+    scored: dict[str, Scored] = field(default_factory=dict)
+    published: dict[str, Scored] = field(default_factory=dict)
+    """The same tasks under the papers' protocol."""
+    volumes: Vectors | None = None
+    texts: Vectors | None = None
+    """For the cohort's `reported` rows, as `reports` is."""
+    reports: list[str] | None = None
+    target_text: Callable[[str], str] | None = None
+    masks: pd.DataFrame | None = None
+    burdens: dict[str, pd.DataFrame] = field(default_factory=dict)
+    per_scan: dict[str, np.ndarray] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def warn(self, message: str) -> None:
+        self.notes.append(message)
+        warnings.warn(message, InputWarning, stacklevel=2)
+
+    def add_findings(
+        self,
+        task: str,
+        cohort: Cohort,
+        values: pd.DataFrame,
+        are_logits: bool,
+        saved: Mapping[str, float] | None = None,
+    ) -> None:
+        """`values` has a column for each of the system's labels, and rows as `cohort.with_validation`.
+
+        The validation rows may be missing or NaN. `saved` are thresholds that came with the system.
+        """
+        sources, count = sources_of(cohort, values.columns), len(cohort.rows)
+        if lacking := [name for name in cohort.labels if name not in sources]:
+            self.notes.append(f"{self.name} has no score for {', '.join(lacking)}, so its means leave them out.")
+        order = highest(values, sources)
+        scores = expit(order) if are_logits else order
+        thresholds, origins = {}, {}
+        for (name, own), others in zip(sources.items(), scores[count:].T, strict=True):
+            truth = np.where(np.isfinite(others), cohort.validation_truth(name)[: len(others)], -1)
+            choices = {
+                "model": (saved or {}).get(own[0]) if len(own) == 1 else None,
+                "validation": best_f1_threshold(truth, others),
+                "default": DEFAULT_THRESHOLD,
+            }
+            origins[name], thresholds[name] = next((how, cut) for how, cut in choices.items() if cut is not None)
+        if unfitted := [name for name, origin in origins.items() if origin == "default"]:
+            which = "every finding" if len(unfitted) == len(origins) else ", ".join(unfitted)
+            self.notes.append(
+                f"{self.name} answers at a threshold of {DEFAULT_THRESHOLD} for {which}: "
+                "there were no separate validation scans of both classes to fit one on."
+            )
+        scored = Scored(list(sources), cohort.truth(list(sources)), scores[:count], order[:count], False, thresholds)
+        self.scored[task], self.published[task] = scored, replace(scored, as_published=True)
+        self.facts[task] = {"findings": {name: {"threshold_from": origin} for name, origin in origins.items()}}
+
+    def add_classes(self, task: str, cohort: Cohort, values: pd.DataFrame, are_logits: bool) -> None:
+        """`values` has a column for each of the system's classes. Beside findings, the task takes a suffix."""
+        given = values.to_numpy(np.float64)[: len(cohort.rows)]
+        scores = pd.DataFrame(softmax(given, axis=1) if are_logits else given, columns=values.columns)
+        spelled = {class_key(name): name for name in cohort.classes}
+        scores = scores.rename(
+            columns=lambda name: name if spelled.get(class_key(name)) in scores else spelled.get(class_key(name), name)
+        )
+        if lacking := [name for name in cohort.classes if name not in scores and (cohort.table["class"] == name).any()]:
+            self.warn(f"{self.name} never answers {', '.join(lacking)}, so those scans count as errors.")
+        names = [*scores.columns, *lacking]
+        filled = scores.reindex(columns=names, fill_value=0.0).to_numpy(np.float64)
+        key = task + CLASSES_SUFFIX if task in self.scored else task
+        self.scored[key] = Scored(names, cohort.class_truth(names), filled, exclusive=True)
 
 
-def read_predictions(source: StrPath, cohort: Cohort, taken: Sequence[str]) -> list[System]:
-    """The system in a table or in CT-CLIP's output; or with a `model` column, each of them. Names avoid `taken`."""
-    path = Path(source).expanduser()
-    if path.is_dir() or path.suffix.lower() == ".npz":
-        table, stem = _read_ct_clip(path), (path if path.is_dir() else path.parent).absolute().name
-    else:
-        table, stem = read_table(path, expect=[*_ID_COLUMNS, *cohort.labels]), path.stem
-    model = _column(table, ["model"], path)
-    systems: list[System] = []
-    for given, own in table.groupby(table[model].str.strip(), sort=False) if model else [(stem, table)]:
-        names = [*taken, *(system.name for system in systems)]
-        choices = (f"{given or stem} ({number})" if number > 1 else str(given or stem) for number in range(1, 10**6))
-        system = System(next(name for name in choices if name not in names), "predictions")
-        # With several systems, each leaves the others' columns blank.
-        _fill(system, own.loc[:, (own != "").any()] if model else own, cohort, path)
-        if system.scored or system.reports is not None:
-            systems.append(system)
-    if not systems:
-        wanted = ", ".join([*cohort.labels, *cohort.classes, REPORT_COLUMN])
-        cause = f"has nothing to measure; its columns are {', '.join(table.columns[:12])}"
-        raise ManifestError(cause, f"Name its columns as the manifest does: {wanted}.", source=path)
-    return systems
-
-
-def _fill(system: System, table: pd.DataFrame, cohort: Cohort, path: Path) -> None:
-    count, lines = len(cohort.rows), _lines_for(table, cohort, path)
-    if (absent := np.flatnonzero(lines[:count] < 0)).size:
-        cause = f"has no line for {len(absent):,} of the {count:,} scans, such as {cohort.table['volume'][absent[0]]}"
-        remedy = "Systems are compared on the same scans. Add the lines, or take those scans out of the manifest."
-        raise ManifestError(cause, remedy, source=path)
-
-    def numbers(columns: dict[str, str], is_needed: np.ndarray) -> tuple[pd.DataFrame, bool]:
-        values = pd.DataFrame({name: _numbers(table[column], path)[lines] for name, column in columns.items()})
-        values.loc[lines < 0] = np.nan
-        if len(blank := np.argwhere(values.iloc[:count].isna().to_numpy() & is_needed)):
-            row, place = blank[0]
-            cause = f"has no score for {values.columns[place]!r} in row {table.index[lines[row]] + 1}"
-            raise ManifestError(cause, "Fill it in: leaving out the hard scans would raise the figures.", source=path)
-        low, high = values.min().min(), values.max().max()
-        are_logits = bool(low < 0 or high > 100)
-        if are_logits or high > 1:
-            scale = "log-odds" if are_logits else "percentages"
-            system.warn(f"The scores of {system.name} are not all from 0 to 1, so they are read as {scale}.")
-        return values / 100 if high > 1 and not are_logits else values, are_logits
-
-    if sources := sources_of(cohort, table.columns, path):
-        used = list(dict.fromkeys(column for own in sources.values() for column in own))
-        is_known = {name: cohort.truth([name])[:, 0] >= 0 for name in sources}
-        needed = [np.any([is_known[name] for name, own in sources.items() if column in own], 0) for column in used]
-        system.add_findings("classification", cohort, *numbers(dict(zip(used, used, strict=True)), np.array(needed).T))
-    # Classes such as `ER` and `ER-` differ only by what a column's name may drop.
-    key = column_key if len(set(map(column_key, cohort.classes))) == len(cohort.classes) else class_key
-    classes = {name: own for name in cohort.classes if (own := _column(table, [_CLASS_PREFIX + name, name], path, key))}
-    if len(classes) > 1:
-        values, are_logits = numbers(classes, (cohort.table["class"] != "").to_numpy()[:, None])
-        system.add_classes("classification", cohort, values.fillna(0), are_logits)
-    if cohort.reports and (column := _column(table, _REPORT_COLUMNS, path)):
-        system.reports = table[column].iloc[lines[cohort.reported]].tolist()
-
-
-def _column(
-    table: pd.DataFrame, names: Sequence[str], path: Path, key: Callable[[str], str] = column_key
+def find_column(
+    columns: Iterable[str], name: str, source: StrPath | None, key: Callable[[str], str] = column_key
 ) -> str | None:
-    return next(filter(None, (find_column(table.columns, name, path, key) for name in names)), None)
+    """The column that is spelled like `name`, if any. Two of them are refused."""
+    found = [column for column in columns if key(column) == key(name)]
+    if len(found) > 1:
+        cause = f"has both {found[0]!r} and {found[1]!r}, which are one name"
+        raise ManifestError(cause, "Remove or rename one of them.", source=source)
+    return found[0] if found else None
 
 
-def _numbers(cells: pd.Series, path: Path) -> np.ndarray:
-    text = cells.str.strip().str.replace("−", "-", regex=False).str.replace(",", ".", regex=False)
-    values = pd.to_numeric(text.str.removesuffix("%").str.strip(), errors="coerce").to_numpy(np.float64)
-    if (stray := np.flatnonzero(~np.isfinite(values) & ~text.str.lower().isin(list(MISSING)))).size:
-        cause = f"the column {cells.name!r} holds {cells.iloc[stray[0]][:40]!r} in row {cells.index[stray[0]] + 1}"
-        raise ManifestError(cause, "Give a number for each scan, higher where the finding is likelier.", source=path)
-    return np.where(text.str.endswith("%"), values / 100, values)
+def sources_of(cohort: Cohort, labels: Iterable[str], source: StrPath | None = None) -> dict[str, list[str]]:
+    """For each of the cohort's findings that a system can score: those of its `labels` that stand for it."""
+    labels, sources = list(labels), {}
+    for name, own in cohort.labels.items():
+        for wanted in (own, [name]):
+            if len(found := [one for label in wanted if (one := find_column(labels, label, source))]) == len(wanted):
+                sources[name] = found
+                break
+    return sources
 
 
-def _lines_for(table: pd.DataFrame, cohort: Cohort, path: Path) -> np.ndarray:
-    """For each of `cohort.with_validation`, its line in the table or -1: by path, by file name, or by study."""
-    if not (column := _column(table, _ID_COLUMNS, path)):
-        remedy = "Add a `volume` column with each scan's path or file name, or a `study` column."
-        raise ManifestError(f"names no scans; its columns are {', '.join(table.columns[:12])}", remedy, source=path)
-    rows, ids = cohort.with_validation, written_paths(table[column])
-    volumes, studies = pd.Series(rows["volume"][:], dtype=str), pd.Series(rows["study"][:], dtype=str)
-    folders = [folder_of(path), *map(folder_of, cohort.manifests)]
-    ways = [(with_absolute_paths(pd.DataFrame({"volume": ids}), folder)["volume"], volumes) for folder in folders]
-    # A name that several files share, such as image.nii.gz, tells nothing.
-    names = _file_names(volumes)
-    ways.append((_file_names(ids), names.where(volumes.groupby(names).transform("nunique") == 1, volumes)))
-    if (series := _column(table, ["series"], path)) and "series" in rows.column_names:
-        theirs, ours = table[series].str.strip(), pd.Series(rows["series"][:], dtype=str)
-        ways = [(given + "|" + theirs, wanted + "|" + ours) for given, wanted in ways]
-    ways += [(ids, studies), (plain_ids(ids), plain_ids(studies))]
-    if len(cohort.manifests) > 1:
-        ways.append((plain_ids(ids), plain_ids(studies.str.partition("/")[2])))
-    given, wanted = max(ways, key=lambda way: way[1].iloc[: len(cohort.rows)].isin(set(way[0])).sum())
-
-    lines: dict[str, list[int]] = defaultdict(list)
-    for line, key in enumerate(given):
-        lines[key].append(line)
-    for key, scans in Counter(wanted).items():
-        if len(lines[key]) not in (0, 1, scans):  # a study's one line serves all its scans; or they take one each
-            remedy = "Give each scan one line, under its path as the manifest has it."
-            raise ManifestError(f"has {len(lines[key])} lines for {key}, which is {scans} scan(s)", remedy, source=path)
-    turns = wanted.groupby(wanted).cumcount()
-    return np.array(
-        [lines[key][n % len(lines[key])] if lines[key] else -1 for key, n in zip(wanted, turns, strict=True)]
-    )
-
-
-def _file_names(paths: pd.Series) -> pd.Series:
-    return paths.str.rstrip("/").str.replace(r"^.*/", "", regex=True).str.replace(_SUFFIX, "", regex=True)
-
-
-def _read_ct_clip(path: Path) -> pd.DataFrame:
-    path = path / CT_CLIP_SCORES if path.is_dir() else path
-    # Its scripts join folder and name without a slash, so both names may have the same prefix.
-    prefix = path.name.removesuffix(CT_CLIP_SCORES) if path.name.endswith(CT_CLIP_SCORES) else ""
-    listing = path.with_name(prefix + CT_CLIP_NAMES)
-    remedy = f"Give the folder where CT-CLIP wrote {CT_CLIP_SCORES} and {CT_CLIP_NAMES}, or a table."
-    try:
-        with path.open("rb") as file:
-            scores = np.load(file, allow_pickle=False)["data"].astype(np.float64)
-        names = [line.strip() for line in read_utf8(listing).decode("utf-8-sig").splitlines() if line.strip()]
-    except (OSError, ValueError, LookupError, EOFError, zipfile.BadZipFile) as error:
-        raise ManifestError(f"is not CT-CLIP's output ({error})", remedy, source=path) from None
-    shape = len(names), len(CT_RATE_FINDINGS)
-    if scores.shape[:1] != shape[:1] or scores.size != shape[0] * shape[1]:
-        cause = f"holds {' × '.join(map(str, scores.shape))} scores, for {shape[0]} names and {shape[1]} findings"
-        raise ManifestError(cause, remedy, source=path)
-    return pd.DataFrame(scores.reshape(shape).astype(str), columns=list(CT_RATE_FINDINGS)).assign(volume=names)
+def highest(values: pd.DataFrame, sources: Mapping[str, list[str]]) -> np.ndarray:
+    return np.stack([values[own].to_numpy(np.float64).max(1) for own in sources.values()], axis=1)

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ctvlp.evaluation.bootstrap import Figures, Sample, mean_of_defined, nested, under
-from ctvlp.evaluation.classification import BASELINES, METRICS, Scored, averaged, by_sets
 from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.generation import Generation
-from ctvlp.evaluation.grouping import finding_sets
-from ctvlp.evaluation.neighbours import overlaps
+from ctvlp.evaluation.metrics.bootstrap import Metrics, Sample, mean_of_defined, nested, under
+from ctvlp.evaluation.metrics.classification import BASELINES, METRICS, Scored, averaged, by_sets
+from ctvlp.evaluation.metrics.grouping import finding_sets
+from ctvlp.evaluation.metrics.neighbours import overlaps
+from ctvlp.evaluation.metrics.retrieval import Columns, Pairs, interchangeable
 from ctvlp.evaluation.options import Options
-from ctvlp.evaluation.retrieval import Columns, Pairs, interchangeable
-from ctvlp.evaluation.systems import System
-from ctvlp.evaluation.tables import Results
+from ctvlp.evaluation.predictions import Predictions
+from ctvlp.evaluation.report.tables import Results
 
 FEW_CASES = 10
 _NOT_COMPARED = {*BASELINES, "chance", "true_ml"}
@@ -26,24 +26,24 @@ _NOT_COMPARED = {*BASELINES, "chance", "true_ml"}
 class Measured:
     """A system with whatever is costly worked out once, so that any sample of the rows can be measured."""
 
-    system: System
+    system: Predictions
     cohort: Cohort
     columns: Columns = field(default_factory=dict)
     generation: Generation | None = None
 
-    def figures(self, sample: Sample) -> Figures:
-        figures: Figures = {}
+    def metrics(self, sample: Sample) -> Metrics:
+        metrics: Metrics = {}
         for protocol, tasks in (((), self.system.scored), (("papers",), self.system.published)):
             for task, scored in tasks.items():
-                own = scored.figures(sample)
-                figures |= under((task, *protocol), own | by_sets(own, self._sets(scored)))
+                own = scored.metrics(sample)
+                metrics |= under((task, *protocol), own | by_sets(own, self._sets(scored)))
         if self.columns:
-            figures |= sample.means(self.columns)
-        if dices := [values for key, values in figures.items() if key[0] == "segmentation" and key[-1] == "dice"]:
-            figures["segmentation", "macro", "dice"] = mean_of_defined(dices)
+            metrics |= sample.means(self.columns)
+        if dices := [values for key, values in metrics.items() if key[0] == "segmentation" and key[-1] == "dice"]:
+            metrics["segmentation", "macro", "dice"] = mean_of_defined(dices)
         if self.generation:
-            figures |= under(("generation",), self.generation.figures(sample))
-        return figures
+            metrics |= under(("generation",), self.generation.metrics(sample))
+        return metrics
 
     def facts(self, sample: Sample) -> dict[str, Any]:
         """The counts that stand beside the figures."""
@@ -64,8 +64,9 @@ class Measured:
         return {} if scored.exclusive else finding_sets({name: self.cohort.labels[name] for name in scored.names})
 
 
-def prepare(system: System, generation: Generation | None, cohort: Cohort, options: Options) -> Measured:
+def prepare(system: Predictions, generation: Generation | None, cohort: Cohort, options: Options) -> Measured:
     measured = Measured(system, cohort, under(("retrieval",), _retrieval(system, cohort, options)), generation)
+    measured.columns |= {("means", name): np.asarray(values, np.float64) for name, values in system.per_scan.items()}
     if system.masks is not None:
         measured.columns |= under(("segmentation", "classes"), _segmentation(system.masks, len(cohort.rows)))
     return measured
@@ -73,32 +74,32 @@ def prepare(system: System, generation: Generation | None, cohort: Cohort, optio
 
 def results_of(all_measured: Sequence[Measured], cohort: Cohort, options: Options) -> Results:
     sample, results = Sample.of(cohort.table["patient"], options.resamples, options.seed), {}
-    earlier: list[tuple[System, Figures]] = []
+    earlier: list[tuple[Predictions, Metrics]] = []
     for measured in all_measured:
-        system, figures = measured.system, measured.figures(sample)
+        system, metrics = measured.system, measured.metrics(sample)
         head = {
             "kind": system.kind,
             "data": cohort.facts(),
             "bootstrap": {"resamples": sample.counts.shape[1] - 1, "seed": options.seed},
         }
-        result = _merged(nested(figures, head | measured.facts(sample)), system.facts)
+        result = _merged(nested(metrics, head | measured.facts(sample)), system.facts)
         for column, groups in cohort.subgroups.items():
             for value, chosen in groups.items():
                 part = sample.within(chosen)
                 size = {"scans": len(part.rows), "patients": len(set(part.patients[part.rows]))}
-                own = nested(measured.figures(part), {"data": size} | measured.facts(part))
+                own = nested(measured.metrics(part), {"data": size} | measured.facts(part))
                 result.setdefault("by", {}).setdefault(column, {})[value] = own
-        nested(under(("differences",), _differences(system, figures, earlier)), result)
+        nested(under(("differences",), _differences(system, metrics, earlier)), result)
         if system.burdens:
             result["burden"] = {name: _correlations(frame) for name, frame in system.burdens.items()}
         of_reports = measured.generation.notes if measured.generation else []
         result["notes"] = [*cohort.notes, *_notes_on_counts(system), *system.notes, *of_reports]
         results[system.name] = result
-        earlier.append((system, figures))
+        earlier.append((system, metrics))
     return results
 
 
-def _retrieval(system: System, cohort: Cohort, options: Options) -> Columns:
+def _retrieval(system: Predictions, cohort: Cohort, options: Options) -> Columns:
     if system.volumes is None:
         return {}
     columns: Columns = {}
@@ -133,11 +134,11 @@ def _spread(values: Any, rows: Any, count: int) -> np.ndarray:
     return column
 
 
-def _differences(system: System, figures: Figures, earlier: list[tuple[System, Figures]]) -> Figures:
+def _differences(system: Predictions, metrics: Metrics, earlier: list[tuple[Predictions, Metrics]]) -> Metrics:
     """Each task's figures, less those of the first earlier system that has the task, resample by resample."""
-    found: Figures = {}
-    for task in dict.fromkeys(key[0] for key in figures):
-        own = _of_task(figures, task)
+    found: Metrics = {}
+    for task in dict.fromkeys(key[0] for key in metrics):
+        own = _of_task(metrics, task)
         for other, its_figures in earlier:
             its_task = _counterpart(system, task, other)
             theirs = _of_task(its_figures, its_task)
@@ -157,15 +158,15 @@ def _differences(system: System, figures: Figures, earlier: list[tuple[System, F
     return found
 
 
-def _counterpart(system: System, task: str, other: System) -> str:
+def _counterpart(system: Predictions, task: str, other: Predictions) -> str:
     """Zero-shot scores, a classifier's and a file's all compare, as long as both are of findings or of classes."""
     if task not in system.scored:
         return task
     return next((its for its, scored in other.scored.items() if scored.exclusive == system.scored[task].exclusive), "")
 
 
-def _of_task(figures: Figures, task: str) -> Figures:
-    return {key[1:]: values for key, values in figures.items() if key[0] == task}
+def _of_task(metrics: Metrics, task: str) -> Metrics:
+    return {key[1:]: values for key, values in metrics.items() if key[0] == task}
 
 
 def _correlations(frame: pd.DataFrame) -> dict[str, Any]:
@@ -176,7 +177,7 @@ def _correlations(frame: pd.DataFrame) -> dict[str, Any]:
     return {"studies": len(frame), "order_spearman": rho("order"), "scan_spearman": rho("scan")}
 
 
-def _notes_on_counts(system: System) -> list[str]:
+def _notes_on_counts(system: Predictions) -> list[str]:
     rarer = {
         name: min((truth == 1).sum(), (truth == 0).sum())
         for scored in system.scored.values()

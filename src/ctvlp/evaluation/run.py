@@ -9,24 +9,24 @@ from pathlib import Path
 from typing import Any
 
 from ctvlp.core.distributed import barrier, is_main_process
-from ctvlp.data.tables import write_table
+from ctvlp.core.files import StrPath, atomic_path, locked, require_free
+from ctvlp.core.progress import Stages, unwatched
+from ctvlp.data.tables.io import write_table
 from ctvlp.errors import InputError, warn
 from ctvlp.evaluation.cohort import Cohort, load_cohort
-from ctvlp.evaluation.export import as_latex, as_markdown
+from ctvlp.evaluation.evaluator import require_truth, run_model
 from ctvlp.evaluation.generation import ReportJudge
-from ctvlp.evaluation.html import render_report
-from ctvlp.evaluation.models import require_truth, run_model
 from ctvlp.evaluation.options import Options
-from ctvlp.evaluation.predictions import predictions_table, read_predictions
+from ctvlp.evaluation.prediction_files import predictions_table, read_predictions
+from ctvlp.evaluation.predictions import Predictions
+from ctvlp.evaluation.report.export import as_latex, as_markdown
+from ctvlp.evaluation.report.html import render_report
+from ctvlp.evaluation.report.tables import PROTOCOLS, Results, result_notes, result_tables
 from ctvlp.evaluation.results import Measured, prepare, results_of
 from ctvlp.evaluation.seen_patients import read_record
-from ctvlp.evaluation.systems import System
-from ctvlp.evaluation.tables import PROTOCOLS, Results, result_notes, result_tables
 from ctvlp.evaluation.text import export_pairs
-from ctvlp.files import StrPath, atomic_path, locked, require_free
 from ctvlp.inference import load_config, load_model, load_processor
 from ctvlp.inference.sharding import join_processes
-from ctvlp.progress import Stages, unwatched
 
 FORMAT_VERSION = 1
 
@@ -71,7 +71,7 @@ def evaluate(
                 require_truth(model, config, cohort)
             for model in models[1:]:  # a damaged one must not come to light after the first has run
                 load_model(model), load_processor(model), read_record(model)
-            files: list[System] = []
+            files: list[Predictions] = []
             for source in options.predictions:
                 files += read_predictions(source, cohort, [*names, *(system.name for system in files)])
             judge = ReportJudge(cohort, options, stages)
@@ -80,7 +80,7 @@ def evaluate(
 
 
 def measure_and_write(
-    systems: Sequence[System], cohort: Cohort, options: Options, out: StrPath, judge: ReportJudge, stages: Stages
+    systems: Sequence[Predictions], cohort: Cohort, options: Options, out: StrPath, judge: ReportJudge, stages: Stages
 ) -> Results:
     """All that follows the encoding of the scans."""
     _warn_of_unused(options, systems)
@@ -118,7 +118,7 @@ def measure_and_write(
     return results
 
 
-def _warn_of_unused(options: Options, systems: Sequence[System]) -> None:
+def _warn_of_unused(options: Options, systems: Sequence[Predictions]) -> None:
     needs = {
         "a zero-shot model": (("prompts",), any(system.volumes is not None for system in systems)),
         "retrieval": (("pools",), any(system.texts is not None for system in systems)),

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from datasets import Dataset
 
+from ctvlp.core.files import StrPath, atomic_path
 from ctvlp.core.validation import require_format
-from ctvlp.data.identity import plain_id
+from ctvlp.data.manifest.identity import plain_id
 from ctvlp.errors import ModelError
-from ctvlp.files import StrPath, atomic_path
 
 RECORD_FILE = "_patients.json"
 """`Trainer(push_to_hub=True)` leaves out names that start with an underscore."""

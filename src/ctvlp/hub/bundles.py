@@ -15,12 +15,12 @@ from typing import Any
 from huggingface_hub import HfApi, hf_hub_download
 from typing_extensions import TypedDict
 
+from ctvlp.core.files import StrPath, atomic_path, locked, require_free, require_writable
+from ctvlp.core.progress import Stages, unwatched
 from ctvlp.core.validation import require_format, validate
 from ctvlp.errors import InputWarning, ModelError, OutputError
 from ctvlp.evaluation.text import HOW_TO_GET_WORDNET, copy_wordnet
-from ctvlp.files import StrPath, atomic_path, locked, require_free, require_writable
 from ctvlp.hub.repos import CARD_FILE, SETTINGS, WEIGHTS, cached_repo, hub_errors, matches
-from ctvlp.progress import Stages, unwatched
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def _fill(
     downloads, pending = {}, list(repo_ids)
     while pending:
         name = pending.pop(0)
-        if name not in downloads and not _is_whole(out, name, held.get(name), needs_weights=name not in only):
+        if name not in downloads and not _is_complete(out, name, held.get(name), needs_weights=name not in only):
             downloads[name] = _download(name, stages, only.get(name))
             pending += [] if name in only else _read_on_loading(downloads[name])
     with nullcontext(out) if (out / INDEX_FILE).exists() else atomic_path(out) as folder:
@@ -96,7 +96,7 @@ def _read_index(out: Path) -> dict[str, Any]:
     return validate(models, dict[str, _Entry], path, name="models", error=OutputError)
 
 
-def _is_whole(out: Path, repo_id: str, entry: Mapping[str, Any] | None, needs_weights: bool) -> bool:
+def _is_complete(out: Path, repo_id: str, entry: Mapping[str, Any] | None, needs_weights: bool) -> bool:
     if entry is None or (needs_weights and not any(matches(name, WEIGHTS) for name in entry["sha256"])):
         return False
     files = [_snapshot(out, repo_id, entry) / name for name in entry["sha256"]]

@@ -8,9 +8,9 @@ import yaml
 from huggingface_hub import CardData, RepoCard, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import HTTPError
 
+from ctvlp.core.files import StrPath
 from ctvlp.core.validation import require_format, validate
 from ctvlp.errors import ModelError
-from ctvlp.files import StrPath
 from ctvlp.hub.repos import CARD_FILE
 from ctvlp.models.base.repo_ids import is_on_hub
 

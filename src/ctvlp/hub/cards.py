@@ -11,26 +11,21 @@ from datasets import DatasetDict
 from huggingface_hub import EvalResult
 from jinja2 import Environment
 
+from ctvlp.core.files import StrPath
 from ctvlp.core.formatting import as_text, markdown_table
-from ctvlp.files import StrPath
 from ctvlp.hub import terms
 from ctvlp.hub.card_file import FORMAT_VERSION, OWN_KEY, Card, find_card
 from ctvlp.hub.public_recipe import WITHHELD, public_recipe
 from ctvlp.hub.repos import CARD_FILE
-from ctvlp.hub.results import HUB_TASKS, validation_results, with_results
+from ctvlp.hub.results import validation_results, with_results
 from ctvlp.hub.terms import Source
 from ctvlp.inference import load_config, load_processor
+from ctvlp.inference.task import task_of
 from ctvlp.models.base.adapters import find_adapter
 
 UNPUBLISHED = "path/to/this/folder"
 _HERE = Path(__file__).parent
 _SPLIT_COLUMNS = ("Split", "Scans", "Studies", "Patients")
-_PURPOSES = {
-    "ct-zero-shot": "This model scores findings named in words, and maps scans and English text into one space.",
-    "ct-classification": "This model is a classifier on its image side.",
-    "ct-report-generation": "This model drafts reports, with a language model on its image side.",
-    "ct-segmentation": "This model is a segmenter on its image side.",
-}
 
 
 def write_run_card(
@@ -62,7 +57,7 @@ def write_run_card(
         split: (len(rows), len(set(rows["study"][:])), len(set(rows["patient"][:]))) for split, rows in studies.items()
     }
     dataset = " + ".join(dict.fromkeys(source.name for source in data))
-    results = validation_results(metrics, config.pipeline, dataset)
+    results = validation_results(metrics, task_of(config), dataset)
     card = new_card(config, processor, sources, recipe=recipe, counts=counts, results=results)
     (Path(folder) / CARD_FILE).write_text(str(card), encoding="utf-8")
 
@@ -92,6 +87,7 @@ def new_card(
 ) -> Card:
     """`counts` holds each split's scans, studies and patients. `notice` is Markdown that goes first."""
     method = getattr(config, "encoder_config", config).model_type
+    task = task_of(config)
     paper = yaml.safe_load((_HERE / "papers.yaml").read_text(encoding="utf-8")).get(method, {})
     title = " ".join(filter(None, [paper.get("name", method), config.recipe]))
     sources, findings = list(dict.fromkeys(sources)), getattr(processor.settings, "findings", None) or []
@@ -105,18 +101,17 @@ def new_card(
         title=title,
         notice=notice,
         paper=paper,
-        purpose=_PURPOSES[config.pipeline],
+        task=task,
         grid=_grid(processor.feature_extractor),
         checkpoint=UNPUBLISHED,
-        pipeline=config.pipeline,
-        arguments=f", candidate_labels={labels}" if config.pipeline == "ct-zero-shot" else "",
+        arguments=f", candidate_labels={labels}" if "prompts" in task.pipeline.options else "",
         counts=counts,
         splits=markdown_table(_SPLIT_COLUMNS, [(split, *row) for split, row in (counts or {}).items()]),
         terms=markdown_table(("Role", "Source", "Terms"), [(own.role, own.name, own.terms) for own in sources]),
         recipe=recipe_text,
         fence="`" * max([3, *(len(run) + 1 for run in re.findall("`+", recipe_text))]),
         withheld=WITHHELD,
-        experience=config.trained_on,
+        training_stats=config.trained_on,
         taught=config.taught_findings(findings),
         sources=sources,
     )
@@ -129,7 +124,7 @@ def _metadata(config: Any, method: str, sources: Sequence[Source]) -> dict[str, 
 
     metadata = {
         "library_name": "ctvlp",
-        "pipeline_tag": HUB_TASKS[config.pipeline],
+        "pipeline_tag": task_of(config).hub_task,
         "language": ["en"],
         **terms.licence_metadata(sources),
         "tags": ["ct", "radiology", "medical", "vision-language", method.replace("_", "-")],

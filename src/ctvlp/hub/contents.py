@@ -11,13 +11,14 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
+from ctvlp.core.files import StrPath
 from ctvlp.errors import InputError, ModelError, OutputError
-from ctvlp.files import StrPath
 from ctvlp.hub.cards import card_to_publish
 from ctvlp.hub.public_recipe import texts_in
 from ctvlp.hub.repos import CARD_FILE
 from ctvlp.hub.results import evaluation_results
 from ctvlp.inference import load_config, load_model, load_processor
+from ctvlp.inference.task import task_of
 from ctvlp.models.base.repo_ids import is_repo_id
 
 _LOCAL_PATH = re.compile(r"(?:~|\.{1,2}|[A-Za-z]:|\\)?[/\\][\w. -]+[/\\]\w")
@@ -43,7 +44,7 @@ def gathered(
     if dataset and not metrics:
         raise InputError("--dataset names the data of --metrics", "Give both, or neither.")
     config, processor = load_config(source), load_processor(source)
-    results = evaluation_results(metrics, source, config.pipeline, dataset) if metrics else []
+    results = evaluation_results(metrics, source, task_of(config), dataset) if metrics else []
     card = card_to_publish(source, config, processor, repo_id, results)
     model = load_model(source) if load else None
     with tempfile.TemporaryDirectory() as name:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from ctvlp.core.files import StrPath, atomic_path
 from ctvlp.errors import OutputError
-from ctvlp.files import StrPath, atomic_path
 from ctvlp.hub.bundles import sha256
 from ctvlp.hub.contents import gathered
 from ctvlp.hub.repos import cached_repo

@@ -8,8 +8,8 @@ from pathlib import Path
 from huggingface_hub.errors import HTTPError, OfflineModeIsEnabled
 from huggingface_hub.file_download import repo_folder_name
 
+from ctvlp.core.files import StrPath
 from ctvlp.errors import InputError
-from ctvlp.files import StrPath
 from ctvlp.models.base.auto_map import SHIM_FILE
 
 CARD_FILE = "README.md"

@@ -11,45 +11,30 @@ from typing import Any
 from huggingface_hub import EvalResult
 from huggingface_hub.repocard_data import eval_results_to_model_index, model_index_to_eval_results
 
+from ctvlp.core.files import StrPath
 from ctvlp.core.formatting import markdown_table
 from ctvlp.core.validation import require_format, validate
 from ctvlp.errors import InputError
 from ctvlp.evaluation.run import FORMAT_VERSION as METRICS_FORMAT
-from ctvlp.files import StrPath
 from ctvlp.hub.card_file import Card
 from ctvlp.hub.terms import COHORTS, PHANTOMS, UNNAMED_DATA
+from ctvlp.inference.task import Task
 
-HUB_TASKS = {
-    "ct-zero-shot": "zero-shot-image-classification",
-    "ct-classification": "image-classification",
-    "ct-report-generation": "image-to-text",
-    "ct-segmentation": "image-segmentation",
-}
-"""The Hub's task for each pipeline."""
-
-# For each task of metrics.json: the pipeline whose models it measures, and the figures that a card shows.
-_TASKS = {
-    "zero_shot": ("ct-zero-shot", r"macro\.(auroc|auprc|f1)"),
-    "retrieval": ("ct-zero-shot", r"(text_to_volume|volume_to_text)\.recall_at_(1|5|10)"),
-    "classification": ("ct-classification", r"macro\.(auroc|auprc|f1)"),
-    "generation": ("ct-report-generation", r"bleu_4|rouge_l|meteor|cider_d|bertscore_f1|clinical_f1"),
-    "segmentation": ("ct-segmentation", r"macro\.dice"),
-}
 _TIMINGS = re.compile(r"runtime|per_second|_time$")
 _START, _END = "<!-- results -->", "<!-- end of results -->"
 
 
-def validation_results(metrics: Mapping[str, Any], pipeline: str, dataset: str) -> list[EvalResult]:
+def validation_results(metrics: Mapping[str, Any], task: Task, dataset: str) -> list[EvalResult]:
     """From what `Trainer.evaluate` returned."""
     figures = {
         name.removeprefix("eval_"): value
         for name, value in _figures(metrics)
         if name.startswith("eval_") and not _TIMINGS.search(name)
     }
-    return _results(HUB_TASKS[pipeline], dataset, "validation", figures)
+    return _results(task.hub_task, dataset, "validation", figures)
 
 
-def evaluation_results(path: StrPath, model: StrPath, pipeline: str, dataset: str | None) -> list[EvalResult]:
+def evaluation_results(path: StrPath, model: StrPath, task: Task, dataset: str | None) -> list[EvalResult]:
     """The headline figures of a metrics.json, or of the folder that holds one."""
     path = Path(path) / "metrics.json" if Path(path).is_dir() else Path(path)
     metrics = _own_metrics(path, model)
@@ -62,13 +47,13 @@ def evaluation_results(path: StrPath, model: StrPath, pipeline: str, dataset: st
     }
     counts = {name: count for name, count in facts.items() if count and isinstance(count, int)}
     results = []
-    for task, (measured, shown) in _TASKS.items():
-        figures = {name: value for name, value in _figures(metrics.get(task)) if re.fullmatch(shown, name)}
-        if figures and measured == pipeline:
-            hub_task = "image-text-retrieval" if task == "retrieval" else HUB_TASKS[pipeline]
+    for key, shown in task.card_metrics.items():
+        figures = {name: value for name, value in _figures(metrics.get(key)) if re.fullmatch(shown, name)}
+        if figures:
+            hub_task = "image-text-retrieval" if key == "retrieval" else task.hub_task
             results += _results(hub_task, dataset, str(data.get("split", "test")), figures, counts)
     if not results:
-        raise InputError(f"holds no results of a {pipeline} model", "Give this model's metrics.json.", source=path)
+        raise InputError(f"holds no results of a {task.name} model", "Give this model's metrics.json.", source=path)
     return results
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ctvlp.data.sidecar import origins
+from ctvlp.core.files import StrPath
+from ctvlp.data.manifest.sidecar import origins
 from ctvlp.errors import InputWarning, ModelError
-from ctvlp.files import StrPath
 from ctvlp.hub.card_file import OWN_KEY, Card, find_card
 from ctvlp.models.base.repo_ids import is_on_hub
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers.trainer_utils import HubStrategy
 
+from ctvlp.core.files import StrPath
 from ctvlp.errors import RecipeError
-from ctvlp.files import StrPath
 from ctvlp.hub.contents import gathered
 from ctvlp.hub.uploading import MAIN, Repo, require_owner, warn_if_memorising
 

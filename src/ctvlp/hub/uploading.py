@@ -6,17 +6,14 @@ from typing import Any
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
+from ctvlp.core.files import StrPath
 from ctvlp.errors import InputWarning, OutputError
-from ctvlp.files import StrPath
 from ctvlp.hub.contents import Contents, gathered
 from ctvlp.hub.repos import CARD_FILE, SETTINGS, WEIGHTS, hub_errors, matches
+from ctvlp.inference.task import task_of
 from ctvlp.models.base.repo_ids import is_repo_id
 
 MAIN = "main"
-MEMORISING = (
-    "A report generator can memorise its training text and write it out again, patients' details included. "
-    "Share it only with people who may read the reports that it was trained on."
-)
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write to this repo's owner."
 
 
@@ -76,8 +73,8 @@ def require_owner(repo_id: str) -> None:
 
 
 def warn_if_memorising(config: Any) -> None:
-    if config.pipeline == "ct-report-generation":
-        warnings.warn(MEMORISING, InputWarning, stacklevel=3)
+    if warning := task_of(config).privacy_warning:
+        warnings.warn(warning, InputWarning, stacklevel=3)
 
 
 class Repo:

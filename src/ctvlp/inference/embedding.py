@@ -8,11 +8,11 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 
+from ctvlp.core.progress import Stages, unwatched
 from ctvlp.errors import InputError
 from ctvlp.inference.scans import map_scans, pixel_values_of, require_finite
 from ctvlp.models import ContrastiveModel, ContrastiveProcessor
-from ctvlp.models.contrastive.losses import unit
-from ctvlp.progress import Stages, unwatched
+from ctvlp.models.losses.contrastive import unit
 from ctvlp.volumes import Resampled
 
 TEXT_BATCH_SIZE = 64

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from ctvlp.data.columns import tidy_name
-from ctvlp.data.identity import plain_id
+from ctvlp.data.manifest.columns import tidy_name
+from ctvlp.data.manifest.identity import plain_id
 from ctvlp.errors import InputError
 
 

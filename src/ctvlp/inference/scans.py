@@ -11,16 +11,16 @@ from datasets import Dataset
 from torch import Tensor
 
 from ctvlp.core.distributed import barrier
+from ctvlp.core.progress import Stages, unwatched
 from ctvlp.data import VolumeCache, fill_cache
-from ctvlp.data.preparation import without_failures
+from ctvlp.data.cache.preparation import without_failures
 from ctvlp.errors import InputWarning, ModelError
 from ctvlp.inference.sharding import map_sharded, own_indices
-from ctvlp.models.base.experience import unfamiliar
 from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor
-from ctvlp.progress import Stages, unwatched
+from ctvlp.models.base.training_stats import unfamiliar
 from ctvlp.volumes import Resampled, Scan
-from ctvlp.volumes.geometry import voxel_spacing
+from ctvlp.volumes.spatial.geometry import voxel_spacing
 
 VOXELS_PER_BATCH = 2**23
 MOST_CROPPED = 0.25

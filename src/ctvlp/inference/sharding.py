@@ -8,8 +8,8 @@ import torch
 from accelerate import PartialState
 
 from ctvlp.core.distributed import all_gather_object, barrier, is_main_process, rank_and_world
+from ctvlp.core.progress import Progress
 from ctvlp.inference.launch import is_set, launched_processes, require_joined
-from ctvlp.progress import Progress
 
 Result = TypeVar("Result")
 

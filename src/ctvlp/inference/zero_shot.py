@@ -9,7 +9,7 @@ from ctvlp.errors import InputError, warn
 from ctvlp.inference.embedding import Embedder
 from ctvlp.inference.names import require_one_spelling
 from ctvlp.inference.scans import require_finite
-from ctvlp.models.contrastive.statements import PHRASINGS, fill, prompt_pair
+from ctvlp.models.losses.phrasings import PHRASINGS, fill, prompt_pair
 
 BURDEN_PROMPTS = (("Severe {}.", "Mild {}."), ("Large {}.", "Small {}."), ("Extensive {}.", "Minimal {}."))
 ENSEMBLE = "ensemble"

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ctvlp.core.progress import Progress
 from ctvlp.errors import ReportError
-from ctvlp.progress import Progress
 from ctvlp.reports import CT_RATE_FINDINGS, Vocabulary
 
 

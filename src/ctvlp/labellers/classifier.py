@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModelForSequenceClassification
 
+from ctvlp.core.files import StrPath
 from ctvlp.errors import InputError, ModelError, warn
-from ctvlp.evaluation.text.readers import Device, Reader
-from ctvlp.files import StrPath
 from ctvlp.labellers.base import Labeller
+from ctvlp.models.text_reader import Device, Reader
 from ctvlp.reports.schema import name_key
 
 

@@ -4,9 +4,9 @@ import os
 from importlib.metadata import entry_points
 from typing import Any, TypeAlias
 
+from ctvlp.core.files import StrPath
 from ctvlp.core.registry import Registry
 from ctvlp.errors import ModelError, did_you_mean
-from ctvlp.files import StrPath
 from ctvlp.labellers.base import Labeller
 from ctvlp.reports import Vocabulary
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ctvlp.files import StrPath
+from ctvlp.core.files import StrPath
 from ctvlp.labellers.base import Assertion, Labeller
 from ctvlp.reports import Finding, Vocabulary, parse_report
 

@@ -1,16 +1,15 @@
 """The methods, and the parts that they are made of."""
 
-from ctvlp.models import heads as _heads  # noqa: F401
-from ctvlp.models.baselines import CTCLIPModel, CTSigLIPModel
-from ctvlp.models.colipri import ColipriModel, ColipriProcessor
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
 from ctvlp.models.contrastive.processing_contrastive import ContrastiveProcessor
 from ctvlp.models.losses import LossTerm, register_loss_term
-from ctvlp.models.merlin import MerlinModel, MerlinProcessor
+from ctvlp.models.methods.baselines import CTCLIPModel, CTSigLIPModel
+from ctvlp.models.methods.colipri import ColipriModel, ColipriProcessor
+from ctvlp.models.methods.merlin import MerlinModel, MerlinProcessor
+from ctvlp.models.methods.scale_vlp import ScaleVLPModel, ScaleVLPProcessor
+from ctvlp.models.methods.spectrum import SpectrumModel, SpectrumProcessor
+from ctvlp.models.methods.t3d import T3DModel, T3DProcessor
 from ctvlp.models.registry import register_method
-from ctvlp.models.scale_vlp import ScaleVLPModel, ScaleVLPProcessor
-from ctvlp.models.spectrum import SpectrumModel, SpectrumProcessor
-from ctvlp.models.t3d import T3DModel, T3DProcessor
 
 register_method(T3DModel, T3DProcessor)
 register_method(SpectrumModel, SpectrumProcessor)

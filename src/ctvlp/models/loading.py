@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers import AutoConfig, AutoModel, AutoProcessor
 
+from ctvlp.core.files import StrPath
 from ctvlp.errors import ModelError
-from ctvlp.files import StrPath
 from ctvlp.models.base.adapters import holder_of
 from ctvlp.models.base.configuration_base import ScanConfig
 from ctvlp.models.base.modeling_base import ScanModel

@@ -10,8 +10,8 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 from transformers.utils import logging as hf_logging
 
+from ctvlp.core.files import StrPath
 from ctvlp.errors import InputError, ModelError
-from ctvlp.files import StrPath
 from ctvlp.models.keywords import REPO_OPTIONS, only
 
 TEXT_REMEDY = (

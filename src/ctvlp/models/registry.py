@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from transformers import AutoConfig, AutoFeatureExtractor, AutoModel, AutoProcessor
 
+from ctvlp.core.files import StrPath
 from ctvlp.errors import ModelError
-from ctvlp.files import StrPath
 from ctvlp.models.base.auto_map import CLASSES
 from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor
@@ -41,16 +41,12 @@ def register_method(
     Example:
         >>> register_method(MarginModel, recipe=Path(__file__).with_name("margin.yaml"))
     """
-    _register(model, processor, METHODS)
+    register_classes(model, processor, METHODS)
     if recipe is not None:
         RECIPES[Path(recipe).stem] = Path(recipe)
 
 
-def register_head(model: type[ScanModel], processor: type[ScanProcessor]) -> None:
-    _register(model, processor, HEADS)
-
-
-def _register(model: type[ScanModel], processor: type[ScanProcessor], known: dict[str, Classes]) -> None:
+def register_classes(model: type[ScanModel], processor: type[ScanProcessor], known: dict[str, Classes]) -> None:
     config = model.config_class
     if not config.model_type or known.get(config.model_type, (config,))[0].__name__ != config.__name__:
         raise ModelError(f"{model.__name__} has no model_type of its own", "Give its config_class a new one.")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from ctvlp.core.files import StrPath
 from ctvlp.errors import ReportError
-from ctvlp.files import StrPath
 from ctvlp.reports.burden import score
 from ctvlp.reports.clauses import Sentence
 from ctvlp.reports.mentions import Mention, sites_at

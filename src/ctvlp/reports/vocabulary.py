@@ -9,9 +9,9 @@ from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+from ctvlp.core.files import StrPath
 from ctvlp.core.validation import read_yaml
 from ctvlp.errors import ReportError
-from ctvlp.files import StrPath
 from ctvlp.reports.phrases import PhraseIndex, Tag
 from ctvlp.reports.schema import REGIONS, merge, resolve
 from ctvlp.reports.words import name_key

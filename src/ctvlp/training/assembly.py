@@ -7,8 +7,8 @@ from dataclasses import fields
 import torch
 from transformers import BertTokenizer
 
+from ctvlp.core.files import StrPath
 from ctvlp.errors import ModelError, RecipeError
-from ctvlp.files import StrPath
 from ctvlp.inference import load_config, load_model, load_processor
 from ctvlp.models import ContrastiveModel, ContrastiveProcessor
 from ctvlp.models.backbones import backbone_class

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from ctvlp.core.files import StrPath, require_writable
+from ctvlp.core.progress import Stages, unwatched
 from ctvlp.data import VolumeCache, export_int8, fill_cache
-from ctvlp.data.sidecar import origins
-from ctvlp.data.workers import Failure
+from ctvlp.data.cache.workers import Failure
+from ctvlp.data.manifest.sidecar import origins
 from ctvlp.errors import RecipeError
-from ctvlp.files import StrPath, require_writable
 from ctvlp.models.registry import HEADS
-from ctvlp.progress import Stages, unwatched
 from ctvlp.training import unreadable
 from ctvlp.training.assembly import build_grid, build_processor
-from ctvlp.training.failures import blamed_on_settings
+from ctvlp.training.loop.failures import blamed_on_settings
 from ctvlp.training.recipes import Recipe
 from ctvlp.training.studies import all_studies, findings_to_train
 

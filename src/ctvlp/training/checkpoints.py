@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import TrainingArguments
 
 from ctvlp.errors import OutputError
-from ctvlp.training.failures import is_out_of_memory
+from ctvlp.training.loop.failures import is_out_of_memory
 
 INCOMPLETE = "incomplete"
 """The file that a checkpoint holds while it is being written."""

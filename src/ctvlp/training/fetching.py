@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ctvlp.conversion import RELEASES, hub_files
+from ctvlp.core.files import StrPath
+from ctvlp.core.progress import Stages, unwatched
 from ctvlp.errors import InputWarning, RecipeError
-from ctvlp.files import StrPath
 from ctvlp.hub import base_models, write_bundle
+from ctvlp.inference.task import task_of
 from ctvlp.models.base.repo_ids import is_on_hub
-from ctvlp.progress import Stages, unwatched
 from ctvlp.training.recipes import Recipe, load_recipe
 
 
@@ -40,8 +41,8 @@ def fetch(
             )
         else:
             raise RecipeError("is neither a repo id nor a folder", "Correct the name.", source=name)
-    writes_reports = any(recipe.classes.config.pipeline == "ct-report-generation" for recipe in resolved)
-    return write_bundle([*repo_ids, *only], out, wordnet=writes_reports, stages=stages, only=only)
+    wordnet = any(task_of(recipe.classes.config).needs_wordnet for recipe in resolved)
+    return write_bundle([*repo_ids, *only], out, wordnet=wordnet, stages=stages, only=only)
 
 
 def needed_models(recipe: Recipe) -> list[str]:

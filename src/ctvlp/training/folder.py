@@ -14,9 +14,9 @@ from torch import nn
 from transformers import Trainer, TrainingArguments
 
 from ctvlp.core.distributed import barrier, is_main_process, on_main
+from ctvlp.core.files import PARTIAL_PREFIX, atomic_path, contents, locked, require_writable, writing
 from ctvlp.core.validation import require_format
 from ctvlp.errors import OutputError, warn
-from ctvlp.files import PARTIAL_PREFIX, atomic_path, contents, locked, require_writable, writing
 from ctvlp.training.checkpoints import complete_checkpoints, damage, saving
 from ctvlp.training.identity import FORMAT_VERSION, Identity
 

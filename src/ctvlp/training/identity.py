@@ -12,15 +12,15 @@ import pandas as pd
 import yaml
 from datasets import Dataset, DatasetDict
 
+from ctvlp.core.files import StrPath
 from ctvlp.data import finding_names
-from ctvlp.data.columns import LABEL_COLUMNS, PATH_COLUMNS, READING_COLUMNS, bytes_column
-from ctvlp.data.stamps import _files
+from ctvlp.data.cache.stamps import _files
+from ctvlp.data.manifest.columns import LABEL_COLUMNS, PATH_COLUMNS, READING_COLUMNS, bytes_column
 from ctvlp.errors import InputError
-from ctvlp.files import StrPath
-from ctvlp.training.arguments import StudyArguments, global_batch_size
+from ctvlp.training.loop.arguments import StudyArguments, global_batch_size
+from ctvlp.training.loop.zero import stage_of
 from ctvlp.training.recipes import SECTIONS, DataSettings, Recipe
 from ctvlp.training.settings import Settings
-from ctvlp.training.zero import stage_of
 
 FORMAT_VERSION = 2
 READ_ALL_UP_TO = 4 * 2**30

@@ -9,10 +9,10 @@ from typing import Any
 import yaml
 from transformers import PreTrainedConfig, TrainingArguments
 
+from ctvlp.core.files import StrPath
 from ctvlp.core.validation import require_format
-from ctvlp.data.augmentation import Augmentation
+from ctvlp.data.dataset.augmentation import Augmentation
 from ctvlp.errors import RecipeError
-from ctvlp.files import StrPath
 from ctvlp.models.backbones import backbone_class
 from ctvlp.models.registry import HEADS, METHODS, RECIPES, Classes
 from ctvlp.training.settings import (
@@ -30,7 +30,6 @@ FORMAT_VERSION = 1
 RECIPE_FILE = "recipe.yaml"
 DEFAULT_PRESET = "paper"
 SECTIONS = ("towers", "model", "processor", "data", "training")
-GRID_TYPES = SETTING_TYPES
 _TRAINING_TYPES = {
     "global_batch_size": int | None,
     "save_minutes": float | None,
@@ -200,7 +199,7 @@ def _check(settings: Settings, source: str) -> None:
     processor = {
         name: kind for name, kind in field_types(method.processor.settings_class).items() if name not in elsewhere
     }
-    require_types(settings["processor"], processor | GRID_TYPES, "processor")
+    require_types(settings["processor"], processor | SETTING_TYPES, "processor")
     require_types(settings["processor"].get("augmentation", {}), field_types(Augmentation), "processor.augmentation")
     require_types(settings["data"], field_types(DataSettings), "data")
     require_types(settings["training"], field_types(TrainingArguments) | _TRAINING_TYPES, "training")

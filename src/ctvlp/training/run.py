@@ -12,21 +12,21 @@ from datasets import DatasetDict
 from transformers import TrainerState, set_seed
 
 from ctvlp.core.distributed import all_gather_object, barrier, main_first, on_main
+from ctvlp.core.files import StrPath
+from ctvlp.core.progress import Stages, unwatched
 from ctvlp.data import VolumeCache
 from ctvlp.errors import InputError, ManifestError, VolumeError
-from ctvlp.files import StrPath
 from ctvlp.inference import load_config
-from ctvlp.progress import Stages, unwatched
 from ctvlp.training import unreadable
-from ctvlp.training.arguments import StudyArguments, training_arguments
-from ctvlp.training.failures import blamed_on_settings
 from ctvlp.training.folder import RunFolder
 from ctvlp.training.identity import Identity, identify
-from ctvlp.training.jobs import Job, job_for
-from ctvlp.training.logs import is_shown
+from ctvlp.training.job import TrainingJob, job_for
+from ctvlp.training.loop.arguments import StudyArguments, training_arguments
+from ctvlp.training.loop.failures import blamed_on_settings
+from ctvlp.training.loop.logs import is_shown
+from ctvlp.training.loop.trainer import StudyTrainer
 from ctvlp.training.recipes import RECIPE_FILE, Recipe, load_recipe
 from ctvlp.training.settings import read_settings
-from ctvlp.training.trainer import StudyTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,12 @@ def train(
 
 
 def _fit(
-    job: Job, args: StudyArguments, studies: DatasetDict, folder: RunFolder, identity: Identity, checkpoint: Path | None
+    job: TrainingJob,
+    args: StudyArguments,
+    studies: DatasetDict,
+    folder: RunFolder,
+    identity: Identity,
+    checkpoint: Path | None,
 ) -> tuple[StudyTrainer, dict[str, Any]]:
     with job.stages("Training") as progress:
         with blamed_on_settings(job.recipe.own):
@@ -92,7 +97,7 @@ def _fit(
             trained = trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     try:
         metrics = trainer.evaluate() if trainer.eval_dataset else {}
-        with trainer.whole_model(keep_changes=True):
+        with trainer.gathered_model(keep_changes=True):
             job.finish(trainer, studies)
     except InputError as error:
         if args.world_size == 1 or isinstance(error, VolumeError):  # which every process raises
@@ -117,7 +122,7 @@ def _require_validation(args: StudyArguments, studies: DatasetDict, data: Sequen
 
 
 @contextmanager
-def _resumable_after_a_bad_scan(job: Job, folder: RunFolder, identity: Identity) -> Iterator[None]:
+def _resumable_after_a_bad_scan(job: TrainingJob, folder: RunFolder, identity: Identity) -> Iterator[None]:
     """The scan that stops a run may be mended before it resumes, and is read before the next run's first step."""
     try:
         yield
@@ -127,7 +132,7 @@ def _resumable_after_a_bad_scan(job: Job, folder: RunFolder, identity: Identity)
         raise
 
 
-def _prepared(job: Job, studies: DatasetDict) -> DatasetDict:
+def _prepared(job: TrainingJob, studies: DatasetDict) -> DatasetDict:
     prepared = main_first(lambda: job.prepare(studies))
     if len(set(all_gather_object(tuple(len(rows) for rows in prepared.values())))) > 1:
         remedy = "Check that every node sees the same manifests and scans, and run `ctvlp check` on them."

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset, DatasetDict
 
+from ctvlp.core.files import StrPath
 from ctvlp.data import finding_names
-from ctvlp.data.columns import tidy_name
-from ctvlp.data.splits import patient_draws
-from ctvlp.data.studies import gather_studies
+from ctvlp.data.dataset.studies import gather_studies
+from ctvlp.data.manifest.columns import tidy_name
+from ctvlp.data.manifest.splits import patient_draws
 from ctvlp.errors import InputWarning, ManifestError
-from ctvlp.files import StrPath
 from ctvlp.reports import MAX_REPORT_LENGTH
 from ctvlp.training.recipes import DataSettings
 

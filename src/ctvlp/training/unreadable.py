@@ -7,8 +7,8 @@ from contextlib import suppress
 from datasets import Dataset
 
 from ctvlp.data import VolumeCache, fill_cache
-from ctvlp.data.collator import stable_id
-from ctvlp.data.workers import Failure, file_rows
+from ctvlp.data.cache.workers import Failure, file_rows
+from ctvlp.data.dataset.collator import stable_id
 
 _FOLDER = "unreadable"
 

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from ctvlp.errors import ModelError
-from ctvlp.volumes.hounsfield import AIR
+from ctvlp.volumes.io.hounsfield import AIR
 
 INT16_RANGE = (-32768, 32767)
 SLAB_VOXELS = 2**17

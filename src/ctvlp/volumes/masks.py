@@ -12,15 +12,15 @@ import numpy as np
 from scipy import ndimage
 
 from ctvlp.errors import VolumeError, warn
-from ctvlp.volumes.grid import Frame
+from ctvlp.volumes.io.nifti import read_label_names
+from ctvlp.volumes.io.reading import ITK_SUFFIXES, NIFTI_SUFFIXES, Scan, gather_labels, open_scan
+from ctvlp.volumes.io.reading import MAX_LABEL as MAX_LABEL
+from ctvlp.volumes.io.scan_file import ScanFile
 from ctvlp.volumes.mask_formats import read_segments
 from ctvlp.volumes.mask_formats.segments import Segments, ids_by_name, name_key
-from ctvlp.volumes.nifti import read_label_names
-from ctvlp.volumes.reading import ITK_SUFFIXES, NIFTI_SUFFIXES, Scan, gather_labels, open_scan
-from ctvlp.volumes.reading import MAX_LABEL as MAX_LABEL
-from ctvlp.volumes.resampling import Resampled
-from ctvlp.volumes.scan_file import ScanFile
-from ctvlp.volumes.totalsegmentator import HEART_V1, LABEL_NAMES, LOBES, evident_version, structures_of
+from ctvlp.volumes.mask_formats.totalsegmentator import HEART_V1, LABEL_NAMES, LOBES, evident_version, structures_of
+from ctvlp.volumes.spatial.grid import Geometry
+from ctvlp.volumes.spatial.resampling import Resampled
 from ctvlp.volumes.volume import Volume
 
 logger = logging.getLogger(__name__)
@@ -33,11 +33,11 @@ Labels = Mapping[str, Sequence[int]] | str | None
 
 @dataclass(frozen=True, eq=False)
 class LabelMap:
-    """A mask's labels, turned to their `Frame`."""
+    """A mask's labels, turned to their `Geometry`."""
 
     source: Path
     labels: np.ndarray
-    frame: Frame
+    frame: Geometry
 
 
 def load_mask(path: Scan, like: Volume, *, names: Mapping[int, str] | None = None) -> Volume:
@@ -56,7 +56,7 @@ def load_mask(path: Scan, like: Volume, *, names: Mapping[int, str] | None = Non
     Example:
         >>> mask = load_mask("rtstruct.dcm", like=load_volume("study/"), names={1: "left lung", 2: "right lung"})
     """
-    frame = Frame.of(like.array.shape, like.affine)
+    frame = Geometry.of(like.array.shape, like.affine)
     files = _structure_files(path)
     if files is None and (segments := read_segments(path, frame)):
         return _painted(_renumbered(segments, names) if names else segments, like, frame)
@@ -94,13 +94,13 @@ def organ_masks(mask: Scan, organs: Sequence[str], grid: Resampled, labels: Labe
     """
     shape = tuple(grid.voxels.shape)
     found = np.zeros((len(organs), *shape), bool)
-    scan_box = Frame.of(shape[::-1], grid.affine).centre, np.array(grid.source_extent[::-1])
+    scan_box = Geometry.of(shape[::-1], grid.affine).centre, np.array(grid.source_extent[::-1])
     if (files := _structure_files(mask)) is not None:
         for target, organ in zip(found, organs, strict=True):
             for file in _files_of(organ, files, str(mask), organs):
                 _mark(target[None], _read(file, *scan_box), np.arange(MAX_LABEL + 1)[None] > 0, grid.affine)
         return found
-    frame = Frame.of(shape[::-1], grid.affine)
+    frame = Geometry.of(shape[::-1], grid.affine)
     fine = frame.affine @ np.diag([*(np.array(grid.source_spacing[::-1]) / frame.spacing), 1])
     if segments := read_segments(mask, replace(frame, affine=fine)):
         _require_overlap(segments, *scan_box)
@@ -137,7 +137,7 @@ def _is_unnamed(segments: Segments) -> bool:
     return all(re.fullmatch(rf"(?i)(segment|label)[ _]?{label}", name) for label, name in segments.names.items())
 
 
-def _painted(segments: Segments, like: Volume, frame: Frame) -> Volume:
+def _painted(segments: Segments, like: Volume, frame: Geometry) -> Volume:
     _require_overlap(segments, frame.centre, frame.box)
     labels = np.zeros_like(like.array, np.min_scalar_type(max(segments.names, default=0)))
     sizes = {label: part.array.sum() * abs(np.linalg.det(part.affine)) for label, part in segments.regions.items()}
@@ -166,12 +166,12 @@ def _painted(segments: Segments, like: Volume, frame: Frame) -> Volume:
 
 def _label_map(segments: Segments, label: int) -> LabelMap:
     region = segments.regions[label]
-    frame = Frame.of(region.array.shape, region.affine)
+    frame = Geometry.of(region.array.shape, region.affine)
     return LabelMap(segments.source, frame.turn(region.array.view(np.uint8)), frame)
 
 
 def _require_overlap(segments: Segments, scan_centre: np.ndarray, scan_box: np.ndarray) -> None:
-    frames = [Frame.of(region.array.shape, region.affine) for region in segments.regions.values()]
+    frames = [Geometry.of(region.array.shape, region.affine) for region in segments.regions.values()]
     if not frames:
         warn("all its segments are empty.", source=segments.source)
     elif max(_shared(frame, scan_centre, scan_box).min() for frame in frames) < 1e-3:
@@ -262,7 +262,7 @@ def _read(mask: Scan, scan_centre: np.ndarray, scan_box: np.ndarray) -> LabelMap
     file = ScanFile(mask) if isinstance(mask, str | os.PathLike) and str(mask).strip() else mask
     # Labels may come as DICOM images of any modality, and are not meant to be HU.
     stream = open_scan(mask, intensity=(file.intensity or "hu") if isinstance(file, ScanFile) else None)
-    source, frame = stream.file.path, Frame.of(stream.shape, stream.affine)
+    source, frame = stream.file.path, Geometry.of(stream.shape, stream.affine)
     shared = _shared(frame, scan_centre, scan_box)
     remedy = "Check that it is this scan's, and that it was saved with the scan's affine."
     if shared.min() < 1e-3:
@@ -275,7 +275,7 @@ def _read(mask: Scan, scan_centre: np.ndarray, scan_box: np.ndarray) -> LabelMap
     return LabelMap(source, frame.turn(gather_labels(stream)), frame)
 
 
-def _shared(frame: Frame, scan_centre: np.ndarray, scan_box: np.ndarray) -> np.ndarray:
+def _shared(frame: Geometry, scan_centre: np.ndarray, scan_box: np.ndarray) -> np.ndarray:
     """Along each patient axis, the share of the smaller field of view that lies in the other."""
     smaller = np.minimum(frame.box, scan_box)
     return np.minimum((frame.box + scan_box) / 2 - np.abs(frame.centre - scan_centre), smaller) / smaller

@@ -13,12 +13,12 @@ from transformers.feature_extraction_utils import BatchFeature, FeatureExtractio
 
 from ctvlp.core.validation import must_be, record, require_format, unknown_names, validate
 from ctvlp.errors import ModelError, VolumeError, did_you_mean, warn
-from ctvlp.volumes.grid import Alignment, Axes, GridSpec
-from ctvlp.volumes.hounsfield import AIR
 from ctvlp.volumes.intensity import INT16_RANGE, Clip, IntensityMap, Rounding
-from ctvlp.volumes.reading import Scan, open_scan
-from ctvlp.volumes.resampling import Resampled, resample_stream
-from ctvlp.volumes.scan_file import ScanFile
+from ctvlp.volumes.io.hounsfield import AIR
+from ctvlp.volumes.io.reading import Scan, open_scan
+from ctvlp.volumes.io.scan_file import ScanFile
+from ctvlp.volumes.spatial.grid import Alignment, Axes, GridSpec
+from ctvlp.volumes.spatial.resampling import Resampled, resample_stream
 
 AXES = ("depth", "height", "width")
 DEFAULT_SIZE = {"depth": 128, "height": 256, "width": 256}

@@ -6,9 +6,9 @@ from pathlib import Path
 import nibabel
 import numpy as np
 
+from ctvlp.core.files import StrPath, atomic_path
 from ctvlp.errors import OutputError, VolumeError
-from ctvlp.files import StrPath, atomic_path
-from ctvlp.volumes.geometry import checked_affine, is_sheared, voxel_spacing
+from ctvlp.volumes.spatial.geometry import checked_affine, is_sheared, voxel_spacing
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,11 +7,11 @@ import pytest
 from pydicom import uid
 
 from ctvlp.data import finding_names, load_studies
+from ctvlp.data.dataset.rows import scan_of
 from ctvlp.data.importers import import_dataset
-from ctvlp.data.rows import scan_of
 from ctvlp.errors import ManifestError
 from ctvlp.volumes import load_volume
-from ctvlp.volumes.dicom_io.rules import Facts, SeriesRules
+from ctvlp.volumes.io.dicom.rules import Facts, SeriesRules
 from tests.volumes.dicom_builders import body, image, item, save, write_series
 
 PATIENT = {"PatientSex": "F", "PatientAge": "063Y", "Manufacturer": "Acme", "ManufacturerModelName": "Ring 64"}

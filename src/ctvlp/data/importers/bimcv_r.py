@@ -3,16 +3,16 @@
 import numpy as np
 import pandas as pd
 
-from ctvlp.data.importers.job import NIFTI, Job, base_names, read_columns
+from ctvlp.data.importers.context import NIFTI, ImportContext, base_names, read_columns
 from ctvlp.data.importers.nifti_headers import header_spacing
 
 _TRAINING_SHARE = 0.8
 _WIDEST_GAP_MM = 20
 
 
-def read(job: Job, *, validation: float = 0.05, keep_mismatched: bool = False) -> pd.DataFrame:
+def read(context: ImportContext, *, validation: float = 0.05, keep_mismatched: bool = False) -> pd.DataFrame:
     """`keep_mismatched` keeps rows whose file is named for another patient or session than their report."""
-    path = job.require(r"curated_ct_report_path_En\.csv", "meta/curated_ct_report_path_En.csv")
+    path = context.require(r"curated_ct_report_path_En\.csv", "meta/curated_ct_report_path_En.csv")
     table = read_columns(path, "path", "Report_en", "PatientID", "ReportID", optional=["Labels"])
     listed = pd.DataFrame(
         {
@@ -26,23 +26,25 @@ def read(job: Job, *, validation: float = 0.05, keep_mismatched: bool = False) -
     )
     if "Labels" in table:
         listed["labels"] = table["Labels"]
-    scans = job.scans(rf".+{NIFTI}", "CT1/ct/*.nii.gz")
+    scans = context.scans(rf".+{NIFTI}", "CT1/ct/*.nii.gz")
     in_ct_folder = scans["volume"].str.contains(r"/ct/[^/]+$")
     scans = scans.loc[in_ct_folder.sort_values(ascending=False, kind="stable").index]
 
     mismatched = _mismatched(listed) & (not keep_mismatched)
     tested = listed["patient"][(listed["split"] == "test") & ~mismatched]
     listed["leaks"] = (listed["split"] == "train") & listed["patient"].isin(set(tested.tolist()))
-    rows = job.join(listed.assign(mismatched=mismatched), scans)
-    rows = job.drop(rows, rows["mismatched"], "its file is named for another patient or session (--keep-mismatched)")
-    rows = job.drop(rows, rows["leaks"], "its patient is also in the test split")
+    rows = context.join(listed.assign(mismatched=mismatched), scans)
+    rows = context.drop(
+        rows, rows["mismatched"], "its file is named for another patient or session (--keep-mismatched)"
+    )
+    rows = context.drop(rows, rows["leaks"], "its patient is also in the test split")
     failed = rows["report"].str.contains("something wrong with the data", case=False) | (rows["report"] == "")
-    rows = job.drop(rows, failed, "its report is empty or reads 'Something wrong with the data'")
-    rows = _with_true_spacing(job, rows.drop(columns=["mismatched", "leaks"]))
+    rows = context.drop(rows, failed, "its report is empty or reads 'Something wrong with the data'")
+    rows = _with_true_spacing(context, rows.drop(columns=["mismatched", "leaks"]))
     rows["study"] = (rows["patient"] + "/" + rows["study"]).where(rows["study"] != "", "")
-    job.notes.append("The table's first 80% of rows are for training, and the rest are the test split.")
-    job.sidecar.update(cohort="BIMCV-R", findings=[])
-    return job.hold_out(rows, validation)
+    context.notes.append("The table's first 80% of rows are for training, and the rest are the test split.")
+    context.sidecar.update(cohort="BIMCV-R", findings=[])
+    return context.hold_out(rows, validation)
 
 
 def _mismatched(rows: pd.DataFrame) -> pd.Series:
@@ -52,12 +54,14 @@ def _mismatched(rows: pd.DataFrame) -> pd.Series:
     return named[0].notna() & (patient | session)
 
 
-def _with_true_spacing(job: Job, rows: pd.DataFrame) -> pd.DataFrame:
+def _with_true_spacing(context: ImportContext, rows: pd.DataFrame) -> pd.DataFrame:
     """Some headers give a slice spacing 100 times too large."""
-    found = [header_spacing(path) for path in job.counting(rows["volume"].tolist())]
-    rows = job.drop(rows.assign(spacing=list(map(_mended, found))), [not steps for steps in found], "unreadable")
+    found = [header_spacing(path) for path in context.counting(rows["volume"].tolist())]
+    rows = context.drop(rows.assign(spacing=list(map(_mended, found))), [not steps for steps in found], "unreadable")
     if mended := int((rows["spacing"] != "").sum()):
-        job.notes.append(f"{mended} header(s) give a spacing 100 times too large; the manifest declares the true one.")
+        context.notes.append(
+            f"{mended} header(s) give a spacing 100 times too large; the manifest declares the true one."
+        )
     return rows
 
 

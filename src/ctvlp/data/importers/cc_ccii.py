@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from ctvlp.data.importers.job import NOT_DOWNLOADED, Job, is_in, read_columns
-from ctvlp.data.splits import seeded_splits
+from ctvlp.data.importers.context import NOT_DOWNLOADED, ImportContext, is_in, read_columns
+from ctvlp.data.manifest.splits import seeded_splits
 from ctvlp.errors import ManifestError
-from ctvlp.volumes.pictures import PICTURE_SUFFIXES
+from ctvlp.volumes.io.pictures import PICTURE_SUFFIXES
 
 CLASSES = {"Normal": "Normal", "CP": "Common pneumonia", "NCP": "COVID-19 pneumonia"}
 """By folder, in the order of VoCo's targets. The names are words because zero-shot prompts are made of them."""
@@ -16,32 +16,34 @@ _WIDTH_MM, _LENGTH_MM = 350, 300
 _ARRAY = r"p\d+-s\d+\.npy"
 
 
-def read(job: Job, *, fold: int = 0, validation: float = 0.1) -> pd.DataFrame:
+def read(context: ImportContext, *, fold: int = 0, validation: float = 0.1) -> pd.DataFrame:
     """`fold` is one of VoCo's three, if its tables are there."""
-    pictures = _picture_folders(job)
-    scans = pictures if len(pictures) else job.scans(_ARRAY, "NCP/<patient>/<scan>/*.png or p<patient>-s<scan>.npy")
-    if len(pictures) and job.files(_ARRAY):
-        job.notes.append("Both pictures and arrays are here; the pictures are used.")
-    if not len(pictures) or fold or job.find(r"CC_CCII_fold\d_\w+\.csv"):
-        rows = job.hold_out(job.without_leaks(job.join(_fold(job, fold), scans[["name", "volume"]])), validation)
+    pictures = _picture_folders(context)
+    scans = pictures if len(pictures) else context.scans(_ARRAY, "NCP/<patient>/<scan>/*.png or p<patient>-s<scan>.npy")
+    if len(pictures) and context.files(_ARRAY):
+        context.notes.append("Both pictures and arrays are here; the pictures are used.")
+    if not len(pictures) or fold or context.find(r"CC_CCII_fold\d_\w+\.csv"):
+        rows = context.hold_out(
+            context.without_leaks(context.join(_fold(context, fold), scans[["name", "volume"]])), validation
+        )
         rows = rows.merge(scans.drop(columns=["volume", "patient", "class"], errors="ignore"), on="name")
-        job.notes.append(f"Fold {fold}'s valid part is the test split.")
-        job.sidecar["fold"] = fold
+        context.notes.append(f"Fold {fold}'s valid part is the test split.")
+        context.sidecar["fold"] = fold
     else:
         rows = scans.assign(split=seeded_splits(scans["patient"], 0))
-        job.notes.append("There are no fold tables, so patients are split 80/10/10 by a hash of their id.")
-    rows = _with_geometry(job, _whole(job, rows) if len(pictures) else rows)
-    job.notes.append(
+        context.notes.append("There are no fold tables, so patients are split 80/10/10 by a hash of their id.")
+    rows = _with_geometry(context, _complete(context, rows) if len(pictures) else rows)
+    context.notes.append(
         f"The dataset records no HU and no geometry. Assumed: a lung window ({_LUNG_WINDOW}), {_WIDTH_MM} mm across, "
         f"{_LENGTH_MM} mm long, and slices from head to feet. --intensity, --spacing and --orientation replace these."
     )
-    job.sidecar.update(cohort="CC-CCII", findings=[])
+    context.sidecar.update(cohort="CC-CCII", findings=[])
     return rows.assign(study=rows["name"], intensity=_LUNG_WINDOW)
 
 
-def _picture_folders(job: Job) -> pd.DataFrame:
+def _picture_folders(context: ImportContext) -> pd.DataFrame:
     classes, rows = {folder.lower(): name for folder, name in CLASSES.items()}, []
-    for folder, names in job.folders():
+    for folder, names in context.folders():
         label, patient, scan = ["", "", *folder.split("/")][-3:]
         if label.lower() in classes and (found := [name for name in names if name.lower().endswith(PICTURE_SUFFIXES)]):
             rows.append((f"p{patient}-s{scan}", folder, patient, classes[label.lower()], found[0], len(found)))
@@ -53,10 +55,10 @@ def _listing(path: str, *required: str, optional: tuple[str, ...] = ()) -> pd.Da
     return table.assign(name="p" + table["patient_id"] + "-s" + table["scan_id"])
 
 
-def _fold(job: Job, fold: int) -> pd.DataFrame:
+def _fold(context: ImportContext, fold: int) -> pd.DataFrame:
     parts, targets = [], {str(target): name for target, name in enumerate(CLASSES.values())}
     for part, split in (("train", "train"), ("valid", "test")):
-        path = job.require(rf"CC_CCII_fold{fold}_{part}\.csv", f"CC_CCII_fold{fold}_{part}.csv")
+        path = context.require(rf"CC_CCII_fold{fold}_{part}\.csv", f"CC_CCII_fold{fold}_{part}.csv")
         table = _listing(path, "target")
         classes = table["target"].str.removesuffix(".0").map(targets)
         if classes.isna().any():
@@ -66,28 +68,28 @@ def _fold(job: Job, fold: int) -> pd.DataFrame:
     return pd.concat(parts[::-1], ignore_index=True)
 
 
-def _whole(job: Job, rows: pd.DataFrame) -> pd.DataFrame:
+def _complete(context: ImportContext, rows: pd.DataFrame) -> pd.DataFrame:
     """Without the folders that hold fewer slices than the dataset lists."""
-    if not (path := job.find(r"unzip_filenames\.csv")):
+    if not (path := context.find(r"unzip_filenames\.csv")):
         return rows
     listed = _listing(path, optional=("n_slice",)).drop_duplicates("name")
-    if "fold" not in job.sidecar:
-        job.drop(listed, ~is_in(listed["name"], rows["name"]), NOT_DOWNLOADED)
+    if "fold" not in context.sidecar:
+        context.drop(listed, ~is_in(listed["name"], rows["name"]), NOT_DOWNLOADED)
     if "n_slice" not in listed:
         return rows
     expected = rows["name"].map(pd.to_numeric(listed.set_index("name")["n_slice"], errors="coerce"))
-    return job.drop(rows, rows["slices"] < expected, "has fewer slices than unzip_filenames.csv lists")
+    return context.drop(rows, rows["slices"] < expected, "has fewer slices than unzip_filenames.csv lists")
 
 
-def _with_geometry(job: Job, rows: pd.DataFrame) -> pd.DataFrame:
+def _with_geometry(context: ImportContext, rows: pd.DataFrame) -> pd.DataFrame:
     stacked = "picture" in rows
-    shapes = [_shape(row) for row in job.counting(rows.to_dict("records"))]
+    shapes = [_shape(row) for row in context.counting(rows.to_dict("records"))]
     spacings = []
     for slices, width in shapes:
         steps = [_WIDTH_MM / width] * 2 + [_LENGTH_MM / slices] if slices > 1 and width else []
         spacings.append(" ".join(f"{step:.6g}" for step in (steps if stacked else steps[::-1])))
     rows = rows.assign(spacing=spacings, orientation="LPI" if stacked else "IPL")
-    rows = job.drop(rows, rows["spacing"] == "", "unreadable, or a single slice")
+    rows = context.drop(rows, rows["spacing"] == "", "unreadable, or a single slice")
     return rows.drop(columns=["picture", "slices"], errors="ignore")
 
 

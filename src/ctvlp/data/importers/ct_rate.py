@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ctvlp.data.delimited import read_utf8
-from ctvlp.data.importers.job import NIFTI, Job, base_names, is_in, read_columns
+from ctvlp.data.importers.context import NIFTI, ImportContext, base_names, is_in, read_columns
 from ctvlp.data.importers.nifti_headers import header_spacing
+from ctvlp.data.tables.delimited import read_utf8
 from ctvlp.errors import ManifestError, warn
 from ctvlp.reports import CT_RATE_FINDINGS
 
@@ -25,20 +25,24 @@ _METADATA = ("XYSpacing", "ZSpacing", "RescaleSlope", "RescaleIntercept")
 
 
 def read(
-    job: Job, *, sections: Sequence[str] = ("findings",), edition: str | None = None, validation: float = 0.05
+    context: ImportContext,
+    *,
+    sections: Sequence[str] = ("findings",),
+    edition: str | None = None,
+    validation: float = 0.05,
 ) -> pd.DataFrame:
     """`edition` says what the volumes outside a *_fixed folder are, for a copy that was moved or mended in place."""
     columns = _section_columns(sections)
     if edition not in (None, "fixed", "original"):
         raise ManifestError(f"there is no edition {edition!r}", "Choose fixed or original.")
-    scans = _scans(job, edition)
+    scans = _scans(context, edition)
     parts = [part for part in _PARTS if scans["name"].str.startswith(part).any()]
     if not parts:
         return scans
-    rows = job.join(pd.concat([_reports(job, part, columns) for part in parts]), scans)
-    rows = job.drop(rows, is_in(rows["name"], _not_chests(job, parts)), "not a chest scan")
-    rows = _with_geometry(job, rows)
-    rows = _with_labels(job, rows, parts)
+    rows = context.join(pd.concat([_reports(context, part, columns) for part in parts]), scans)
+    rows = context.drop(rows, is_in(rows["name"], _not_chests(context, parts)), "not a chest scan")
+    rows = _with_geometry(context, rows)
+    rows = _with_labels(context, rows, parts)
 
     rows["study"] = rows["name"].str.replace(r"_\d+$", "", regex=True)
     rows["patient"] = rows["study"].str.replace(r"_[^_]+$", "", regex=True)
@@ -46,10 +50,10 @@ def read(
     reconstruction = rows["name"].str.replace(r"^.*_", "", regex=True).map(float)
     rows = rows.iloc[np.lexsort([reconstruction, pd.factorize(rows["study"])[0]])]
     if blank := int((rows["report"] == "").sum()):
-        job.notes.append(f"{blank} volume(s) have an empty report.")
-    job.notes.append(f"Reports are {' + '.join(columns)}. The dataset's valid part is the test split.")
-    job.sidecar.update(cohort="CT-RATE", report_sections=columns)
-    return job.hold_out(rows.drop(columns="fixed"), validation)
+        context.notes.append(f"{blank} volume(s) have an empty report.")
+    context.notes.append(f"Reports are {' + '.join(columns)}. The dataset's valid part is the test split.")
+    context.sidecar.update(cohort="CT-RATE", report_sections=columns)
+    return context.hold_out(rows.drop(columns="fixed"), validation)
 
 
 def _section_columns(sections: Sequence[str]) -> list[str]:
@@ -62,26 +66,30 @@ def _section_columns(sections: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(columns))
 
 
-def _scans(job: Job, edition: str | None) -> pd.DataFrame:
+def _scans(context: ImportContext, edition: str | None) -> pd.DataFrame:
     """One file for each name, the fixed one if there are two, with its organ mask."""
-    files = job.scans(rf"(?-i:train|valid)_\d+_[a-z]+_\d+{NIFTI}", "train_fixed/train_1/train_1_a/train_1_a_1.nii.gz")
-    inside = files["volume"].str.slice(len(job.root.as_posix()))
+    files = context.scans(
+        rf"(?-i:train|valid)_\d+_[a-z]+_\d+{NIFTI}", "train_fixed/train_1/train_1_a/train_1_a_1.nii.gz"
+    )
+    inside = files["volume"].str.slice(len(context.root.as_posix()))
     is_mask = inside.str.contains(r"/(?:ts_[^/]*|[^/]*segmentation[^/]*)/")
     masks = files[inside.str.contains("/ts_total/", regex=False)].drop_duplicates("name")
     fixed = inside.str.contains(r"/(?:train|valid)_fixed/")
     known = fixed | inside.str.contains(r"/(?:train|valid)/") | (edition is not None)
     scans = files.assign(fixed=fixed | (edition == "fixed"), preferred=fixed)[~is_mask]
-    scans = job.drop(scans, ~known[~is_mask], "outside the train and valid folders, so of no known --edition")
+    scans = context.drop(scans, ~known[~is_mask], "outside the train and valid folders, so of no known --edition")
     scans = scans.sort_values("preferred", ascending=False, kind="stable").drop(columns="preferred")
-    scans = job.drop(scans, scans["name"].duplicated() & ~scans["fixed"], "the fixed edition's copy is used instead")
+    scans = context.drop(
+        scans, scans["name"].duplicated() & ~scans["fixed"], "the fixed edition's copy is used instead"
+    )
     scans = scans.merge(masks.rename(columns={"volume": "organ_mask"}), on="name", how="left")
 
     # The masks carry the scanner's origin, which the original files lack: they would not line up.
     if unplaced := int((scans["organ_mask"].notna() & ~scans["fixed"]).sum()):
-        job.notes.append(f"{unplaced} organ mask(s) are not used: they fit the fixed edition's volumes only.")
+        context.notes.append(f"{unplaced} organ mask(s) are not used: they fit the fixed edition's volumes only.")
     scans["organ_mask"] = scans["organ_mask"].where(scans["fixed"]).fillna("")
     if (scans["organ_mask"] != "").any():
-        job.sidecar["organ_labels"] = "v2"
+        context.sidecar["organ_labels"] = "v2"
     return scans
 
 
@@ -90,41 +98,43 @@ def _table(path: str, *required: str, optional: Sequence[str] = ()) -> pd.DataFr
     return table.assign(name=base_names(table["VolumeName"]))
 
 
-def _reports(job: Job, part: str, columns: list[str]) -> pd.DataFrame:
+def _reports(context: ImportContext, part: str, columns: list[str]) -> pd.DataFrame:
     expected = f"radiology_text_reports/{'train' if part == 'train' else 'validation'}_reports.csv"
-    table = _table(job.require(rf"{_PARTS[part]}_reports\.csv", expected), *columns)
+    table = _table(context.require(rf"{_PARTS[part]}_reports\.csv", expected), *columns)
     first, *others = (table[name].mask(table[name].str.fullmatch(r"(?i)not given\.?"), "") for name in columns)
     for text in others:
         first = (first + "\n" + text).str.strip()
     return pd.DataFrame({"name": table["name"], "report": first})
 
 
-def _not_chests(job: Job, parts: list[str]) -> list[str]:
+def _not_chests(context: ImportContext, parts: list[str]) -> list[str]:
     lines = []
     for part in parts:
-        if path := job.find(rf"no_chest_{_PARTS[part]}\.txt"):
+        if path := context.find(rf"no_chest_{_PARTS[part]}\.txt"):
             lines += read_utf8(Path(path)).decode().split()
         else:
-            message = f"{job.root}: metadata/no_chest_{part}.txt is missing, so scans that are not chests stay in."
+            message = f"{context.root}: metadata/no_chest_{part}.txt is missing, so scans that are not chests stay in."
             warn(message)
     return base_names(pd.Series(lines, dtype=str)).tolist()
 
 
-def _with_labels(job: Job, rows: pd.DataFrame, parts: list[str]) -> pd.DataFrame:
+def _with_labels(context: ImportContext, rows: pd.DataFrame, parts: list[str]) -> pd.DataFrame:
     tables = []
     for part in parts:
-        if path := job.find(rf"{_PARTS[part]}_predicted_labels\.csv"):
+        if path := context.find(rf"{_PARTS[part]}_predicted_labels\.csv"):
             tables.append(_table(path, optional=CT_RATE_FINDINGS))
         else:
-            job.notes.append(f"multi_abnormality_labels/{part}_predicted_labels.csv is missing: no labels for {part}.")
+            context.notes.append(
+                f"multi_abnormality_labels/{part}_predicted_labels.csv is missing: no labels for {part}."
+            )
     findings = [name for name in CT_RATE_FINDINGS if any(name in table for table in tables)]
-    job.sidecar["findings"] = findings
+    context.sidecar["findings"] = findings
     if not findings:
         return rows
     return rows.merge(pd.concat(tables)[["name", *findings]].drop_duplicates("name"), on="name", how="left")
 
 
-def _with_geometry(job: Job, rows: pd.DataFrame) -> pd.DataFrame:
+def _with_geometry(context: ImportContext, rows: pd.DataFrame) -> pd.DataFrame:
     """Declare the rescaling and geometry of the original edition's volumes, and of those alone."""
     original = rows.loc[~rows["fixed"], ["name"]]
     if original.empty:
@@ -133,7 +143,7 @@ def _with_geometry(job: Job, rows: pd.DataFrame) -> pd.DataFrame:
     for part, pattern in _PARTS.items():
         if original["name"].str.startswith(part).any():
             expected = f"metadata/{'train' if part == 'train' else 'validation'}_metadata.csv, which {part}/ needs"
-            path = job.require(rf"{pattern}_metadata\.csv", expected)
+            path = context.require(rf"{pattern}_metadata\.csv", expected)
             tables.append(_table(path, *_METADATA, "ImageOrientationPatient"))
     metadata = original.merge(pd.concat(tables).drop_duplicates("name"), on="name")
     xy, z, slope, intercept = (metadata[name].tolist() for name in _METADATA)
@@ -148,9 +158,9 @@ def _with_geometry(job: Job, rows: pd.DataFrame) -> pd.DataFrame:
         dtype=str,
     )
     rows = rows.merge(declared, on="name", how="left")
-    rows = job.drop(rows, ~rows["fixed"] & rows["slope"].isna(), "not in the metadata, which its header needs")
+    rows = context.drop(rows, ~rows["fixed"] & rows["slope"].isna(), "not in the metadata, which its header needs")
     for name in ("spacing", "slope", "intercept", "orientation"):
-        rows = job.drop(rows, rows[name] == "", f"its metadata gives no {name}")
+        rows = context.drop(rows, rows[name] == "", f"its metadata gives no {name}")
     _warn_if_mended(rows[~rows["fixed"]])
     return rows
 

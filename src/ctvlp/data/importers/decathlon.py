@@ -7,19 +7,19 @@ from typing import Any
 
 import pandas as pd
 
-from ctvlp.data.delimited import read_utf8
-from ctvlp.data.importers.job import NOT_DOWNLOADED, Job, base_names, is_in
-from ctvlp.data.splits import seeded_splits
+from ctvlp.data.importers.context import NOT_DOWNLOADED, ImportContext, base_names, is_in
+from ctvlp.data.manifest.splits import seeded_splits
+from ctvlp.data.tables.delimited import read_utf8
 from ctvlp.errors import ManifestError
 
 _LAST_AMOS_CT = 500
 _SPLITS = {"training": "train", "validation": "validation", "test": "test"}
 
 
-def read(job: Job, *, validation: float = 0.1) -> pd.DataFrame:
-    path = Path(job.require(r"dataset\.json", "dataset.json"))
-    if path.parent != job.root and len(tasks := job.files(r"dataset\.json")) > 1:
-        raise ManifestError(f"holds {len(tasks)} datasets", f"Give one, such as {path.parent}.", source=job.root)
+def read(context: ImportContext, *, validation: float = 0.1) -> pd.DataFrame:
+    path = Path(context.require(r"dataset\.json", "dataset.json"))
+    if path.parent != context.root and len(tasks := context.files(r"dataset\.json")) > 1:
+        raise ManifestError(f"holds {len(tasks)} datasets", f"Give one, such as {path.parent}.", source=context.root)
     content = read_utf8(path)
     try:
         description = json.loads(content)
@@ -31,26 +31,28 @@ def read(job: Job, *, validation: float = 0.1) -> pd.DataFrame:
     if not any("CT" in name.replace("/", " ").split() for name in modalities):
         raise ManifestError(f"describes {', '.join(modalities)} scans", "Choose a CT task.", source=path)
 
-    present = {os.path.normpath(file) for file in job.files(".*")} | {""}
-    rows = job.drop(rows, rows["name"].str.startswith((".", "_")), "its name starts with . or _")
+    present = {os.path.normpath(file) for file in context.files(".*")} | {""}
+    rows = context.drop(rows, rows["name"].str.startswith((".", "_")), "its name starts with . or _")
     number = pd.to_numeric(rows["name"].str.extract(r"(?i)^amos_(\d+)")[0])
-    rows = job.drop(rows, number > _LAST_AMOS_CT, "an MRI (AMOS ids above 500)")
-    rows = job.drop(rows, rows["segmentation"] == "", "has no published labels")
+    rows = context.drop(rows, number > _LAST_AMOS_CT, "an MRI (AMOS ids above 500)")
+    rows = context.drop(rows, rows["segmentation"] == "", "has no published labels")
     published = set(rows["split"])
-    rows = job.drop(rows, ~is_in(rows["volume"], present), NOT_DOWNLOADED)
-    rows = job.drop(rows, ~is_in(rows["segmentation"], present), "its label map is not downloaded")
-    rows = job.without_leaks(rows.assign(patient=rows["name"], study=rows["name"]))
-    job.sidecar.update(cohort=str(description.get("name") or path.parent.name), segmentation_labels=labels, findings=[])
+    rows = context.drop(rows, ~is_in(rows["volume"], present), NOT_DOWNLOADED)
+    rows = context.drop(rows, ~is_in(rows["segmentation"], present), "its label map is not downloaded")
+    rows = context.without_leaks(rows.assign(patient=rows["name"], study=rows["name"]))
+    context.sidecar.update(
+        cohort=str(description.get("name") or path.parent.name), segmentation_labels=labels, findings=[]
+    )
     if licence := str(description.get("licence") or description.get("license") or "").strip():
-        job.sidecar["licence"] = licence
+        context.sidecar["licence"] = licence
 
     if published == {"train"}:
-        job.notes.append("Only training cases have labels, so they are split 80/10/10 by a hash of their name.")
+        context.notes.append("Only training cases have labels, so they are split 80/10/10 by a hash of their name.")
         return rows.assign(split=seeded_splits(rows["patient"], 0))
     if "test" not in published:
-        job.notes.append("The test cases have no labels, so the dataset's validation cases are the test split.")
+        context.notes.append("The test cases have no labels, so the dataset's validation cases are the test split.")
         rows = rows.assign(split=rows["split"].replace("validation", "test"))
-    return rows if published >= {"validation", "test"} else job.hold_out(rows, validation)
+    return rows if published >= {"validation", "test"} else context.hold_out(rows, validation)
 
 
 def _cases(description: dict[str, Any], folder: Path) -> pd.DataFrame:

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from ctvlp.data.columns import column_key, require_distinct
-from ctvlp.data.delimited import read_utf8
-from ctvlp.data.identity import plain_id
-from ctvlp.data.importers.job import Job, walk
-from ctvlp.data.manifest import folder_of, with_absolute_paths, with_known_names
-from ctvlp.data.tables import read_table
+from ctvlp.data.importers.context import ImportContext, walk
+from ctvlp.data.manifest.columns import column_key, require_distinct
+from ctvlp.data.manifest.identity import plain_id
+from ctvlp.data.manifest.io import folder_of, with_absolute_paths, with_known_names
+from ctvlp.data.tables.delimited import read_utf8
+from ctvlp.data.tables.io import read_table
 from ctvlp.errors import ManifestError
 
 SCAN_SUFFIX = r"\.(?:nii(?:\.gz)?|nrrd|nhdr|mh[ad]|np[yz])"
@@ -23,10 +23,10 @@ _REPORT_COLUMNS = ("report", "report text", "text", "findings", "impression", "i
 _PATIENT_COLUMNS = ("patient", "patient id", "mrn")
 
 
-def read_texts(folder: Path, job: Job) -> pd.DataFrame:
+def encode_text(folder: Path, context: ImportContext) -> pd.DataFrame:
     """A row for each .txt file. One called report.txt goes by its folder's name."""
     rows = []
-    for parent, names in job.folders() if folder == job.root else walk(folder, job.leave_out):
+    for parent, names in context.folders() if folder == context.root else walk(folder, context.leave_out):
         for path in (Path(parent, name) for name in names if name.lower().endswith(".txt")):
             name = path.relative_to(folder).with_suffix("")
             name = name.parent if name.name.lower() == "report" and name.parent.name else name

@@ -8,16 +8,16 @@ from typing import Any
 
 import pandas as pd
 
-from ctvlp.data.columns import KNOWN_COLUMNS, PATH_COLUMNS, SPLITS
-from ctvlp.data.identity import written_paths
+from ctvlp.core.files import StrPath, require_free
+from ctvlp.core.progress import Progress
 from ctvlp.data.importers import bimcv_r, cc_ccii, ct_rate, decathlon, folder, inspect, merlin, rad_chestct
-from ctvlp.data.importers.job import Imported, Job
-from ctvlp.data.manifest import real_path, write_manifest
-from ctvlp.data.tables import require_table_suffix
+from ctvlp.data.importers.context import ImportContext, Imported
+from ctvlp.data.manifest.columns import KNOWN_COLUMNS, PATH_COLUMNS, SPLITS
+from ctvlp.data.manifest.identity import written_paths
+from ctvlp.data.manifest.io import real_path, write_manifest
+from ctvlp.data.tables.io import require_table_suffix
 from ctvlp.errors import ManifestError
-from ctvlp.files import StrPath, require_free
-from ctvlp.progress import Progress
-from ctvlp.volumes.scan_file import ScanFile
+from ctvlp.volumes.io.scan_file import ScanFile
 
 LAYOUTS: dict[str, Callable[..., pd.DataFrame]] = {
     "ct-rate": ct_rate.read,
@@ -71,25 +71,25 @@ def import_dataset(
         require_table_suffix(out)
         require_free(out, overwrite=overwrite)
 
-    job = Job(root, progress)
-    rows = LAYOUTS[layout](job, **options)
+    context = ImportContext(root, progress)
+    rows = LAYOUTS[layout](context, **options)
     for column in rows.columns.intersection(PATH_COLUMNS):
         paths = rows[column].fillna("").astype(str)
         misread = (written_paths(paths) != paths.str.replace(os.sep, "/")) | paths.str.contains("\r", regex=False)
-        rows = job.drop(rows, misread, "a table would misread a backslash, quote or space in its name; rename it")
+        rows = context.drop(rows, misread, "a table would misread a backslash, quote or space in its name; rename it")
     if one_per_study and "study" in rows:
-        rows = job.drop(rows, rows["study"].duplicated() & (rows["study"] != ""), "a further reconstruction")
+        rows = context.drop(rows, rows["study"].duplicated() & (rows["study"] != ""), "a further reconstruction")
     if rows.empty:
-        raise job.refusal("has no scan to import")
+        raise context.refusal("has no scan to import")
     rows = rows.assign(**declared, **({"split": split} if split else {})).drop(columns="name").fillna("")
     known = [name for name in KNOWN_COLUMNS if name in rows and (name == "patient" or (rows[name] != "").any())]
     known.sort(key=lambda name: name != "volume")
     rows = rows[known + [name for name in rows if name not in KNOWN_COLUMNS]].reset_index(drop=True)
-    counts = {reason: len(names) for reason, names in job.left_out.items()}
-    sidecar = {**job.sidecar, "layout": layout, "left_out": counts}
+    counts = {reason: len(names) for reason, names in context.left_out.items()}
+    sidecar = {**context.sidecar, "layout": layout, "left_out": counts}
     if out is not None:
         write_manifest(rows, out, sidecar=sidecar, overwrite=overwrite)
-    return Imported(rows, sidecar, job.left_out, job.notes)
+    return Imported(rows, sidecar, context.left_out, context.notes)
 
 
 def _check_request(layout: str, root: Path, split: str | None, options: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ import nibabel
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 
-from ctvlp.volumes.geometry import voxel_spacing
+from ctvlp.volumes.spatial.geometry import voxel_spacing
 
 
 def header_spacing(path: str) -> tuple[float, ...] | None:

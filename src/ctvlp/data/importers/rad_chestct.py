@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import pandas as pd
 
-from ctvlp.data.importers.job import Job, base_names, read_columns
+from ctvlp.data.importers.context import ImportContext, base_names, read_columns
 from ctvlp.errors import ManifestError
 
 FINDINGS = {
@@ -35,16 +35,16 @@ _SPLITS = {"trn": "train", "val": "validation", "tst": "test"}
 _LABELS = r"img(?:train|valid|test)_Abnormality_and_Location_Labels\.csv"
 
 
-def read(job: Job) -> pd.DataFrame:
-    scans = job.scans(r"(?:trn|val|tst)\d+\.npz", "trn00001.npz")
-    job.require(_LABELS, "imgtrain_Abnormality_and_Location_Labels.csv, nor its like for valid or test")
-    labels = pd.concat(map(_labels, job.files(_LABELS)))
+def read(context: ImportContext) -> pd.DataFrame:
+    scans = context.scans(r"(?:trn|val|tst)\d+\.npz", "trn00001.npz")
+    context.require(_LABELS, "imgtrain_Abnormality_and_Location_Labels.csv, nor its like for valid or test")
+    labels = pd.concat(map(_labels, context.files(_LABELS)))
     findings = [name for name in FINDINGS if name in labels]
     if absent := [name for name in FINDINGS if name not in labels]:
-        job.notes.append(f"The tables have no columns for: {', '.join(absent)}.")
-    job.notes.append("The label tables name no patients, so each scan counts as one.")
-    job.sidecar.update(cohort="RAD-ChestCT", findings=findings, scored_as=SCORED_AS)
-    rows = job.join(labels[["name", *findings]], scans)
+        context.notes.append(f"The tables have no columns for: {', '.join(absent)}.")
+    context.notes.append("The label tables name no patients, so each scan counts as one.")
+    context.sidecar.update(cohort="RAD-ChestCT", findings=findings, scored_as=SCORED_AS)
+    rows = context.join(labels[["name", *findings]], scans)
     split = rows["name"].str.slice(0, 3).str.lower().map(_SPLITS)
     return rows.assign(patient=rows["name"], study=rows["name"], split=split, spacing="0.8 0.8 0.8", orientation="IPL")
 

@@ -4,9 +4,8 @@ from typing import Any
 import numpy as np
 
 from ctvlp.errors import InputError
-from ctvlp.evaluation.metrics import macro
+from ctvlp.evaluation.metrics.functional import dice, macro
 from ctvlp.evaluation.modules import base
-from ctvlp.evaluation.segmentation import dice
 from ctvlp.volumes import Volume, load_mask
 
 

@@ -1,6 +1,6 @@
 from typing import Any
 
-from ctvlp.evaluation.metrics import retrieval_metrics
+from ctvlp.evaluation.metrics.functional import retrieval_metrics
 from ctvlp.evaluation.modules import base
 
 

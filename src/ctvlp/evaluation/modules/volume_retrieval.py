@@ -1,6 +1,6 @@
 from typing import Any
 
-from ctvlp.evaluation.metrics import volume_retrieval_metrics
+from ctvlp.evaluation.metrics.functional import volume_retrieval_metrics
 from ctvlp.evaluation.modules import base
 
 

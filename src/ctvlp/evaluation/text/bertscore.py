@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from transformers import AutoModel
 
+from ctvlp.core.files import StrPath
+from ctvlp.core.progress import Progress
 from ctvlp.errors import ModelError
 from ctvlp.evaluation.text.pairs import Measure, divide, is_empty, mean_of
-from ctvlp.evaluation.text.readers import Device, Reader
-from ctvlp.files import StrPath
-from ctvlp.progress import Progress
+from ctvlp.models.text_reader import Device, Reader
 
 BERTSCORE_MODEL = "FacebookAI/roberta-large"
 """The bert-score package's model for English."""

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pandas as pd
 
+from ctvlp.core.progress import Progress
 from ctvlp.errors import ReportError
 from ctvlp.evaluation.text.pairs import Floats, Measure, Metrics, divide, is_empty, ratio
 from ctvlp.labellers import Assertion, Labeller
-from ctvlp.progress import Progress
 from ctvlp.reports import CT_RATE_FINDINGS
 
 

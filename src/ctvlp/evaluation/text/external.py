@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ctvlp.core.files import StrPath, atomic_path
 from ctvlp.errors import InputError, ReportError
 from ctvlp.evaluation.text import run_package
 from ctvlp.evaluation.text.pairs import Measure, as_pairs, is_empty, mean_of
-from ctvlp.files import StrPath, atomic_path
 
 
 @dataclass(frozen=True)

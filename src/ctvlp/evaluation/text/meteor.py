@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ctvlp.core.files import StrPath
 from ctvlp.evaluation.text.pairs import Measure, mean_of
 from ctvlp.evaluation.text.tokens import Tokens
 from ctvlp.evaluation.text.wordnet import HOW_TO_GET_WORDNET, find_wordnet, load_wordnet
-from ctvlp.files import StrPath
 
 
 def meteor(tokens: Tokens, wordnet: StrPath | Literal[False] | None = None) -> Measure:

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from ctvlp.core.files import StrPath
+from ctvlp.core.progress import Stages, unwatched
 from ctvlp.errors import InputError, InputWarning, ReportError
 from ctvlp.evaluation.text.bertscore import BertScorer, as_scorer
 from ctvlp.evaluation.text.clinical import as_findings, clinical
@@ -16,11 +18,9 @@ from ctvlp.evaluation.text.external import PACKAGES, external, require_package, 
 from ctvlp.evaluation.text.meteor import meteor
 from ctvlp.evaluation.text.overlap import bleu, cider_d, rouge
 from ctvlp.evaluation.text.pairs import Measure, Metrics, as_pairs, is_empty
-from ctvlp.evaluation.text.readers import Device
 from ctvlp.evaluation.text.tokens import tokens_13a
-from ctvlp.files import StrPath
 from ctvlp.labellers import LabellerSource, load_labeller
-from ctvlp.progress import Stages, unwatched
+from ctvlp.models.text_reader import Device
 
 DEFAULT_METRICS = ("bleu", "rouge", "meteor", "cider", "clinical")
 """Those that need no model."""

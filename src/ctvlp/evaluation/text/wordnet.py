@@ -11,8 +11,8 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from ctvlp.core.files import StrPath, atomic_path
 from ctvlp.errors import InputError
-from ctvlp.files import StrPath, atomic_path
 
 HOW_TO_GET_WORDNET = (
     "Install it with `apt install wordnet-base` or `python -m nltk.downloader wordnet`, "

@@ -5,7 +5,7 @@ from transformers.integrations import deepspeed
 
 
 @contextmanager
-def whole_weights() -> Iterator[None]:
+def zero3_disabled() -> Iterator[None]:
     """Build models whole. Once ZeRO-3 is configured their parameters would be empty, and loading would copy nothing.
 
     DeepSpeed splits them when training starts.

@@ -17,7 +17,7 @@ from transformers import (
 )
 
 from ctvlp.errors import ModelError, did_you_mean
-from ctvlp.models.backbones.partitioning import whole_weights
+from ctvlp.models.backbones.partitioning import zero3_disabled
 from ctvlp.models.pretrained import TEXT_REMEDY, load, load_weights
 from ctvlp.models.pretrained import load_tokenizer as load_tokenizer
 
@@ -25,7 +25,7 @@ POOLINGS = ("cls", "mean", "last")
 DEFAULT_TOKEN_LIMIT = 512
 
 
-@whole_weights()
+@zero3_disabled()
 def build_text_encoder(config: PreTrainedConfig) -> PreTrainedModel:
     """A randomly initialised encoder."""
     encoder_class, options = _encoder_class(config)
@@ -41,7 +41,7 @@ def load_text_config(source: str, **overrides: Any) -> PreTrainedConfig:
     return config
 
 
-@whole_weights()
+@zero3_disabled()
 def load_text_encoder(source: str, config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     """The pretrained encoder. Heads and layers beyond `config` are dropped; a missing weight is an error."""
     encoder_class, options = _encoder_class(config)

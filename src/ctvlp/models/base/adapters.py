@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from ctvlp.core.files import StrPath
 from ctvlp.errors import ModelError
-from ctvlp.files import StrPath
 from ctvlp.models.keywords import HUB_OPTIONS, only
 from ctvlp.models.pretrained import find_file, reading
 

@@ -7,8 +7,8 @@ installed package: a checkpoint holds no code of its own.
 from pathlib import Path
 from typing import Any
 
+from ctvlp.core.files import StrPath
 from ctvlp.core.registry import load_plugins
-from ctvlp.files import StrPath
 
 SHIM_FILE = "ctvlp_auto.py"
 # Saved checkpoints import `registered_class` by this path, so it must stay where it is.

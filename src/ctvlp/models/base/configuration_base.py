@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
+from ctvlp.core.files import StrPath
 from ctvlp.core.validation import require_format
 from ctvlp.errors import ModelError
-from ctvlp.files import StrPath
 from ctvlp.models.base.auto_map import InstalledCode, auto_map, write_shim
 from ctvlp.models.keywords import CheckedConfig, config_keywords, refuse_unknown
 

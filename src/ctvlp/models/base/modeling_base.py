@@ -11,11 +11,11 @@ import torch
 from torch import nn
 from transformers import MODEL_MAPPING, AutoConfig, PreTrainedModel
 
+from ctvlp.core.files import StrPath
 from ctvlp.errors import InputWarning, ModelError, warn
-from ctvlp.files import StrPath
 from ctvlp.models import keywords
-from ctvlp.models.backbones.partitioning import whole_weights
-from ctvlp.models.base import experience
+from ctvlp.models.backbones.partitioning import zero3_disabled
+from ctvlp.models.base import training_stats as training_stats
 from ctvlp.models.base.adapters import find_adapter, hold_statistics
 from ctvlp.models.base.auto_map import InstalledCode
 from ctvlp.models.base.configuration_base import ScanConfig
@@ -40,6 +40,8 @@ class ScanModel(InstalledCode, PreTrainedModel):
     accepts_loss_kwargs = False  # the loss is a mean already, so Trainer must not rescale it by a token count
     supports_gradient_checkpointing = True
     _supports_sdpa = True
+    loss_spans_processes = False
+    """Whether the loss compares studies with each other, so that `forward` gathers the batch from every process."""
     required_parts: ClassVar[tuple[str, ...]] = ()
     """The parts in which a checkpoint must match weight for weight, even if the caller changes its config."""
 
@@ -53,10 +55,14 @@ class ScanModel(InstalledCode, PreTrainedModel):
         """The range of spacing and field of view that training has seen, up to the latest batch."""
         return self._seen or self.config.trained_on
 
-    def note_experience(self, batch: Mapping[str, Any]) -> None:
+    def update_training_stats(self, batch: Mapping[str, Any]) -> None:
         """Record the spacing and field of view of a training batch from `StudyCollator`."""
         if "geometry" in batch:
-            self._seen = experience.updated(self.trained_on, batch["geometry"], batch["is_phantom"])
+            self._seen = training_stats.updated(self.trained_on, batch["geometry"], batch["is_phantom"])
+
+    def note_experience(self, batch: Mapping[str, Any]) -> None:
+        """The released name of `update_training_stats`."""
+        self.update_training_stats(batch)
 
     def update_config(self) -> None:
         """Write what training has changed into the config. Saving does this, as does `eval()`; `forward` never does."""
@@ -68,7 +74,7 @@ class ScanModel(InstalledCode, PreTrainedModel):
 
     def warn_if_only_phantoms(self) -> None:
         if self.trained_on.get("only_phantoms"):
-            warnings.warn(experience.PHANTOM_WARNING, InputWarning, stacklevel=1)
+            warnings.warn(training_stats.PHANTOM_WARNING, InputWarning, stacklevel=1)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -90,7 +96,7 @@ class ScanModel(InstalledCode, PreTrainedModel):
         return self
 
     @classmethod
-    @whole_weights()
+    @zero3_disabled()
     def from_pretrained(cls, pretrained_model_name_or_path: StrPath | None = None, *args: Any, **options: Any) -> Any:
         """Load a saved model, or a peft adapter merged into the model that it names.
 

@@ -12,21 +12,21 @@ import torch
 from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
 
+from ctvlp.core.files import StrPath
+from ctvlp.core.progress import Progress
 from ctvlp.core.validation import require_format
-from ctvlp.data.augmentation import Augmentation
-from ctvlp.data.cache import VolumeCache
-from ctvlp.data.collator import Study, is_training
-from ctvlp.data.columns import READING_COLUMNS
-from ctvlp.data.filling import CacheReport, fill_cache
-from ctvlp.data.rows import Row
+from ctvlp.data.cache.filling import CacheReport, fill_cache
+from ctvlp.data.cache.store import VolumeCache
+from ctvlp.data.dataset.augmentation import Augmentation
+from ctvlp.data.dataset.collator import Study, is_training
+from ctvlp.data.dataset.rows import Row
+from ctvlp.data.manifest.columns import READING_COLUMNS
 from ctvlp.errors import InputError, ManifestError, ModelError
-from ctvlp.files import StrPath
 from ctvlp.models import keywords
 from ctvlp.models.base.adapters import holder_of
 from ctvlp.models.base.auto_map import InstalledCode, auto_map, write_shim
 from ctvlp.models.base.configuration_base import FORMAT_VERSION
 from ctvlp.models.pretrained import find_file, require_vocabulary
-from ctvlp.progress import Progress
 from ctvlp.volumes import CTVolumeProcessor, Scan
 from ctvlp.volumes.processor import SETTING_TYPES
 

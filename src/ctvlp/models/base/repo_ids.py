@@ -5,7 +5,7 @@ from pathlib import Path
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from ctvlp.files import StrPath
+from ctvlp.core.files import StrPath
 
 
 def is_repo_id(name: StrPath) -> bool:

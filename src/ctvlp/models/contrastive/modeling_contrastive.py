@@ -18,7 +18,7 @@ from ctvlp.errors import InputWarning, ModelError, warn
 from ctvlp.models.backbones import VisionFeatures, backbone_class
 from ctvlp.models.backbones.base import fixed_statistics
 from ctvlp.models.backbones.checkpoints import Checkpoint
-from ctvlp.models.backbones.partitioning import whole_weights
+from ctvlp.models.backbones.partitioning import zero3_disabled
 from ctvlp.models.backbones.text import (
     build_text_encoder,
     load_text_config,
@@ -32,10 +32,10 @@ from ctvlp.models.base.configuration_base import require_fields
 from ctvlp.models.base.modeling_base import USE_THE_COLLATOR, ScanModel
 from ctvlp.models.contrastive.batches import Rows, add_new, gather, in_micro_batches
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
-from ctvlp.models.contrastive.losses import unit
 from ctvlp.models.initialization import marked, standard_init
 from ctvlp.models.loading import load_model
 from ctvlp.models.losses import LossTerm, build_terms
+from ctvlp.models.losses.contrastive import unit
 
 MAX_LOGIT_SCALE = 100.0
 RANDOM_TOWER = (
@@ -109,6 +109,7 @@ class ContrastiveModel(ScanModel):
     """
 
     config_class = ContrastiveConfig
+    loss_spans_processes = True
     input_modalities = ("image", "text")
     required_parts = ("vision_model", "text_model")
     image_parts: ClassVar[tuple[str, ...]] = ("vision_model", "feature_norm", "visual_projection")
@@ -252,7 +253,7 @@ class ContrastiveModel(ScanModel):
         """
         mask = _mask_for(input_ids, attention_mask)
         with recording_layers(self.text_model, mask, self._output_flags(options)) as layers:
-            text = self.read_texts(input_ids, mask)
+            text = self.encode_text(input_ids, mask)
         return BaseModelOutputWithPooling(text.tokens, text.projected, **layers)
 
     @can_return_tuple
@@ -306,7 +307,7 @@ class ContrastiveModel(ScanModel):
                 vision, of_vision = self.trace_volumes(pixel_values, flags, needs_attention=False)
                 projected = self.project_image(vision)
             with recording_layers(self.text_model, mask, flags) as of_text:
-                text = self.read_texts(input_ids, mask)
+                text = self.encode_text(input_ids, mask)
             if not return_loss:
                 images, texts = unit(projected), unit(text.projected)
             if flags:
@@ -326,15 +327,15 @@ class ContrastiveModel(ScanModel):
         )
         return output if return_loss else self.extend_output(output, vision, inputs)
 
-    def read_volumes(self, pixel_values: Tensor) -> VisionFeatures:
+    def encode_image(self, pixel_values: Tensor) -> VisionFeatures:
         return self.vision_model(pixel_values)
 
     def trace_volumes(
         self, pixel_values: Tensor, flags: Mapping[str, bool], needs_attention: bool = True
     ) -> tuple[VisionFeatures, dict[str, Any]]:
-        """`read_volumes`, and the `hidden_states` and `attentions` that `flags` ask for."""
+        """`encode_image`, and the `hidden_states` and `attentions` that `flags` ask for."""
         if not flags:
-            return self.read_volumes(pixel_values), {}
+            return self.encode_image(pixel_values), {}
         tower = self.vision_model
         states = tower.forward_states(tower.normalised(pixel_values), "output_attentions" in flags)
         if needs_attention and "output_attentions" in flags and not states.attentions:
@@ -348,7 +349,7 @@ class ContrastiveModel(ScanModel):
             pooled = self.feature_norm.train(self.training and len(pooled) > 1)(pooled)  # one scan has no variance
         return self.visual_projection(pooled)
 
-    def read_texts(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> TextFeatures:
+    def encode_text(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> TextFeatures:
         """Encode (texts, tokens), or (texts, chunks, tokens), whose chunks count by their number of tokens."""
         tokens, mask = read_chunks(self.text_model, input_ids, _mask_for(input_ids, attention_mask))
         lengths = mask.sum(-1)
@@ -357,11 +358,13 @@ class ContrastiveModel(ScanModel):
         projected = self.text_projection((chunks * shares[..., None]).sum(1))
         return TextFeatures(tokens.flatten(1, 2), mask.flatten(1, 2).bool(), projected)
 
+    read_volumes, read_texts = encode_image, encode_text  # their released names
+
     def embed_distinct(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """Unit vectors (batch, n, projection_dim) for n texts per study, encoding each distinct text once."""
         texts = torch.stack([input_ids, attention_mask], dim=2).flatten(0, 1)
         distinct, index = torch.unique(texts, dim=0, return_inverse=True)
-        embeds = unit(self.read_texts(distinct[:, 0], distinct[:, 1]).projected)
+        embeds = unit(self.encode_text(distinct[:, 0], distinct[:, 1]).projected)
         return embeds.index_select(0, index).unflatten(0, input_ids.shape[:2])
 
     def encode_batch(self, batch: Rows) -> Rows:
@@ -377,8 +380,8 @@ class ContrastiveModel(ScanModel):
         return rows
 
     def _encode_studies(self, batch: Rows) -> Rows:
-        vision = self.read_volumes(batch["pixel_values"])
-        text = self.read_texts(batch["input_ids"], batch["attention_mask"])
+        vision = self.encode_image(batch["pixel_values"])
+        text = self.encode_text(batch["input_ids"], batch["attention_mask"])
         image_embeds = unit(self.project_image(vision))
         return Rows(image_embeds=image_embeds, text_embeds=unit(text.projected), **self.encode(batch, vision, text))
 
@@ -408,10 +411,10 @@ class ContrastiveModel(ScanModel):
             self.vision_model.is_trained.fill_(True)
         elif self.has_random_frozen_tower:
             warnings.warn(". ".join(RANDOM_TOWER), InputWarning, stacklevel=1)
-        self.note_experience(rows)
+        self.update_training_stats(rows)
 
     @classmethod
-    @whole_weights()
+    @zero3_disabled()
     def from_towers(cls, text: str, vision: str | None = None, **settings: Any) -> Self:
         """A new model on a pretrained text encoder and, optionally, a 2D or 3D vision checkpoint.
 

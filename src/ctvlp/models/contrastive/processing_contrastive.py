@@ -10,17 +10,17 @@ from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase
 from transformers.tokenization_utils_base import PaddingStrategy, TruncationStrategy
 
-from ctvlp.data.collator import Study
-from ctvlp.data.rows import Row
+from ctvlp.core.progress import Progress
+from ctvlp.data.dataset.collator import Study
+from ctvlp.data.dataset.rows import Row
 from ctvlp.errors import InputError, ModelError, warn
 from ctvlp.labellers import Assertion, Labeller, load_labeller
 from ctvlp.models.backbones.text import DEFAULT_TOKEN_LIMIT
 from ctvlp.models.base.processing_base import ScanProcessor, ScanSettings
-from ctvlp.models.contrastive import statements
 from ctvlp.models.contrastive.batches import add_new
 from ctvlp.models.contrastive.chunking import Chunker
 from ctvlp.models.losses import build_terms
-from ctvlp.progress import Progress
+from ctvlp.models.losses import phrasings as statements
 from ctvlp.reports import CT_RATE_FINDINGS, Report, Vocabulary, parse_report, swap_sides
 from ctvlp.volumes import CTVolumeProcessor, Scan
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ctvlp.core.registry import Registry
 from ctvlp.core.validation import record, validate
-from ctvlp.data.collator import Study
+from ctvlp.data.dataset.collator import Study
 from ctvlp.errors import ModelError
 
 if TYPE_CHECKING:

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctvlp.data.collator import Study
+from ctvlp.data.dataset.collator import Study
 from ctvlp.errors import ReportError, warn
 from ctvlp.labellers import Assertion, as_labels, names_a_finding
-from ctvlp.models.contrastive.losses import direction_overlap, statement_loss
-from ctvlp.models.contrastive.statements import draw_statements
 from ctvlp.models.losses.base import LossTerm
+from ctvlp.models.losses.contrastive import direction_overlap, statement_loss
+from ctvlp.models.losses.phrasings import draw_statements
 
 if TYPE_CHECKING:
     from datasets import Dataset

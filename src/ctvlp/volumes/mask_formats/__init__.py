@@ -5,13 +5,13 @@ import warnings
 from contextlib import suppress
 
 from ctvlp.errors import InputError, VolumeError
-from ctvlp.volumes.grid import Frame
+from ctvlp.volumes.io.reading import ITK_SUFFIXES, NIFTI_SUFFIXES, Scan
+from ctvlp.volumes.io.scan_file import ScanFile
 from ctvlp.volumes.mask_formats.segments import Segments
-from ctvlp.volumes.reading import ITK_SUFFIXES, NIFTI_SUFFIXES, Scan
-from ctvlp.volumes.scan_file import ScanFile
+from ctvlp.volumes.spatial.grid import Geometry
 
 
-def read_segments(mask: Scan, scan: Frame) -> Segments | None:
+def read_segments(mask: Scan, scan: Geometry) -> Segments | None:
     """None for a mask of any other format. Contours are filled on the voxels of `scan`."""
     if not isinstance(mask, ScanFile | str | os.PathLike) or not str(mask).strip():
         return None
@@ -26,11 +26,11 @@ def read_segments(mask: Scan, scan: Frame) -> Segments | None:
     return None if name.endswith(NIFTI_SUFFIXES + ITK_SUFFIXES) and file.path.is_file() else _read_dicom(file, scan)
 
 
-def _read_dicom(file: ScanFile, scan: Frame) -> Segments | None:
+def _read_dicom(file: ScanFile, scan: Geometry) -> Segments | None:
     """The one SEG or RTSTRUCT among the files, or the one that `series` names."""
     import pydicom
 
-    from ctvlp.volumes.dicom_io.files import export_files
+    from ctvlp.volumes.io.dicom.files import export_files
     from ctvlp.volumes.mask_formats.dicom_seg import read_seg
     from ctvlp.volumes.mask_formats.rtstruct import read_rtstruct
 

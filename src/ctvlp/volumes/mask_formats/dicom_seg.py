@@ -9,12 +9,12 @@ import numpy as np
 from pydicom import Dataset
 
 from ctvlp.errors import VolumeError
-from ctvlp.volumes.dicom_frames import read_frames
-from ctvlp.volumes.dicom_io.files import Entry
-from ctvlp.volumes.dicom_io.phases import ROUNDING_MM, SAME_POSITION_MM
-from ctvlp.volumes.dicom_pixels import decode_frames, require_complete
+from ctvlp.volumes.io.dicom.files import Entry
+from ctvlp.volumes.io.dicom.frames import read_frames
+from ctvlp.volumes.io.dicom.phases import ROUNDING_MM, SAME_POSITION_MM
+from ctvlp.volumes.io.dicom.pixels import decode_frames, require_complete
+from ctvlp.volumes.io.stream import check_shape
 from ctvlp.volumes.mask_formats.segments import WIDEST_SLICE_MM, Patch, Segments, fits, patch_of, stack
-from ctvlp.volumes.stream import check_shape
 
 LABEL_NOTE = "Label map value "
 """Segments must be numbered 1, 2, ...; a SegmentDescription that starts so keeps the id that the mask had."""

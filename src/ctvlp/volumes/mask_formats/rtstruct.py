@@ -7,17 +7,17 @@ import numpy as np
 from pydicom import Dataset
 
 from ctvlp.errors import VolumeError, warn
-from ctvlp.volumes.dicom_io.phases import ROUNDING_MM
-from ctvlp.volumes.geometry import LPS_TO_RAS
-from ctvlp.volumes.grid import Frame
+from ctvlp.volumes.io.dicom.phases import ROUNDING_MM
+from ctvlp.volumes.io.reading import MAX_LABEL
+from ctvlp.volumes.io.stream import check_shape
 from ctvlp.volumes.mask_formats.segments import WIDEST_SLICE_MM, Patch, Segments, patch_of, stack
-from ctvlp.volumes.reading import MAX_LABEL
-from ctvlp.volumes.stream import check_shape
+from ctvlp.volumes.spatial.geometry import LPS_TO_RAS
+from ctvlp.volumes.spatial.grid import Geometry
 
 _ON_THE_LINE = 0.01  # in pixels. Some programs draw outlines through the centres of a region's outermost pixels.
 
 
-def read_rtstruct(dataset: Dataset, source: Path, scan: Frame) -> Segments:
+def read_rtstruct(dataset: Dataset, source: Path, scan: Geometry) -> Segments:
     """Ids are the ROI numbers, or count from 1 if a number is 0. An outline within another is a hole."""
     rois = {int(roi.ROINumber): str(roi.get("ROIName") or "").strip() for roi in dataset.StructureSetROISequence}
     keep = all(0 < number <= MAX_LABEL for number in rois)
@@ -58,7 +58,7 @@ def _points(contour: Dataset) -> np.ndarray:
     return points
 
 
-def _axes(outlines: list[np.ndarray], scan: Frame) -> tuple[np.ndarray, float]:
+def _axes(outlines: list[np.ndarray], scan: Geometry) -> tuple[np.ndarray, float]:
     """The affine from (column, row, height in mm) to LPS, and the scan's spacing along that height.
 
     Its pixels are the scan's if the outlines lie in one of the scan's three planes.

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from ctvlp.volumes.geometry import LPS_TO_RAS, compose_affine
-from ctvlp.volumes.stream import check_shape
+from ctvlp.volumes.io.stream import check_shape
+from ctvlp.volumes.spatial.geometry import LPS_TO_RAS, compose_affine
 from ctvlp.volumes.volume import Volume
 
 WIDEST_SLICE_MM = 10.0

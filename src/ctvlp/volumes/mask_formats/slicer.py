@@ -6,11 +6,11 @@ from collections import defaultdict
 import numpy as np
 
 from ctvlp.errors import VolumeError
-from ctvlp.volumes import itk
+from ctvlp.volumes.io import itk
+from ctvlp.volumes.io.packed import reading_as
+from ctvlp.volumes.io.reading import MAX_LABEL, gather_labels
+from ctvlp.volumes.io.scan_file import ScanFile
 from ctvlp.volumes.mask_formats.segments import Segments, regions_of
-from ctvlp.volumes.packed import reading_as
-from ctvlp.volumes.reading import MAX_LABEL, gather_labels
-from ctvlp.volumes.scan_file import ScanFile
 
 
 def read_slicer(file: ScanFile) -> Segments | None:

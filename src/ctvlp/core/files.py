@@ -1,0 +1,174 @@
+"""Outputs that appear whole or not at all, and overwrite nothing unasked. A link stands for what it points to."""
+
+import errno
+import os
+import shutil
+import socket
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from ctvlp.errors import OutputError
+
+StrPath = str | os.PathLike[str]
+
+PARTIAL_PREFIX = ".partial-"
+_LOCK = f"{PARTIAL_PREFIX}lock"
+_ABANDONED_AFTER_S = 3600
+
+
+@contextmanager
+def writing(path: StrPath) -> Iterator[None]:
+    """Turn an `OSError` in the block into an `OutputError` that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        remedy = "Check the free space and your permissions there, or choose another path."
+        raise OutputError(f"cannot be written ({error.strerror or error})", remedy, source=path) from error
+
+
+def contents(folder: Path) -> list[Path]:
+    """What a folder holds, apart from unfinished writes, locks and the `lost+found` of a fresh disk."""
+    return [path for path in folder.glob("*") if not path.name.startswith((PARTIAL_PREFIX, "lost+found"))]
+
+
+def require_writable(path: StrPath) -> None:
+    """Refuse a file or folder that could not be written, by writing a byte where it will be. Nothing stays behind."""
+    with writing(path):
+        target = _resolved(path)
+        folder = next(place for place in (target, *target.parents) if place.exists())
+        folder = folder.parent if folder == target and not folder.is_dir() else folder
+        with tempfile.TemporaryFile(buffering=0, prefix=PARTIAL_PREFIX, dir=folder) as probe:
+            probe.write(b"\n")
+
+
+def require_free(path: StrPath, *, overwrite: bool = False) -> None:
+    """Refuse, before the work, a path that holds something or cannot be written. An empty folder is free."""
+    with writing(path):
+        _require_absent(_resolved(path), path, overwrite)
+    require_writable(path)
+
+
+@contextmanager
+def locked(path: StrPath, *, is_folder: bool = True) -> Iterator[None]:
+    """Hold an output for the length of a run, and refuse at once if another run holds it.
+
+    The system frees the lock of a killed process. Folders made for the lock are removed if they stay empty.
+    Of several processes that work together, only one takes it.
+    """
+    from filelock import FileLock, Timeout
+
+    with ExitStack() as stack:
+        with writing(path):
+            target = _resolved(path)
+            if is_folder and target.is_file():
+                raise OutputError("already exists, and is not a folder", "Choose another path.", source=path)
+            lock = target / _LOCK if is_folder else target.with_name(f"{_LOCK}-{target.name[-48:]}")
+            for folder in reversed([folder for folder in lock.parents if not folder.exists()]):
+                folder.mkdir(exist_ok=True)
+                stack.callback(_remove_if_empty, folder)
+            try:
+                stack.enter_context(FileLock(lock, timeout=0))
+            except Timeout:
+                remedy = "Wait for it to end, or choose another path."
+                raise OutputError("another run is writing there", remedy, source=path) from None
+            stack.callback(_remove, lock)
+        yield
+
+
+@contextmanager
+def atomic_path(path: StrPath, *, overwrite: bool = False, staging: Path | None = None) -> Iterator[Path]:
+    """Yield a temporary path, with the suffix of `path`, to fill as a file or as a folder.
+
+    It takes `path`'s place if the block succeeds, and is removed if not. An empty folder at `path` may be a mount point
+    or someone's working directory, so it is filled and not replaced.
+
+    Args:
+        path: Where the result goes.
+        overwrite: Replace a file. A folder that holds something is never replaced.
+        staging: The folder of the temporary path, on the same file system, for `sweep` to clear after a kill.
+    """
+    with writing(path):
+        target = _resolved(path)
+        _require_absent(target, path, overwrite)
+        staging = staging or (target if target.is_dir() else target.parent)
+        writer = f"{uuid.uuid4().hex[:12]}@{socket.gethostname()[:64]}@{os.getpid()}"
+        partial = staging / f"{PARTIAL_PREFIX}{writer}@{Path(path).name[-36:]}"
+        for folder in {staging, target.parent}:
+            folder.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            _require_absent(target, path, overwrite)
+            _move(partial, target)
+        finally:
+            _remove(partial)
+
+
+def sweep(staging: Path) -> None:
+    """Remove the temporary files of dead writers, and leave those of a run that is going on beside this one."""
+    with suppress(OSError):
+        for partial in staging.glob(f"{PARTIAL_PREFIX}*@*@*"):
+            with suppress(OSError, ValueError):
+                host, pid = partial.name.split("@")[1:3]
+                is_dead = host == socket.gethostname()[:64] and not _is_running(int(pid))
+                if is_dead or time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_S:
+                    _remove(partial)
+
+
+def _resolved(path: StrPath) -> Path:
+    with suppress(FileNotFoundError):
+        Path(path).stat()  # raises for a loop of links, a name that is too long, or a file in place of a folder
+    return Path(os.path.realpath(path))
+
+
+def _require_absent(target: Path, given: StrPath, overwrite: bool) -> None:
+    if contents(target) if target.is_dir() else target.exists() and not (overwrite and target.is_file()):
+        raise OutputError("already exists", "Choose another path, or remove it first.", source=given)
+
+
+def _move(partial: Path, target: Path) -> None:
+    if partial.is_dir() and target.is_dir():
+        for entry in list(partial.iterdir()):
+            entry.replace(target / entry.name)
+        return
+    try:
+        partial.replace(target)
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        shutil.copyfile(partial, target)  # a single file mounted into a container cannot be renamed over
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _is_running(pid: int) -> bool:
+    import psutil
+
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return not isinstance(error, psutil.NoSuchProcess)
+
+
+def cache_directory() -> Path:
+    """Where resampled scans and other costly results are kept.
+
+    Returns:
+        $CTVLP_CACHE, or else ~/.cache/ctvlp.
+
+    Example:
+        >>> cache_directory()
+        PosixPath('/home/me/.cache/ctvlp')
+    """
+    return Path(os.environ.get("CTVLP_CACHE") or "~/.cache/ctvlp").expanduser().absolute()

@@ -1,0 +1,1 @@
+"""The cache of resampled scans, and the workers that fill it."""

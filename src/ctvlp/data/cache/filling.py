@@ -1,0 +1,166 @@
+"""Filling the cache ahead of training."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+
+from datasets import Dataset
+
+from ctvlp.core.files import sweep
+from ctvlp.core.progress import Progress
+from ctvlp.data.cache.diagnostics import Diagnostics, capture_warnings
+from ctvlp.data.cache.entries import Entry, read_entry
+from ctvlp.data.cache.store import Slot, VolumeCache, packed_organs, packed_scan, stored_remarks, unpacked_scan
+from ctvlp.data.cache.workers import Failure, Task, file_rows, run_each
+from ctvlp.data.dataset.rows import Row, has_organ_mask, organs_of, scan_of
+from ctvlp.errors import InputError, OutputError
+
+
+@dataclass
+class CacheReport:
+    """What filling a cache did.
+
+    Attributes:
+        failures: The rows whose scan or mask could not be read, in order.
+        written, reused: How many rows were added, and how many were there already.
+        label_ids: The ids in the rows' segmentations, where the cache holds those.
+    """
+
+    failures: list[Failure] = field(default_factory=list)
+    written: int = 0
+    reused: int = 0
+    label_ids: set[int] = field(default_factory=set)
+
+
+@dataclass
+class Filled:
+    """What became of one row. One that was read but could not be kept is neither written nor reused."""
+
+    remarks: Diagnostics
+    is_written: bool = False
+    is_reused: bool = False
+    write_error: str | None = None
+    label_ids: Sequence[int] = ()
+
+
+def fill_cache(
+    rows: Dataset | Sequence[Row],
+    cache: VolumeCache,
+    *,
+    organs: Sequence[str] = (),
+    workers: int | None = None,
+    progress: Progress | None = None,
+    must_store: bool = False,
+) -> CacheReport:
+    """Decode every row that the cache lacks, in parallel. Bad scans are listed in the report, not raised.
+
+    Args:
+        rows: Rows of `load_studies`.
+        cache: Its processor gives the grid.
+        organs: Also keep these organs' masks, for the rows that have an `organ_mask`.
+        workers: Processes; by default one a core. 1 works in this process.
+        progress: Told how many rows are done.
+        must_store: Stop with an `OutputError` if the cache cannot be written. Otherwise that is one warning, and the
+            remaining scans are still read and checked.
+
+    Returns:
+        How many rows were written and reused, and those that failed.
+
+    Example:
+        >>> fill_cache(data["train"], VolumeCache(processor.feature_extractor)).failures
+        []
+    """
+    fill, look_up = partial(_fill, cache, organs), partial(_look_up, cache, organs)
+    return fill_rows(rows, cache, fill, look_up, workers=workers, progress=progress, must_store=must_store)
+
+
+def fill_rows(
+    rows: Dataset | Sequence[Row],
+    cache: VolumeCache,
+    fill: Callable[[Row], Filled],
+    look_up: Callable[[Row], Filled | None] = lambda _row: None,
+    *,
+    workers: int | None = None,
+    progress: Progress | None = None,
+    must_store: bool = False,
+) -> CacheReport:
+    """`fill_cache` for any kind of entry. Workers `fill` the rows that this process cannot `look_up`."""
+    report, remarks, done = CacheReport(), Diagnostics(), count(1)
+
+    def record(filled: Filled) -> None:
+        report.written += filled.is_written
+        report.reused += filled.is_reused
+        report.label_ids.update(filled.label_ids)
+        remarks.add(filled.remarks)
+        if must_store and filled.write_error:
+            raise OutputError(
+                f"the cache cannot be written ({filled.write_error})",
+                "Free some space, or set CTVLP_CACHE to another folder. Finished entries are kept.",
+                source=cache.directory,
+            )
+        cache.warn_once(filled.write_error)
+        if progress:
+            progress(next(done), len(rows))
+
+    def lacking() -> Iterator[Task]:
+        for index, row in enumerate(file_rows(rows)):
+            if filled := look_up(row):
+                record(filled)
+            else:
+                yield index, row
+
+    sweep(cache.staging)
+    if progress:
+        progress(0, len(rows))
+    for outcome in run_each(fill, lacking(), workers):
+        if outcome.failure:
+            report.failures.append(outcome.failure)
+        record(outcome.value or Filled(Diagnostics()))
+    sweep(cache.staging)
+    remarks.tell()
+    report.failures.sort()
+    return report
+
+
+def _look_up(cache: VolumeCache, organs: Sequence[str], row: Row) -> Filled | None:
+    """What the row's entries say, if it has them all. Only their headers are read."""
+    try:
+        slot = cache.scan_slot(row)
+        slots = [slot, cache.organ_slot(row, organs, slot)] if organs and has_organ_mask(row) else [slot]
+    except InputError:  # `_fill` meets it again, where it is reported
+        return None
+    headers = [header for header in map(cache.header, slots) if header]
+    if len(headers) < len(slots):
+        return None
+    filled = Filled(Diagnostics(), is_reused=True)
+    for header in headers:
+        filled.remarks.add(stored_remarks(header))
+    return filled
+
+
+def _fill(cache: VolumeCache, organs: Sequence[str], row: Row) -> Filled:
+    if filled := _look_up(cache, organs, row):  # another run may have been here meanwhile
+        return filled
+    slot = cache.scan_slot(row)
+    entry, filled = fill_entry(cache, slot, lambda: packed_scan(cache.volume_processor.resample(scan_of(row))))
+    if not (organs and has_organ_mask(row)):
+        return filled
+    scan = unpacked_scan(*entry)
+    _, of_masks = fill_entry(
+        cache, cache.organ_slot(row, organs, slot), lambda: packed_organs(organs_of(row, organs, scan))
+    )
+    filled.remarks.add(of_masks.remarks)
+    error = filled.write_error or of_masks.write_error
+    return Filled(filled.remarks, is_written=bool(slot) and not error, write_error=error)
+
+
+def fill_entry(cache: VolumeCache, slot: Slot | None, make: Callable[[], Entry]) -> tuple[Entry, Filled]:
+    """The slot's entry if it is sound, or else a new one, which is stored with whatever its readers had to say."""
+    if slot and (entry := read_entry(*slot)):
+        return entry, Filled(stored_remarks(entry[0]), is_reused=True, label_ids=entry[0].get("ids", ()))
+    with capture_warnings() as remarks:
+        header, payload = make()
+    error = cache.store(slot, header, payload, remarks)
+    is_written = bool(slot) and not error
+    return (header, payload), Filled(remarks, is_written, write_error=error, label_ids=header.get("ids", ()))

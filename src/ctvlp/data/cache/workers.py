@@ -1,0 +1,152 @@
+"""Doing one job for many rows in parallel, past rows that fail or crash their process."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ProcessPoolExecutor, wait
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from datasets import Dataset
+from threadpoolctl import threadpool_limits
+
+from ctvlp.data.cache.diagnostics import Diagnostics, capture_warnings
+from ctvlp.data.dataset.rows import Row, name_of
+from ctvlp.data.manifest.columns import LABEL_COLUMNS, PATH_COLUMNS, READING_COLUMNS, bytes_column
+from ctvlp.errors import InputError, OutputError
+
+_FILE_COLUMNS = (*PATH_COLUMNS, *map(bytes_column, PATH_COLUMNS), *READING_COLUMNS, *LABEL_COLUMNS)
+_MOST_WORKERS = 16
+_BYTES_A_WORKER = 1 << 30
+_CAN_FORK = sys.platform == "linux"
+
+
+class Failure(NamedTuple):
+    """A row that could not be done. `row` counts from 0 in the rows that were given."""
+
+    row: int
+    path: str
+    message: str
+
+
+@dataclass
+class Outcome:
+    index: int
+    value: Any
+    failure: Failure | None
+    remarks: Diagnostics
+
+
+RowFn = Callable[[Row], Any]
+Task = tuple[int, Row]
+
+
+def file_rows(rows: Dataset | Iterable[Row]) -> Iterator[Row]:
+    """Each row's files and how to read them, without its report and findings."""
+    if not isinstance(rows, Dataset):
+        yield from rows
+        return
+    columns = [name for name in rows.column_names if name in _FILE_COLUMNS]
+    embeds = any(bytes_column(name) in columns for name in PATH_COLUMNS)
+    for batch in rows.select_columns(columns).with_format("arrow").iter(1 if embeds else 1000):
+        yield from batch.to_pylist()
+
+
+def default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores, _MOST_WORKERS, psutil.virtual_memory().available // _BYTES_A_WORKER))
+
+
+def run_each(job: RowFn, tasks: Iterable[Task], workers: int | None) -> Iterator[Outcome]:
+    """Yield each task's outcome as it ends. Only an `OutputError` stops the run. One worker means this process."""
+    if workers is not None and workers < 0:
+        raise InputError(f"workers cannot be {workers}", "Give 1 or more, or leave it out to use every core.")
+    tasks = iter(tasks)
+    first = list(islice(tasks, default_workers() if workers is None else max(workers, 1)))
+    tasks = chain(first, tasks)
+    if len(first) <= 1 or multiprocessing.current_process().daemon:
+        yield from (_attempt(job, task) for task in tasks)
+        return
+    while suspects := (yield from _run_pool(job, tasks, len(first))):
+        # A process died, and took the pool with it. Alone, only the task at fault will do that again.
+        for index, row in suspects:
+            if (yield from _run_pool(job, iter([(index, row)]), 1)):
+                message = f"{name_of(row)}: reading it crashed the process or ran out of memory. Check the file."
+                yield Outcome(index, None, Failure(index, name_of(row), message), Diagnostics())
+
+
+def _attempt(job: RowFn, task: Task) -> Outcome:
+    index, row = task
+    value = failure = None
+    with capture_warnings() as remarks:
+        try:
+            value = job(row)
+        except OutputError:
+            raise
+        except InputError as error:
+            failure = Failure(index, name_of(row), str(error))
+        except Exception as error:  # one odd file among thousands must not end the run
+            message = f"{name_of(row)}: could not be read ({type(error).__name__}: {error}). Check the file."
+            failure = Failure(index, name_of(row), message)
+    return Outcome(index, value, failure, remarks)
+
+
+def _run_pool(job: RowFn, tasks: Iterator[Task], workers: int) -> Generator[Outcome, None, list[Task]]:
+    """Yield outcomes until the tasks end or a worker dies; return the tasks that were lost with it."""
+    pool = _pool(workers)
+    running: dict[Future[Outcome], Task] = {}
+    lost: list[Task] = []
+    try:
+        while True:
+            for task in islice(tasks, 0 if lost else 2 * workers - len(running)):
+                try:
+                    with warnings.catch_warnings():
+                        warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
+                        running[pool.submit(_attempt, job, task)] = task
+                except BrokenExecutor:
+                    lost.append(task)
+            if not running:
+                return lost
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                task = running.pop(future)
+                if isinstance(future.exception(), BrokenExecutor):
+                    lost.append(task)
+                else:
+                    yield future.result()
+    finally:
+        for future in running:
+            future.cancel()
+        pool.shutdown()
+
+
+def _pool(workers: int) -> Executor:
+    # A fork starts at once, where importing torch again takes seconds. Elsewhere forking is unsafe, and loky is the
+    # launcher that does not run the user's script a second time.
+    if _CAN_FORK:
+        return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (os.getpid(),))
+    from joblib.externals import loky
+
+    return loky.ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),))
+
+
+def _start_worker(parent: int) -> None:
+    # The parent's OpenMP threads do not exist here, and a parallel region would wait for them for ever.
+    torch.set_num_threads(1)
+    threadpool_limits(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent stops the run, and entries in hand are finished
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
+    while psutil.pid_exists(parent) if os.name == "nt" else os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)

@@ -1,0 +1,1 @@
+"""`ctvlp check`: what is wrong with a cohort."""

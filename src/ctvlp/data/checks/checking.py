@@ -1,0 +1,261 @@
+"""Every problem of a dataset, in one pass."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from datasets import Dataset
+
+from ctvlp.core.files import StrPath
+from ctvlp.core.progress import Progress
+from ctvlp.data.cache.diagnostics import capture_warnings
+from ctvlp.data.cache.workers import file_rows, run_each
+from ctvlp.data.checks.contact_sheet import require_sheet_path, write_contact_sheet
+from ctvlp.data.checks.problems import Problem, problem
+from ctvlp.data.dataset.rows import Row, has_organ_mask, organs_in, organs_of, scan_of, segmentation_of
+from ctvlp.data.dataset.studies import gather_studies
+from ctvlp.data.manifest.columns import MISSING, SPLITS, printable
+from ctvlp.data.manifest.identity import spelled_twice
+from ctvlp.data.manifest.sources import Source
+from ctvlp.data.manifest.splits import conflicts, disagreeing
+from ctvlp.errors import InputError, ManifestError
+from ctvlp.volumes import CTVolumeProcessor, Resampled
+
+_NO_REPORT = [*MISSING, "none", "not given", "not available", "no report", "something wrong with the data"]
+_SHEET_SCANS = 24
+
+
+@dataclass
+class CheckReport:
+    """What `check_studies` found.
+
+    Attributes:
+        problems: Each with its `severity`, `kind`, `message` and `items`.
+        findings: The finding columns.
+        splits: For each split, its counts of rows, studies, patients and classes, and each finding's.
+        sheet: The contact sheet's path, if one was written.
+    """
+
+    problems: list[Problem]
+    findings: list[str] = field(default_factory=list)
+    splits: dict[str, dict[str, Any]] = field(default_factory=dict)
+    sheet: str | None = None
+
+    @property
+    def errors(self) -> int:
+        return sum(found.severity == "error" for found in self.problems)
+
+    def to_dict(self) -> dict[str, Any]:
+        counts = {"errors": self.errors, "warnings": len(self.problems) - self.errors}
+        return {"format_version": 1, "ok": not self.errors, **counts, **asdict(self)}
+
+
+class _Seen(NamedTuple):
+    spacing: Sequence[float]
+    extent: Sequence[float]
+    digest: str
+    """Of the resampled voxels; "" if they are all one value."""
+
+
+def check_studies(
+    source: Source | Sequence[Source],
+    volume_processor: CTVolumeProcessor | None = None,
+    *,
+    findings: Sequence[str] | None = None,
+    seed: int = 0,
+    sheet: StrPath | None = None,
+    overwrite: bool = False,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> CheckReport:
+    """Read the tables and every scan and mask in them, and list what is wrong. The cache is neither read nor filled.
+
+    Args:
+        source: As for `load_studies`.
+        volume_processor: Gives the grid on which scans are compared and shown.
+        findings: As for `load_studies`.
+        seed: As for `load_studies`. Training and evaluation take 0, or the sidecar's `split_seed`.
+        sheet: A PNG to write, showing some of the scans on that grid, the doubtful ones first.
+        overwrite: Replace the sheet if it exists.
+        workers: Processes; by default one a core.
+        progress: Told how many scans are read.
+
+    Returns:
+        The problems, errors first, and each split's counts.
+
+    Example:
+        >>> [found.message for found in check_studies("manifest.csv").problems]
+        []
+    """
+    processor = volume_processor or CTVolumeProcessor()
+    if sheet is not None:
+        require_sheet_path(sheet, overwrite)
+    try:
+        with capture_warnings() as remarks:
+            studies = gather_studies(source, findings=findings, seed=seed, require=("volume",), thorough=True)
+    except ManifestError as error:
+        return CheckReport([Problem("error", "unreadable-table", printable(str(error)))])
+    frame = studies.table.select(
+        [name for name in ("volume", "report", "patient", "study", "split", "class") if name in studies.features]
+        + studies.findings
+    ).to_pandas()
+    name, rows = studies.name, studies.dataset()
+    splits = {split: _counts(part, studies.findings) for split in SPLITS if len(part := frame[frame["split"] == split])}
+    problems = [Problem("warning", "table", printable(message)) for message in remarks.warnings] + studies.problems
+    problems += _report_problems(frame, name)
+    problems += _label_problems(frame, studies.findings, splits, name)
+
+    seen, about_files = _read_files(rows, processor, workers, progress)
+    about_files += _scan_problems(frame.loc[sorted(seen)], seen, studies.repeated, name)
+    problems += about_files
+    report = CheckReport(sorted(problems, key=lambda found: found.severity), studies.findings, splits)
+    if sheet is not None and seen:
+        chosen = _for_sheet(frame.loc[sorted(seen), "volume"], about_files)
+        write_contact_sheet(rows.select(chosen), processor, sheet, overwrite=overwrite, workers=workers)
+        report.sheet = str(sheet)
+    return report
+
+
+def _counts(part: pd.DataFrame, findings: list[str]) -> dict[str, Any]:
+    labels = {}
+    for name in findings:
+        unknown, absent, present = np.bincount(part[name] + 1, minlength=3).tolist()
+        prevalence = present / (present + absent) if present + absent else None
+        labels[name] = {"present": present, "absent": absent, "unknown": unknown, "prevalence": prevalence}
+    classes = part["class"][part["class"] != ""].value_counts().sort_index().to_dict() if "class" in part else {}
+    sizes = {"rows": len(part), "studies": part["study"].nunique(), "patients": part["patient"].nunique()}
+    return {**sizes, "findings": labels, "classes": classes}
+
+
+def _report_problems(frame: pd.DataFrame, source: str) -> Iterator[Problem]:
+    start = frame["report"].str.slice(0, 60).str.lower().str.strip(" .-_?")
+    empty = start.isin(_NO_REPORT) & (frame["report"].str.len() <= 60)
+    if empty.all():
+        remedy = "Training a vision-language model needs a 'report' column; scoring findings does not."
+        yield problem("warning", "empty-report", source, "there are no reports", remedy)
+    elif empty.any():
+        remedy = "They cannot train a vision-language model: fill them in, or remove the rows."
+        cause = "some reports are empty or a placeholder"
+        yield problem("warning", "empty-report", source, cause, remedy, frame["volume"][empty])
+    if len(torn := frame["study"][disagreeing(frame["study"], frame["report"])].unique()):
+        remedy = "Rows of one study are never each other's negatives: give different scans different ids."
+        yield problem("warning", "study-reports", source, "a study has several reports", remedy, torn)
+
+
+def _label_problems(frame: pd.DataFrame, findings: list[str], splits: dict[str, Any], source: str) -> Iterator[Problem]:
+    if twice := [" and ".join(map(repr, pair)) for pair in spelled_twice(frame.get("class", ()))]:
+        yield problem("error", "class-spelling", source, "a class is spelled in two ways", "Choose one.", twice)
+    one_class, contradicted = [], []
+    for name in findings:
+        states = []
+        for split, counts in splits.items():
+            present, absent = (counts["findings"][name][key] for key in ("present", "absent"))
+            if not (present and absent):
+                states.append(f"{'always present' if present else 'never present' if absent else 'unknown'} in {split}")
+        if states:
+            one_class.append(f"{name} ({', '.join(states)})")
+        labels = frame[name].astype(str).mask(frame[name] < 0, "")
+        contradicted += [f"{name} in {study}" for study in frame["study"][disagreeing(frame["study"], labels)].unique()]
+    if one_class:
+        remedy = "A finding has no AUROC in such a split. Add cases, or leave the finding out."
+        yield problem("warning", "one-class", source, "some findings lack a class", remedy, one_class)
+    if contradicted:
+        cause = "rows of one study disagree on a finding"
+        yield problem("warning", "study-labels", source, cause, "Correct the labels or the study ids.", contradicted)
+
+
+def _read_files(
+    rows: Dataset, processor: CTVolumeProcessor, workers: int | None, progress: Progress | None
+) -> tuple[dict[int, _Seen], list[Problem]]:
+    seen, problems = {}, []
+    volumes = rows.data["volume"].to_pylist()
+    total = sum(map(bool, volumes))
+    listed = ((index, row) for index, row in enumerate(file_rows(rows)) if row["volume"])
+    for done, outcome in enumerate(run_each(partial(_inspect, processor), listed, workers), 1):
+        volume = (volumes[outcome.index],)
+        found = [Problem("warning", "doubtful-file", message, volume) for message in outcome.remarks.warnings]
+        if outcome.failure:
+            found.append(Problem("error", "bad-scan", outcome.failure.message, volume))
+        else:
+            seen[outcome.index], bad_masks = outcome.value
+            found += [Problem("error", "bad-mask", message, volume) for message in bad_masks]
+            # The reader chose for the user, as between the series of a DICOM folder.
+            found += [Problem("warning", "reader-note", message, volume) for message in outcome.remarks.notes]
+        problems += [(outcome.index, one) for one in found]
+        if progress:
+            progress(done, total)
+    return seen, list(dict.fromkeys(one for _, one in sorted(problems, key=lambda pair: pair[0])))
+
+
+def _inspect(processor: CTVolumeProcessor, row: Row) -> tuple[_Seen, list[str]]:
+    scan = processor.resample(scan_of(row))
+    voxels = np.ascontiguousarray(scan.voxels.numpy())
+    digest = hashlib.sha256(voxels.data).hexdigest() if voxels.min() < voxels.max() else ""
+    bad_masks = []
+    for read in (_read_organs, segmentation_of):
+        try:
+            read(row, scan)
+        except InputError as error:
+            bad_masks.append(str(error))
+    return _Seen(scan.source_spacing, scan.source_extent, digest), bad_masks
+
+
+def _read_organs(row: Row, scan: Resampled) -> None:
+    if has_organ_mask(row):
+        organs_of(row, organs_in(row), scan)
+
+
+def _scan_problems(frame: pd.DataFrame, seen: dict[int, _Seen], repeated: np.ndarray, source: str) -> Iterator[Problem]:
+    if frame.empty:
+        return
+    volumes, scans = frame["volume"], [seen[index] for index in frame.index]
+    digests = pd.Series([scan.digest for scan in scans], index=frame.index, dtype=str)
+    if len(blank := volumes[digests == ""]):
+        cause = "the model would see one value throughout"
+        yield problem("error", "blank-scan", source, cause, "Check the scan's values, its spacing and the grid.", blank)
+
+    digests = digests.mask(repeated[frame.index], "")  # a file listed twice has been reported as that
+    if copies := conflicts(digests, frame["split"], names=volumes):
+        cause = "files in two splits hold the same scan"
+        yield problem("error", "duplicate-leak", source, cause, "Keep one of each.", copies)
+    within = digests.mask(disagreeing(digests, frame["split"]), "")
+    if len(
+        twins := volumes[within.duplicated(keep=False) & (within != "")].groupby(within, sort=False).agg(" = ".join)
+    ):
+        yield problem("warning", "duplicate", source, "some files hold the same scan", "Keep one of each.", twins)
+
+    spacing, extent = np.array([scan.spacing for scan in scans]), np.array([scan.extent for scan in scans])
+    odd = _odd_spacing(spacing, extent)
+    sizes = [" × ".join(f"{step:.3g}" for step in steps[::-1]) for steps in spacing[odd]]
+    if cases := [f"{volume} ({size} mm)" for volume, size in zip(volumes[odd], sizes, strict=True)]:
+        cause = "some spacings are odd for CT, or far from the others"
+        yield problem(
+            "warning", "odd-spacing", source, cause, "If a header is wrong, fill the 'spacing' column.", cases
+        )
+
+
+def _odd_spacing(spacing: np.ndarray, extent: np.ndarray) -> np.ndarray:
+    finest = spacing.min(axis=1)
+    unset = np.isclose(spacing, 1).all(axis=1)  # what a converter writes when it does not know
+    return (
+        (finest < 0.1)
+        | (spacing.max(axis=1) > 10.01)
+        | (np.abs(np.log(finest / np.median(finest))) > np.log(3))
+        | (extent[:, 1:].max(axis=1) > 1000)
+        | (extent[:, 0] > 2200)
+        | (unset & (unset.mean() < 0.1))
+    )
+
+
+def _for_sheet(volumes: pd.Series, problems: list[Problem]) -> list[int]:
+    """Up to half the sheet for doubtful scans; the rest spread evenly over the table."""
+    doubtful = {name for found in problems for item in found.items for name in (item, item.rpartition(" (")[0])}
+    flagged = volumes.isin(list(doubtful))
+    first = volumes.index[flagged][: _SHEET_SCANS // 2].tolist()
+    rest = volumes.index.difference(first)
+    spread = np.linspace(0, len(rest) - 1, min(len(rest), _SHEET_SCANS - len(first))).round().astype(int)
+    return first + rest[spread].tolist()

@@ -1,0 +1,1 @@
+"""From manifests to datasets, and from their rows to batches."""

@@ -1,0 +1,122 @@
+"""From one row of `load_studies` to its scan and masks."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from datasets import Nifti
+
+from ctvlp.data.manifest.columns import READING_COLUMNS, bytes_column
+from ctvlp.errors import ManifestError, VolumeError
+from ctvlp.volumes import Resampled, Scan, ScanFile, Volume, load_mask, load_volume, organ_masks
+from ctvlp.volumes.io.scan_file import is_blank
+
+Row = Mapping[str, Any]
+
+_CHEST_ORGANS = ("lung", "heart", "aorta", "esophagus")
+
+
+def scan_of(row: Row) -> Scan:
+    """A row's scan, with the reading options that the row declares.
+
+    Args:
+        row: A row of `load_studies`.
+
+    Returns:
+        What `load_volume` and the processors take. A file is not opened yet.
+
+    Example:
+        >>> load_volume(scan_of(data["train"][0]))
+    """
+    scan, options = image_of(row, "volume"), reading_options(row)
+    if scan is None:
+        raise VolumeError("A row has no volume", "Give each row the path of its scan.")
+    if isinstance(scan, str | os.PathLike):
+        return ScanFile(scan, **options)
+    return load_volume(scan, **options) if options else scan
+
+
+def image_of(row: Row, column: str) -> Scan | None:
+    """What one of a row's path columns stands for.
+
+    Args:
+        row: A row of `load_studies`.
+        column: `volume`, `organ_mask` or `segmentation`.
+
+    Returns:
+        A path, the image if the dataset embeds it, or None if the cell is blank.
+
+    Example:
+        >>> load_mask(image_of(row, "segmentation"), like=load_volume(scan_of(row)))
+    """
+    value = row.get(column)
+    if (content := row.get(bytes_column(column))) is not None:
+        try:
+            image = Nifti().decode_example({"path": None, "bytes": content})
+        except Exception as error:  # gzip, zlib and nibabel each raise their own
+            remedy = "Build the dataset again from a whole file."
+            raise VolumeError(f"is not a readable NIfTI ({error})", remedy, source=value) from error
+        image.file_map["image"].filename = value  # so that messages name the row
+        return image
+    return None if is_blank(value) else value
+
+
+def reading_options(row: Row) -> dict[str, Any]:
+    return {name: row[name] for name in READING_COLUMNS if not is_blank(row.get(name))}
+
+
+def labels_of(row: Row, column: str) -> Any:
+    """What the values in a row's mask mean, as its manifest's sidecar says.
+
+    Args:
+        row: A row of `load_studies`.
+        column: `organ_labels` or `segmentation_labels`.
+
+    Returns:
+        The sidecar's value, or None if it has none.
+
+    Example:
+        >>> labels_of(row, "segmentation_labels")
+        {'1': 'nodule'}
+    """
+    value = row.get(column)
+    if is_blank(value):
+        return None
+    if not isinstance(value, str) or value in ("v1", "v2"):
+        return value
+    try:
+        return json.loads(value)
+    except json.JSONDecodeError:
+        raise ManifestError(f"{column} cannot be {value!r}", "Write it as JSON.", source=name_of(row)) from None
+
+
+def has_organ_mask(row: Row) -> bool:
+    return not is_blank(row.get("organ_mask"))
+
+
+def organs_in(row: Row) -> Sequence[str]:
+    """The organs that a row's mask is declared to hold, or else the chest's."""
+    labels = labels_of(row, "organ_labels")
+    return list(labels) if isinstance(labels, Mapping) else _CHEST_ORGANS
+
+
+def organs_of(row: Row, organs: Sequence[str], grid: Resampled) -> np.ndarray:
+    mask = image_of(row, "organ_mask")
+    assert mask is not None
+    return organ_masks(mask, organs, grid, labels_of(row, "organ_labels"))
+
+
+def segmentation_of(row: Row, grid: Resampled) -> np.ndarray | None:
+    """The row's labels at the centres of the grid's voxels, (depth, height, width)."""
+    mask = image_of(row, "segmentation")
+    if mask is None:
+        return None
+    like = Volume(grid.voxels.numpy().T, grid.affine)
+    return load_mask(mask, like, names=labels_of(row, "segmentation_labels")).array.T
+
+
+def name_of(row: Row) -> str:
+    volume = row.get("volume")
+    return os.fspath(volume) if isinstance(volume, str | os.PathLike) else f"<{type(volume).__name__}>"

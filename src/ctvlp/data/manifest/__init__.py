@@ -1,0 +1,1 @@
+"""What a manifest's columns mean: patients, splits, findings and masks."""

@@ -1,0 +1,54 @@
+"""The names that mean something in a manifest."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+
+from ctvlp.core.files import StrPath
+from ctvlp.errors import ManifestError
+
+MASK_COLUMNS = ("organ_mask", "segmentation")
+PATH_COLUMNS = ("volume", *MASK_COLUMNS)
+READING_COLUMNS = ("series", "slope", "intercept", "spacing", "orientation", "intensity")
+LABEL_COLUMNS = ("organ_labels", "segmentation_labels")
+"""What the masks' values mean, as JSON. They come from the sidecar and travel in each row."""
+KNOWN_COLUMNS = ("report", "patient", "study", "split", "class", *PATH_COLUMNS, *READING_COLUMNS, *LABEL_COLUMNS)
+SPLITS = ("train", "validation", "test")
+
+MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
+"""How programs spell an empty cell, in lower case."""
+
+
+def bytes_column(column: str) -> str:
+    """Where the file itself lies, for a `datasets` dataset that embeds what a path column would point to."""
+    return f"{column}_bytes"
+
+
+def tidy_name(name: object) -> str:
+    return " ".join(unicodedata.normalize("NFC", re.sub("[\ufeff\u200b]", "", str(name))).split())
+
+
+def column_key(name: str) -> str:
+    """What two spellings of one column's name share: case, spaces, hyphens and underscores do not count."""
+    return re.sub(r"[\s_-]", "", tidy_name(name)).casefold()
+
+
+def require_distinct(names: Iterable[str], source: StrPath, kind: str = "columns") -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        if (key := column_key(name)) in seen:
+            raise ManifestError(
+                f"has two {kind} for one name, {seen[key]!r} and {name!r}", "Rename one.", source=source
+            )
+        seen[key] = name
+
+
+def expanded(path: StrPath) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for ~$manifest.xlsx, which names no user)
+
+
+def printable(text: str) -> str:
+    """`text`, with an escape for each byte of a file's name that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()

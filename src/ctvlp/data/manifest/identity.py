@@ -1,0 +1,107 @@
+"""When two cells name one patient, study or class, and who a row's patient is."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctvlp.data.manifest.columns import MISSING, column_key
+
+_FLOAT = r"[0-9]+[.,]0+|[0-9][.,][0-9]+[eE]\+?[0-9]{1,2}"
+_LOOSENINGS = (
+    (r"^([0-9]{1,3})[,.' ]([0-9]{3})(?:[,.' ]([0-9]{3}))?(?:[,.' ]([0-9]{3}))?$", r"\1\2\3\4"),  # 1,234
+    (r"[^\pL\pN]+", " "),
+    (r"(^|[^0-9])0+([0-9])", r"\1\2"),
+    (r"^ | $| ?(\pL) ?", r"\1"),  # only a gap between digits tells ids apart
+)
+
+
+def plain_id(text: str) -> str:
+    """`12` for `12.0`, `12,00` or `1.2e1`, as programs write an id that they took for a number. Zeros in front stay."""
+    if not re.fullmatch(_FLOAT, text):
+        return text
+    if "e" not in text.lower():
+        return re.split("[.,]", text)[0]
+    number = Decimal(text.replace(",", "."))
+    return str(int(number)) if number == int(number) else text
+
+
+def plain_ids(ids: pd.Series) -> pd.Series:
+    floats = ids.str.fullmatch(_FLOAT)
+    return ids.mask(floats, ids[floats].map(plain_id)) if floats.any() else ids
+
+
+def in_one_spelling(ids: pd.Series) -> pd.Series:
+    """Each id as it is first written, where it is also written another way."""
+    keys = plain_ids(ids)
+    return ids if keys is ids else ids.groupby(keys, sort=False).transform("first")
+
+
+def loose_ids(ids: pd.Series) -> pd.Series:
+    """What ids share that may be one person's: case, punctuation and zeros in front do not count."""
+    codes, distinct = pd.factorize(plain_ids(ids))
+    keys = pc.utf8_lower(pc.utf8_normalize(pa.array(distinct, pa.large_string()), "NFKC"))
+    for pattern, replacement in _LOOSENINGS:
+        keys = pc.replace_substring_regex(keys, pattern, replacement)
+    return keys.to_pandas().take(codes).set_axis(ids.index)
+
+
+def spelled_twice(names: Iterable[str]) -> list[tuple[str, str]]:
+    """Pairs that are one class or column in two spellings, such as `Benign` and `benign`, or `1` and `1.0`."""
+    first: dict[str, str] = {}
+    pairs = [(first.setdefault(_name_key(name), name), name) for name in dict.fromkeys(names)]
+    return [pair for pair in pairs if pair[0] != pair[1]]
+
+
+def _name_key(name: str) -> str:
+    name = unicodedata.normalize("NFKC", name).strip().rstrip(".")
+    return "-" * name.startswith("-") + column_key(plain_id(name.removeprefix("-")))
+
+
+def without_placeholders(values: pd.Series) -> pd.Series:
+    """Cells without outer spaces, and blank where they say NA, NaN or the like."""
+    values = values.str.strip()
+    return values.mask(values.str.lower().isin(list(MISSING)), "")
+
+
+def written_paths(values: pd.Series) -> pd.Series:
+    """Paths with forward slashes, and without the quotes that Windows' "Copy as path" adds."""
+    return without_placeholders(values).str.strip('"').str.replace("\\", "/", regex=False)
+
+
+def row_numbers(where: pd.Series) -> list[str]:
+    return [f"row {row + 1}" for row in np.flatnonzero(where)]
+
+
+def identities(frame: pd.DataFrame) -> pd.DataFrame:
+    """Each row's `patient` and `study` as the table gives them, or blank, and a name for its `scan`.
+
+    The name is the path as it is written, so it stays the same when the manifest moves along with its files.
+    """
+    columns = {column_key(name): name for name in frame.columns}
+    blank = pd.Series("", index=frame.index, dtype=str)
+    patient, study, series, volume = (
+        without_placeholders(frame[name]) if name in frame else blank
+        for name in (columns.get("patient", columns.get("patientid")), "study", "series", "volume")
+    )
+    scan = written_paths(volume)
+    if (series != "").any():
+        scan = scan.where(series == "", scan + " series " + series.str.replace(r"^([0-9]+)\.0$", r"\1", regex=True))
+    if (unnamed := scan == "").any():
+        scan[unnamed] = row_numbers(unnamed)
+    return pd.DataFrame({"patient": patient, "study": study, "scan": scan})
+
+
+def patients_of(ids: pd.DataFrame) -> pd.Series:
+    """A row of `identities` without a patient takes its study's; failing that, the study or the scan stands for one."""
+    patients, studies = ids["patient"], ids["study"]
+    if not (blank := patients == "").any():
+        return patients
+    of_study = ids.loc[~blank & (studies != ""), ["study", "patient"]].drop_duplicates("study").set_index("study")
+    stand_in = ("study " + studies).where(studies != "", ids["scan"])
+    return patients.mask(blank, studies.map(of_study["patient"]).astype(str).fillna(stand_in))

@@ -1,0 +1,171 @@
+"""One manifest, to and from its file."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ctvlp.core.files import StrPath, atomic_path, require_free
+from ctvlp.data.manifest.columns import (
+    KNOWN_COLUMNS,
+    PATH_COLUMNS,
+    column_key,
+    expanded,
+    printable,
+    require_distinct,
+    tidy_name,
+)
+from ctvlp.data.manifest.identity import identities, patients_of, without_placeholders, written_paths
+from ctvlp.data.manifest.sidecar import FORMAT_VERSION, checked_sidecar, read_sidecar, sidecar_path
+from ctvlp.data.manifest.splits import seeded_splits
+from ctvlp.data.tables.io import read_table, require_table_suffix, text_frame, write_table
+from ctvlp.errors import ManifestError, warn
+
+logger = logging.getLogger(__name__)
+
+_ROOTED = r"/|[A-Za-z]:/|[A-Za-z][A-Za-z0-9]+://"
+
+
+def read_manifest(path: StrPath) -> pd.DataFrame:
+    """Read a manifest as it is, to change it and write it again. Nothing is added or judged.
+
+    Args:
+        path: A CSV, TSV, JSON Lines, Parquet or xlsx file.
+
+    Returns:
+        A table of text, with its known columns under their own names and its paths absolute. Its `attrs["manifest"]`
+        is the file's path, by which `write_manifest` and `load_studies` keep each row in its split.
+
+    Example:
+        >>> frame = read_manifest("manifest.csv")
+        >>> write_manifest(frame[frame["report"] != ""], "reported.csv")
+    """
+    frame = with_absolute_paths(with_known_names(read_table(path), str(path)), folder_of(path))
+    frame.attrs["manifest"] = str(folder_of(path) / Path(path).name)
+    return frame
+
+
+def write_manifest(
+    frame: pd.DataFrame, path: StrPath, *, sidecar: Mapping[str, Any] | None = None, overwrite: bool = False
+) -> None:
+    """Write a manifest and its sidecar. Absolute paths beneath its folder become relative, so that it can move.
+
+    Args:
+        frame: A row for each scan. One from `read_manifest` gains a `split` column if a row would otherwise change
+            its split, as when it has no patient and its path is now written differently.
+        path: Its suffix gives the format: .csv, .tsv, .jsonl, .parquet or .xlsx.
+        sidecar: What holds for the whole table. It is written as JSON beside it.
+        overwrite: Replace the files if they exist.
+
+    Example:
+        >>> frame = pd.DataFrame({"volume": ["a.nii.gz"], "report": ["No nodule."], "patient": ["007"]})
+        >>> write_manifest(frame, "manifest.csv", sidecar={"cohort": "north-hospital"})
+    """
+    require_table_suffix(path)
+    require_free(path, overwrite=overwrite)
+    beside = sidecar_path(path)
+    content = {"format_version": FORMAT_VERSION, **checked_sidecar(sidecar, beside)} if sidecar else read_sidecar(path)
+    frame = frame.reset_index(drop=True)
+    before = splits_as_read(frame)
+    inside = "|".join(re.escape(f"{folder}{os.sep}") for folder in {folder_of(path), Path(path).absolute().parent})
+    for column in frame.columns.intersection(PATH_COLUMNS):
+        whole = text_frame(frame[[column]])[column]
+        paths = whole.str.replace(f"^(?:{inside})", "", n=1, regex=True)
+        misread = (without_placeholders(paths) != paths) | paths.str.match(f'{_ROOTED}|~/|"')  # a folder named NA
+        frame[column] = paths.mask(misread & (paths != whole), "./" + paths)
+    if before is not None and not before.equals(_drawn(_id_columns(frame), content.get("split_seed", 0))):
+        logger.info("%s gains a split column, so that each row stays in its split.", path)
+        frame["split"] = before
+
+    if not sidecar:
+        if beside.exists():
+            message = f"{beside} was there already and applies to {path}. Remove it if it describes another table."
+            warn(message)
+        write_table(frame, path, overwrite)
+        return
+    text = (json.dumps(content, indent=2, ensure_ascii=False, default=str) + "\n").encode()
+    unchanged = beside.is_file() and beside.read_bytes() == text
+    with atomic_path(beside, overwrite=overwrite or unchanged) as partial:
+        partial.write_bytes(text)
+        write_table(frame, path, overwrite)
+
+
+def splits_as_read(frame: pd.DataFrame, seed: int = 0) -> pd.Series | None:
+    """For a frame from `read_manifest` that states no splits: those that its rows have in their file."""
+    origin = frame.attrs.get("manifest")
+    if not origin or not Path(origin).is_file():
+        return None
+    ids = _id_columns(frame)
+    if "split" in ids and (ids["split"].str.strip() != "").any():
+        return None
+    by_path = "volume" in ids and (identities(ids)[["patient", "study"]] == "").all(axis=1).any()
+    if by_path and (written := with_known_names(read_table(origin), origin).get("volume")) is not None:
+        paths = _absolute(written, folder_of(origin))
+        if not paths.equals(ids["volume"]):  # rows were dropped or moved
+            spellings = dict(zip(paths.tolist(), written.tolist(), strict=True))
+            written = pd.Series([spellings.get(path, path) for path in ids["volume"].tolist()], dtype=str)
+        ids["volume"] = written
+    return _drawn(ids, read_sidecar(origin).get("split_seed", seed))
+
+
+def _id_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    keys = ("volume", "series", "patient", "patientid", "study", "split")
+    return text_frame(frame[[name for name in frame.columns if column_key(name) in keys]]).reindex(range(len(frame)))
+
+
+def _drawn(ids: pd.DataFrame, seed: int) -> pd.Series:
+    return seeded_splits(patients_of(identities(ids)), seed)
+
+
+def folder_of(manifest: StrPath) -> Path:
+    # The file itself is not resolved: in a Hub snapshot it is a link to a blob, away from its scans.
+    return real_path(expanded(manifest).absolute().parent)
+
+
+def real_path(path: StrPath) -> Path:
+    """`path` with its links followed, if a table can hold its name."""
+    real = os.path.realpath(expanded(path))
+    if printable(real) != real:
+        raise ManifestError("has a name that is not UTF-8", "Rename it.", source=printable(real))
+    return Path(real)
+
+
+def known_name(name: str) -> str:
+    return next((known for known in KNOWN_COLUMNS if column_key(known) == column_key(name)), tidy_name(name))
+
+
+def with_known_names(frame: pd.DataFrame, source: str) -> pd.DataFrame:
+    require_distinct(frame.columns, source)
+    return frame.rename(columns=known_name)
+
+
+def with_absolute_paths(frame: pd.DataFrame, folder: Path) -> pd.DataFrame:
+    present = frame.columns.intersection(PATH_COLUMNS)
+    return frame.assign(**{column: _absolute(frame[column], folder) for column in present})
+
+
+def _absolute(values: pd.Series, folder: Path) -> pd.Series:
+    paths = written_paths(values)
+    if (at_home := paths.str.startswith("~/")).any():
+        paths[at_home] = Path.home().as_posix() + paths[at_home].str.slice(1)
+    rooted = paths.str.match(_ROOTED) | (paths == "")
+    paths = paths.where(rooted, f"{folder.as_posix().rstrip('/')}/" + paths)
+    if (untidy := paths.str.contains(r"/\.\.?(?:/|$)|.//|./$") & ~paths.str.contains("://", regex=False)).any():
+        climbed: dict[str, str] = {}
+        paths[untidy] = [_tidy(path, climbed) for path in paths[untidy].tolist()]
+    return paths
+
+
+def _tidy(path: str, climbed: dict[str, str]) -> str:
+    # ".." after a link leads to the parent of the link's target, so that part must be asked of the file system.
+    head, up, tail = path.rpartition("/../")
+    if up:
+        if head not in climbed and "\0" not in head:
+            climbed[head] = os.path.realpath(head + up).rstrip("/")
+        path = f"{climbed.get(head, head)}/{tail}"
+    return os.path.normpath(path).replace(os.sep, "/")

@@ -1,0 +1,171 @@
+"""One source's rows made complete: paths, patients, studies, splits and findings."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from ctvlp.data.checks.problems import Problem, problem
+from ctvlp.data.manifest.columns import KNOWN_COLUMNS, LABEL_COLUMNS, READING_COLUMNS, column_key
+from ctvlp.data.manifest.findings import read_findings
+from ctvlp.data.manifest.identity import identities, in_one_spelling, patients_of, row_numbers, without_placeholders
+from ctvlp.data.manifest.io import splits_as_read, with_absolute_paths
+from ctvlp.data.manifest.sources import SourceTable
+from ctvlp.data.manifest.splits import seeded_splits, stated_splits
+from ctvlp.errors import ManifestError, did_you_mean
+
+logger = logging.getLogger(__name__)
+
+_GROUPED = r"-?[1-9][0-9]?[.,][0-9]{3}"  # a thousand and a bit, or one and a bit
+
+
+@dataclass
+class ParsedManifest:
+    source: SourceTable
+    frame: pd.DataFrame
+    """Every column that is not a finding, as text."""
+    findings: dict[str, np.ndarray]
+    named: np.ndarray
+    """Whether the table itself names each row's patient."""
+    stated: np.ndarray
+    """Whether the table itself names each row's study."""
+    drawn_as: pd.Series
+    """The id that each row's split was drawn from, or "" where the table states the splits."""
+    problems: list[Problem]
+
+
+def read_cohort(
+    source: SourceTable, findings: Sequence[str] | None, seed: int, require: Sequence[str]
+) -> ParsedManifest:
+    frame, name = source.frame.copy(deep=False), source.name
+    _require_columns(frame, require, name)
+    frame, declared, problems = _declared_findings(frame, findings, source)
+    alias = _spelled(frame, "patient id")
+    values, strays = read_findings(frame.drop(columns=alias) if alias and declared is None else frame, declared, name)
+    problems += strays
+    frame = frame.drop(columns=list(values))
+
+    ids = identities(frame)
+    if "patient" not in frame and alias in frame:
+        logger.info("%s: the column %r is taken as the patient", name, alias)
+    for column in ("volume", "report", "split"):
+        if column not in frame:
+            frame[column] = ""
+        elif not (stripped := frame[column].str.strip()).equals(frame[column]):  # or reports would be held twice
+            frame[column] = stripped
+    for column in frame.columns.intersection(["class", *READING_COLUMNS]):
+        frame[column] = without_placeholders(frame[column])
+    _mend_numbers(frame)
+    problems += _ambiguous_intercepts(frame, name)
+    for column in LABEL_COLUMNS:
+        if column in source.sidecar:
+            frame[column] = json.dumps(source.sidecar[column], ensure_ascii=False)
+
+    frame = with_absolute_paths(frame, source.folder)
+    if "volume" in require and (blank := row_numbers(frame["volume"] == "")):
+        problems.append(problem("error", "no-volume", name, "some rows have no volume", "Fill or remove them.", blank))
+
+    named, stated = ((ids[column] != "").to_numpy(dtype=bool) for column in ("patient", "study"))
+    problems += _patient_problems(ids["patient"], name, warn_unnamed="volume" in require)
+    if (frame["split"] != "").any():
+        frame["split"], unknown = stated_splits(frame["split"], name)
+        problems += unknown
+        drawn_as = pd.Series("", index=frame.index, dtype=str)
+    else:
+        own_seed = source.sidecar.get("split_seed", seed)
+        if seed not in (0, own_seed):
+            cause = f"the sidecar's split_seed, {own_seed}, decides the split, not the seed {seed}"
+            problems.append(problem("warning", "split-seed", name, cause, "Change it there."))
+        logger.info("%s has no split column: patients are split 80/10/10 by seed %d", name, own_seed)
+        drawn_as = patients_of(ids)  # as they are written: a row never changes split for another row's spelling
+        splits = splits_as_read(source.frame, seed)
+        frame["split"] = seeded_splits(drawn_as, own_seed) if splits is None else splits
+    ids = ids.assign(patient=in_one_spelling(ids["patient"]), study=in_one_spelling(ids["study"]))
+    frame["patient"], frame["study"] = patients_of(ids), ids["study"]
+    frame["study"] = _studies(frame, ids["scan"])
+    return ParsedManifest(source, frame, values, named, stated, drawn_as, problems)
+
+
+def _spelled(frame: pd.DataFrame, name: str) -> str | None:
+    return next((column for column in frame.columns if column_key(column) == column_key(name)), None)
+
+
+def _require_columns(frame: pd.DataFrame, require: Sequence[str], source: str) -> None:
+    for column in require:
+        if column not in frame:
+            header = ", ".join(repr(name[:40]) for name in frame.columns[:12])
+            remedy = f"Add it, or rename the column that holds it. {did_you_mean(column, frame.columns, 0.5)}"
+            raise ManifestError(f"has no {column!r} column; its header reads {header}", remedy.strip(), source=source)
+        if (frame[column].str.strip() == "").all():
+            raise ManifestError(f"the column {column!r} is blank in every row", "Fill it in.", source=source)
+
+
+def _declared_findings(
+    frame: pd.DataFrame, findings: Sequence[str] | None, source: SourceTable
+) -> tuple[pd.DataFrame, list[str] | None, list[Problem]]:
+    """Give the declared findings' columns the declared spelling."""
+    names = source.sidecar.get("findings") if findings is None else findings
+    if names is None:
+        return frame, None, []
+    columns = {name: _spelled(frame, name) for name in names}
+    renamed = {column: name for name, column in columns.items() if column and column not in KNOWN_COLUMNS}
+    problems = []
+    if findings is None and (absent := [repr(name) for name in names if columns[name] not in renamed]):
+        cause = "the sidecar lists findings that have no column"
+        problems.append(problem("error", "unknown-finding", source.name, cause, "Add or unlist them.", absent))
+    return frame.rename(columns=renamed), list(renamed.values()), problems
+
+
+def _mend_numbers(frame: pd.DataFrame) -> None:
+    """Undo what spreadsheets do to numbers, where only one reading is possible."""
+    if "series" in frame:
+        frame["series"] = frame["series"].str.replace(r"^([0-9]+)\.0$", r"\1", regex=True)
+    for column in frame.columns.intersection(["slope", "intercept"]):
+        values = frame[column].str.replace("−", "-", regex=False)
+        grouped = values.str.fullmatch(_GROUPED)
+        frame[column] = values.where(grouped, values.str.replace(r"^(-?[0-9]+),([0-9]+)$", r"\1.\2", regex=True))
+    if "spacing" in frame:
+        three = r"^([0-9]+)(?:,([0-9]+))?[ ;x×]+([0-9]+)(?:,([0-9]+))?[ ;x×]+([0-9]+)(?:,([0-9]+))?$"
+        commas = frame["spacing"].str.contains(",", regex=False) & frame["spacing"].str.fullmatch(three)
+        frame["spacing"] = frame["spacing"].mask(commas, frame["spacing"].str.replace(",", ".", regex=False))
+
+
+def _ambiguous_intercepts(frame: pd.DataFrame, source: str) -> list[Problem]:
+    if "intercept" not in frame or not (grouped := frame["intercept"].str.fullmatch(_GROUPED)).any():
+        return []
+    cells = [f"{value!r} in row {row + 1}" for row, value in frame["intercept"][grouped].items()]
+    remedy = "Write it without a thousands separator, as -1024; or with a fourth decimal, if it is a fraction."
+    return [problem("error", "ambiguous-number", source, "an intercept can be read in two ways", remedy, cells)]
+
+
+def _patient_problems(patients: pd.Series, source: str, *, warn_unnamed: bool) -> list[Problem]:
+    problems = []
+    blank = patients == ""
+    if warn_unnamed and blank.any():
+        cause = "no patients are named" if blank.all() else "some rows name no patient"
+        remedy = "Each such study counts as a patient, so one person may be in two splits. Fill a 'patient' column."
+        problems.append(
+            problem("warning", "no-patient", source, cause, remedy, [] if blank.all() else row_numbers(blank))
+        )
+    if rounded := patients[patients.str.fullmatch(r"[0-9][.,][0-9]+[eE]\+[0-9]+")].unique().tolist():
+        cause = "a spreadsheet seems to have rounded patient ids, which can merge patients"
+        problems.append(problem("warning", "rounded-id", source, cause, "Export the column as text.", rounded))
+    return problems
+
+
+def _studies(frame: pd.DataFrame, scans: pd.Series) -> pd.Series:
+    """Rows of one patient with one report are a study. A row without a report is one by itself."""
+    studies = frame["study"]
+    if not (blank := studies == "").any():
+        return studies
+    content = np.where(frame["report"] == "", -1 - pd.factorize(scans)[0], pd.factorize(frame["report"])[0])
+    keys = pd.DataFrame({"patient": pd.factorize(frame["patient"])[0], "content": content})
+    group = keys.groupby(["patient", "content"], sort=False).ngroup()
+    number = group.groupby(keys["patient"]).rank(method="dense").astype(int)
+    derived = frame["patient"] + "#" + number.astype(str)
+    if not blank.all():  # join a stated study that has the same patient and report
+        derived = studies.mask(blank).groupby(group).transform("first").fillna(derived)
+    return studies.mask(blank, derived)

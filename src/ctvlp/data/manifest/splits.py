@@ -1,0 +1,68 @@
+"""Assigning patients to splits, and finding what lies in two."""
+
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+from ctvlp.data.checks.problems import Problem, problem
+
+_SPELLINGS = {
+    **dict.fromkeys(["train", "training", "trn", "tr"], "train"),
+    **dict.fromkeys(["validation", "validate", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing", "tst", "ts"], "test"),
+}
+_TEST_SHARE = _VALIDATION_SHARE = 0.1
+
+
+def patient_draws(patients: Iterable[str], seed: int = 0) -> np.ndarray:
+    """A number in [0, 1) for each id, which depends on that id and the seed alone."""
+    digests = b"".join(hashlib.blake2b(f"{seed}:{name}".encode(), digest_size=4).digest() for name in patients)
+    return np.frombuffer(digests, dtype=">u4") / 2**32
+
+
+def seeded_splits(patients: pd.Series, seed: int) -> pd.Series:
+    codes, names = pd.factorize(patients)
+    part = np.searchsorted([_TEST_SHARE, _TEST_SHARE + _VALIDATION_SHARE], patient_draws(names.tolist(), seed), "right")
+    return pd.Series(["test", "validation", "train"]).take(part[codes]).set_axis(patients.index)
+
+
+def stated_splits(values: pd.Series, source: str) -> tuple[pd.Series, list[Problem]]:
+    """The split column in its three proper spellings, and "" where it names none."""
+    codes, spellings = pd.factorize(values)
+    proper = pd.Series([_SPELLINGS.get(spelling.lower(), "") for spelling in spellings], dtype=str)
+    splits = proper.take(codes).set_axis(values.index)
+    cells = [f"{value!r} in row {row + 1}" for row, value in values[splits == ""].items()]
+    remedy = "Write train, validation or test in every row, or remove the column for a seeded split."
+    return splits, [
+        problem("error", "unknown-split", source, "some rows name no split", remedy, cells)
+    ] if cells else []
+
+
+def disagreeing(keys: pd.Series, values: pd.Series) -> np.ndarray:
+    """Whether each row shares its key with a row that has another value. Blank keys and values do not count."""
+    usable = ((keys != "") & (values != "")).to_numpy(dtype=bool)
+    key, value = pd.factorize(keys)[0], pd.factorize(values)[0]
+    last = np.zeros(len(key), dtype=value.dtype)
+    last[key[usable]] = value[usable]
+    torn = np.zeros(len(key), dtype=bool)
+    torn[key[usable & (last[key] != value)]] = True
+    return torn[key] & usable
+
+
+def conflicts(
+    keys: pd.Series, values: pd.Series, *, names: pd.Series | None = None, shown: pd.Series | None = None
+) -> list[str]:
+    """Each key that has several values, as "name (value and value)". `names` and `shown` replace them there."""
+    rows = disagreeing(keys, values)
+    found: dict[object, tuple[dict[str, None], dict[str, None]]] = {}
+    columns = keys, keys if names is None else names, values if shown is None else shown
+    for key, name, value in zip(*(column[rows].tolist() for column in columns), strict=True):
+        its_names, its_values = found.setdefault(key, ({}, {}))
+        its_names[name] = its_values[value] = None
+    return [f"{_few(its_names, ' = ')} ({_few(its_values, ' and ')})" for its_names, its_values in found.values()]
+
+
+def _few(items: dict[str, None], joint: str) -> str:
+    return joint.join(list(items)[:3] + ["..."] * (len(items) > 3))

@@ -1,0 +1,12 @@
+from .evaluator import HELD_OUT_PROMPTS as HELD_OUT_PROMPTS
+from .metrics.functional import (
+    classification_metrics as classification_metrics,
+    retrieval_metrics as retrieval_metrics,
+    volume_retrieval_metrics as volume_retrieval_metrics,
+)
+from .monitoring import (
+    ClassificationMetrics as ClassificationMetrics,
+    ZeroShotMetrics as ZeroShotMetrics,
+    watch_zero_shot as watch_zero_shot,
+)
+from .run import evaluate as evaluate

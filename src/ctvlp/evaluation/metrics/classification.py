@@ -1,0 +1,121 @@
+"""Scores for findings or classes, measured against the truth under either protocol."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctvlp.evaluation.metrics.bootstrap import Floats, Metrics, Sample, mean_of_defined, ratio, under
+from ctvlp.evaluation.metrics.ranking import Ranking, corner_threshold
+from ctvlp.inference.target import DEFAULT_THRESHOLD
+
+METRICS = ("auroc", "auprc", "accuracy", "f1", "precision", "recall")
+BASELINES = ("prevalence", "majority_accuracy")
+
+Sets = Mapping[str, Mapping[str, Sequence[str]]]
+"""For each way to group findings, such as "organs": each group's findings."""
+
+
+@dataclass
+class Scored:
+    """Arrays are (scans, names). `truth` is 1, 0 or -1 for unknown, and `scores` lie in 0…1.
+
+    Args:
+        order: What the curves rank by, where that is finer than `scores`: log-odds do not saturate.
+        exclusive: The names are classes, and the highest score is the answer.
+        thresholds: A score at or above its threshold answers "present".
+        as_published: CT-CLIP's protocol: thresholds fitted on these very rows, and F1 weighted over both classes.
+    """
+
+    names: list[str]
+    truth: NDArray[np.integer]
+    scores: Floats
+    order: Floats | None = None
+    exclusive: bool = False
+    thresholds: dict[str, float] = field(default_factory=dict)
+    as_published: bool = False
+
+    def __post_init__(self) -> None:
+        if self.as_published:
+            fitted = map(corner_threshold, self.truth.T, self.scores.T)
+            self.thresholds = {name: cut for name, cut in zip(self.names, fitted, strict=True) if cut is not None}
+
+    @property
+    def ranked(self) -> Floats:
+        return self.scores if self.order is None else self.order
+
+    def answers(self) -> Floats:
+        """1 where a name is answered. Classes that tie for the highest score share it."""
+        if self.exclusive:
+            is_top = self.scores == self.scores.max(1, keepdims=True)
+            return is_top / is_top.sum(1, keepdims=True)
+        cuts = np.array([self.thresholds.get(name, DEFAULT_THRESHOLD) for name in self.names])
+        return (self.scores > cuts if self.as_published else self.scores >= cuts).astype(np.float64)
+
+    def metrics(self, sample: Sample) -> Metrics:
+        """Under `findings.NAME` and `macro`."""
+        truth, answers = self.truth[sample.rows], self.answers()[sample.rows]
+        rankings = list(map(Ranking, truth.T, self.ranked[sample.rows].T))
+        is_present, is_absent = truth == 1, truth == 0
+        tallies = np.concatenate([is_present, is_absent, is_present * answers, is_absent * answers], axis=1).T
+
+        def statistic(weights: Floats) -> Metrics:
+            present, absent, hits, alarms = np.split(tallies @ weights, 4)
+            values = _from_counts(present, absent, hits, alarms, self.as_published)
+            values["auroc"], values["auprc"] = np.stack([ranking.areas(weights) for ranking in rankings], axis=1)
+            is_defined = (present > 0) & (absent > 0)
+            metrics: Metrics = {}
+            for metric in METRICS + BASELINES:
+                defined = np.where(is_defined, values[metric], np.nan)
+                metrics["macro", metric] = mean_of_defined(defined)
+                shown = values[metric] if metric in BASELINES else defined
+                metrics |= {("findings", name, metric): own for name, own in zip(self.names, shown, strict=True)}
+            if self.exclusive:
+                metrics["macro", "accuracy"] = ratio(hits.sum(0), present.sum(0))
+                metrics["macro", "majority_accuracy"] = ratio(present.max(0), present.sum(0))
+            return metrics
+
+        return sample.metrics(statistic)
+
+    def counts(self, sample: Sample) -> dict[str, Any]:
+        findings: dict[str, Any] = {}
+        for name, truth in zip(self.names, self.truth[sample.rows].T, strict=True):
+            findings[name] = {"present": int((truth == 1).sum()), "absent": int((truth == 0).sum())}
+            if not self.exclusive:
+                findings[name]["threshold"] = self.thresholds.get(name, DEFAULT_THRESHOLD)
+        return {"findings": findings}
+
+
+def averaged(metrics: Metrics, names: Sequence[str], keys: Sequence[str] = METRICS + BASELINES) -> Metrics:
+    """Each metric's mean over those of the findings that have both classes."""
+    defined = {name: np.isfinite(metrics["findings", name, "auroc"]) for name in names}
+    return {
+        (metric,): mean_of_defined(np.where(defined[name], metrics["findings", name, metric], np.nan) for name in names)
+        for metric in keys
+    }
+
+
+def by_sets(metrics: Metrics, sets: Sets) -> Metrics:
+    found: Metrics = {}
+    for kind, groups in sets.items():
+        for group, names in groups.items():
+            found |= under((kind, group), averaged(metrics, names))
+    return found
+
+
+def _from_counts(present: Floats, absent: Floats, hits: Floats, alarms: Floats, weigh_f1: bool) -> dict[str, Floats]:
+    total, cleared = present + absent, absent - alarms
+    errors = total - hits - cleared
+    f1 = ratio(2 * hits, 2 * hits + errors, 0)
+    if weigh_f1:
+        f1 = ratio(present * f1 + absent * ratio(2 * cleared, 2 * cleared + errors, 0), total)
+    return {
+        "accuracy": ratio(hits + cleared, total),
+        "f1": f1,
+        "precision": ratio(hits, hits + alarms, 0),  # never answering is 0: to leave it out would raise the mean
+        "recall": ratio(hits, present),
+        "prevalence": ratio(present, total),
+        "majority_accuracy": ratio(np.maximum(present, absent), total),
+    }

@@ -1,0 +1,177 @@
+"""Tables of predictions: the one that `evaluate` writes, and other systems'."""
+
+import zipfile
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ctvlp.core.files import StrPath
+from ctvlp.data.manifest.columns import MISSING, column_key
+from ctvlp.data.manifest.identity import plain_ids
+from ctvlp.data.manifest.io import folder_of, with_absolute_paths, written_paths
+from ctvlp.data.tables.delimited import read_utf8
+from ctvlp.data.tables.io import read_table
+from ctvlp.errors import ManifestError
+from ctvlp.evaluation.cohort import Cohort
+from ctvlp.evaluation.predictions import CLASSES_SUFFIX, Predictions, find_column, sources_of
+from ctvlp.inference.names import class_key
+from ctvlp.reports import CT_RATE_FINDINGS
+
+REPORT_COLUMN = "generated_report"
+CT_CLIP_SCORES, CT_CLIP_NAMES = "predicted_weights.npz", "accessions.txt"
+_CLASS_PREFIX = "class: "
+_ID_COLUMNS = ("volume", "VolumeName", "study", "accession", "AccessionNo", "NoteAcc_DEID", "id")
+_REPORT_COLUMNS = (REPORT_COLUMN, "generated_text")
+_SUFFIX = r"(?i)\.(?:nii(?:\.gz)?|np[yz]|nrrd|nhdr|mh[ad]|dcm)$"
+
+
+def predictions_table(systems: Sequence[Predictions], cohort: Cohort) -> pd.DataFrame:
+    """A row for each system and scan. `read_predictions` reads it back."""
+    tables = []
+    for system in systems:
+        parts = [cohort.table.drop(columns=["report", "class"], errors="ignore")]
+        for task, scored in system.scored.items():
+            prefix = _CLASS_PREFIX if task.endswith(CLASSES_SUFFIX) else ""
+            parts.append(pd.DataFrame(scored.scores, columns=[prefix + name for name in scored.names]))
+        if system.reports is not None:
+            parts.append(pd.DataFrame({REPORT_COLUMN: system.reports}, index=cohort.reported))
+        if system.masks is not None:
+            masks = system.masks.pivot(index="row", columns="label")
+            parts.append(masks.set_axis([f"{label} {value}" for value, label in masks.columns], axis=1))
+        table = pd.concat(parts, axis=1)
+        tables.append(table if len(systems) == 1 else table.assign(model=system.name))
+    return pd.concat(tables, ignore_index=True)
+
+
+def read_predictions(source: StrPath, cohort: Cohort, taken: Sequence[str]) -> list[Predictions]:
+    """The system in a table or in CT-CLIP's output; or with a `model` column, each of them. Names avoid `taken`."""
+    path = Path(source).expanduser()
+    if path.is_dir() or path.suffix.lower() == ".npz":
+        table, stem = _read_ct_clip(path), (path if path.is_dir() else path.parent).absolute().name
+    else:
+        table, stem = read_table(path, expect=[*_ID_COLUMNS, *cohort.labels]), path.stem
+    model = _column(table, ["model"], path)
+    systems: list[Predictions] = []
+    for given, own in table.groupby(table[model].str.strip(), sort=False) if model else [(stem, table)]:
+        names = [*taken, *(system.name for system in systems)]
+        choices = (f"{given or stem} ({number})" if number > 1 else str(given or stem) for number in range(1, 10**6))
+        system = Predictions(next(name for name in choices if name not in names), "predictions")
+        # With several systems, each leaves the others' columns blank.
+        _fill(system, own.loc[:, (own != "").any()] if model else own, cohort, path)
+        if system.scored or system.reports is not None:
+            systems.append(system)
+    if not systems:
+        wanted = ", ".join([*cohort.labels, *cohort.classes, REPORT_COLUMN])
+        cause = f"has nothing to measure; its columns are {', '.join(table.columns[:12])}"
+        raise ManifestError(cause, f"Name its columns as the manifest does: {wanted}.", source=path)
+    return systems
+
+
+def _fill(system: Predictions, table: pd.DataFrame, cohort: Cohort, path: Path) -> None:
+    count, lines = len(cohort.rows), _lines_for(table, cohort, path)
+    if (absent := np.flatnonzero(lines[:count] < 0)).size:
+        cause = f"has no line for {len(absent):,} of the {count:,} scans, such as {cohort.table['volume'][absent[0]]}"
+        remedy = "Systems are compared on the same scans. Add the lines, or take those scans out of the manifest."
+        raise ManifestError(cause, remedy, source=path)
+
+    def numbers(columns: dict[str, str], is_needed: np.ndarray) -> tuple[pd.DataFrame, bool]:
+        values = pd.DataFrame({name: _numbers(table[column], path)[lines] for name, column in columns.items()})
+        values.loc[lines < 0] = np.nan
+        if len(blank := np.argwhere(values.iloc[:count].isna().to_numpy() & is_needed)):
+            row, place = blank[0]
+            cause = f"has no score for {values.columns[place]!r} in row {table.index[lines[row]] + 1}"
+            raise ManifestError(cause, "Fill it in: leaving out the hard scans would raise the figures.", source=path)
+        low, high = values.min().min(), values.max().max()
+        are_logits = bool(low < 0 or high > 100)
+        if are_logits or high > 1:
+            scale = "log-odds" if are_logits else "percentages"
+            system.warn(f"The scores of {system.name} are not all from 0 to 1, so they are read as {scale}.")
+        return values / 100 if high > 1 and not are_logits else values, are_logits
+
+    if sources := sources_of(cohort, table.columns, path):
+        used = list(dict.fromkeys(column for own in sources.values() for column in own))
+        is_known = {name: cohort.truth([name])[:, 0] >= 0 for name in sources}
+        needed = [np.any([is_known[name] for name, own in sources.items() if column in own], 0) for column in used]
+        system.add_findings("classification", cohort, *numbers(dict(zip(used, used, strict=True)), np.array(needed).T))
+    # Classes such as `ER` and `ER-` differ only by what a column's name may drop.
+    key = column_key if len(set(map(column_key, cohort.classes))) == len(cohort.classes) else class_key
+    classes = {name: own for name in cohort.classes if (own := _column(table, [_CLASS_PREFIX + name, name], path, key))}
+    if len(classes) > 1:
+        values, are_logits = numbers(classes, (cohort.table["class"] != "").to_numpy()[:, None])
+        system.add_classes("classification", cohort, values.fillna(0), are_logits)
+    if cohort.reports and (column := _column(table, _REPORT_COLUMNS, path)):
+        system.reports = table[column].iloc[lines[cohort.reported]].tolist()
+
+
+def _column(
+    table: pd.DataFrame, names: Sequence[str], path: Path, key: Callable[[str], str] = column_key
+) -> str | None:
+    return next(filter(None, (find_column(table.columns, name, path, key) for name in names)), None)
+
+
+def _numbers(cells: pd.Series, path: Path) -> np.ndarray:
+    text = cells.str.strip().str.replace("−", "-", regex=False).str.replace(",", ".", regex=False)
+    values = pd.to_numeric(text.str.removesuffix("%").str.strip(), errors="coerce").to_numpy(np.float64)
+    if (stray := np.flatnonzero(~np.isfinite(values) & ~text.str.lower().isin(list(MISSING)))).size:
+        cause = f"the column {cells.name!r} holds {cells.iloc[stray[0]][:40]!r} in row {cells.index[stray[0]] + 1}"
+        raise ManifestError(cause, "Give a number for each scan, higher where the finding is likelier.", source=path)
+    return np.where(text.str.endswith("%"), values / 100, values)
+
+
+def _lines_for(table: pd.DataFrame, cohort: Cohort, path: Path) -> np.ndarray:
+    """For each of `cohort.with_validation`, its line in the table or -1: by path, by file name, or by study."""
+    if not (column := _column(table, _ID_COLUMNS, path)):
+        remedy = "Add a `volume` column with each scan's path or file name, or a `study` column."
+        raise ManifestError(f"names no scans; its columns are {', '.join(table.columns[:12])}", remedy, source=path)
+    rows, ids = cohort.with_validation, written_paths(table[column])
+    volumes, studies = pd.Series(rows["volume"][:], dtype=str), pd.Series(rows["study"][:], dtype=str)
+    folders = [folder_of(path), *map(folder_of, cohort.manifests)]
+    ways = [(with_absolute_paths(pd.DataFrame({"volume": ids}), folder)["volume"], volumes) for folder in folders]
+    # A name that several files share, such as image.nii.gz, tells nothing.
+    names = _file_names(volumes)
+    ways.append((_file_names(ids), names.where(volumes.groupby(names).transform("nunique") == 1, volumes)))
+    if (series := _column(table, ["series"], path)) and "series" in rows.column_names:
+        theirs, ours = table[series].str.strip(), pd.Series(rows["series"][:], dtype=str)
+        ways = [(given + "|" + theirs, wanted + "|" + ours) for given, wanted in ways]
+    ways += [(ids, studies), (plain_ids(ids), plain_ids(studies))]
+    if len(cohort.manifests) > 1:
+        ways.append((plain_ids(ids), plain_ids(studies.str.partition("/")[2])))
+    given, wanted = max(ways, key=lambda way: way[1].iloc[: len(cohort.rows)].isin(set(way[0])).sum())
+
+    lines: dict[str, list[int]] = defaultdict(list)
+    for line, key in enumerate(given):
+        lines[key].append(line)
+    for key, scans in Counter(wanted).items():
+        if len(lines[key]) not in (0, 1, scans):  # a study's one line serves all its scans; or they take one each
+            remedy = "Give each scan one line, under its path as the manifest has it."
+            raise ManifestError(f"has {len(lines[key])} lines for {key}, which is {scans} scan(s)", remedy, source=path)
+    turns = wanted.groupby(wanted).cumcount()
+    return np.array(
+        [lines[key][n % len(lines[key])] if lines[key] else -1 for key, n in zip(wanted, turns, strict=True)]
+    )
+
+
+def _file_names(paths: pd.Series) -> pd.Series:
+    return paths.str.rstrip("/").str.replace(r"^.*/", "", regex=True).str.replace(_SUFFIX, "", regex=True)
+
+
+def _read_ct_clip(path: Path) -> pd.DataFrame:
+    path = path / CT_CLIP_SCORES if path.is_dir() else path
+    # Its scripts join folder and name without a slash, so both names may have the same prefix.
+    prefix = path.name.removesuffix(CT_CLIP_SCORES) if path.name.endswith(CT_CLIP_SCORES) else ""
+    listing = path.with_name(prefix + CT_CLIP_NAMES)
+    remedy = f"Give the folder where CT-CLIP wrote {CT_CLIP_SCORES} and {CT_CLIP_NAMES}, or a table."
+    try:
+        with path.open("rb") as file:
+            scores = np.load(file, allow_pickle=False)["data"].astype(np.float64)
+        names = [line.strip() for line in read_utf8(listing).decode("utf-8-sig").splitlines() if line.strip()]
+    except (OSError, ValueError, LookupError, EOFError, zipfile.BadZipFile) as error:
+        raise ManifestError(f"is not CT-CLIP's output ({error})", remedy, source=path) from None
+    shape = len(names), len(CT_RATE_FINDINGS)
+    if scores.shape[:1] != shape[:1] or scores.size != shape[0] * shape[1]:
+        cause = f"holds {' × '.join(map(str, scores.shape))} scores, for {shape[0]} names and {shape[1]} findings"
+        raise ManifestError(cause, remedy, source=path)
+    return pd.DataFrame(scores.reshape(shape).astype(str), columns=list(CT_RATE_FINDINGS)).assign(volume=names)

@@ -1,0 +1,108 @@
+"""The single scans that report.html shows: the worst errors, and a spread of drafted reports."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+from pathlib import PurePath
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from ctvlp.data import VolumeCache
+from ctvlp.errors import InputError
+from ctvlp.evaluation.cohort import Cohort
+from ctvlp.evaluation.generation import Generation
+from ctvlp.evaluation.predictions import Predictions
+from ctvlp.evaluation.report.pictures import data_uri
+from ctvlp.volumes import CTVolumeProcessor, Resampled
+
+ERRORS_SHOWN, REPORTS_SHOWN = 6, 8
+TILE = 160
+_ANY_SCAN = {"depth": 96, "height": TILE, "width": TILE}
+
+
+class Case(NamedTuple):
+    title: str
+    detail: str
+    name: str
+    image: str | None
+    report: str
+
+
+class Draft(NamedTuple):
+    name: str
+    true: str
+    written: str
+    scores: dict[str, float]
+
+
+def worst_errors(system: Predictions, cohort: Cohort) -> list[Case]:
+    """Each of another scan."""
+    cache, cases = VolumeCache(system.grid or CTVolumeProcessor(_ANY_SCAN)), {}
+    for row, title, detail in _errors(system):
+        if row not in cases:
+            try:
+                image = data_uri(three_planes(cache.load(cohort.rows[row]), cache.volume_processor.window))
+            except InputError:  # predictions can be scored without their scans
+                image = None
+            cases[row] = Case(title, detail, _name(cohort, row), image, cohort.table["report"][row])
+        if len(cases) == ERRORS_SHOWN:
+            break
+    return list(cases.values())
+
+
+def drafts(system: Predictions, generation: Generation, cohort: Cohort) -> list[Draft]:
+    """Reports at even steps from the worst to the best, so that none is picked to please."""
+    assert system.reports is not None
+    scores = generation.scores[()].per_pair[["clinical_f1", "rouge_l"]].dropna(subset="rouge_l")
+    ranked = scores.sort_values(["clinical_f1", "rouge_l"], kind="stable").index
+    places = ranked[np.unique(np.linspace(0, len(ranked) - 1, REPORTS_SHOWN).round().astype(int))]
+    return [
+        Draft(
+            _name(cohort, cohort.reported[place]),
+            generation.references[place],
+            system.reports[place],
+            scores.loc[place].dropna().to_dict(),
+        )
+        for place in places
+    ]
+
+
+def three_planes(scan: Resampled, window: tuple[int, int]) -> Image.Image:
+    """The central axial, coronal and sagittal slices, as a radiologist has them and in true proportion."""
+    voxels, strip = scan.voxels.numpy(), Image.new("L", (3 * TILE, TILE))
+    extent = np.linalg.norm(scan.affine[:3, :3], axis=0)[::-1] * voxels.shape
+    for axis in range(3):
+        plane = voxels.take(voxels.shape[axis] // 2, axis)
+        grey = np.interp(plane[::-1] if axis else plane, window, (0, 255))  # depth runs from the feet
+        height, width = np.maximum((TILE - 4) * np.delete(extent, axis) / extent.max(), 1).astype(int).tolist()
+        tile = Image.fromarray(grey.astype(np.uint8)).resize((width, height), Image.Resampling.BILINEAR)
+        strip.paste(tile, (axis * TILE + (TILE - width) // 2, (TILE - height) // 2))
+    return strip
+
+
+def _errors(system: Predictions) -> Iterator[tuple[int, str, str]]:
+    """Misses and false alarms in turn, each by how far into the other class it was ranked. Then the lowest Dice."""
+    for scored in system.scored.values():
+        answers = scored.answers()
+        found: dict[int, list[tuple[float, int, str, float]]] = {1: [], 0: []}
+        for column, name in enumerate(scored.names):
+            truth, ranked = scored.truth[:, column], scored.ranked[:, column]
+            for label, sign in ((1, -1), (0, 1)):
+                others = np.sort(sign * ranked[truth == 1 - label])
+                wrong = np.flatnonzero((truth == label) & (answers[:, column] != label))
+                depth = np.searchsorted(others, sign * ranked[wrong]) / max(len(others), 1)
+                for place in np.lexsort([-sign * ranked[wrong], -depth])[:ERRORS_SHOWN]:
+                    found[label].append((-depth[place], int(wrong[place]), name, scored.scores[wrong[place], column]))
+        for turn in zip_longest(sorted(found[1]), sorted(found[0])):
+            for kind, error in zip(("Missed", "False alarm"), turn, strict=True):
+                if error:
+                    yield error[1], f"{kind}: {error[2]}", f"Score {error[3]:.3f}"
+    if system.masks is not None:
+        for line in system.masks[system.masks["dice"] < 1].sort_values("dice", kind="stable").itertuples():
+            detail = f"{line.true_ml:.3g} mL true, {line.predicted_ml:.3g} mL found"
+            yield int(line.row), f"Dice {line.dice:.2f}: {line.label}", detail
+
+
+def _name(cohort: Cohort, row: int) -> str:
+    return f"{cohort.table['patient'][row]} · {PurePath(cohort.table['volume'][row]).name}"

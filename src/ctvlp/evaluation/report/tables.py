@@ -1,0 +1,212 @@
+"""Metrics laid out for people. The terminal, report.html, Markdown and LaTeX all show these."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from ctvlp.core.formatting import format_number
+from ctvlp.evaluation.metrics.bootstrap import INTERVAL_SUFFIX, Key
+from ctvlp.evaluation.metrics.neighbours import OVERLAP_KS
+from ctvlp.evaluation.metrics.retrieval import DIRECTIONS, RECALL_KS
+from ctvlp.evaluation.report.headline import TEXT_METRICS, headline_of, lookup, scored_tasks
+
+Results = dict[str, dict[str, Any]]
+
+PROTOCOLS = (
+    "The strict protocol: thresholds come from validation data and F1 is the positive class's; another reconstruction "
+    "or an identical report is a hit. The papers' protocol is CT-CLIP's: thresholds are fitted on these very scans and "
+    "F1 is weighted over both classes, which flatters."
+)
+_COLUMNS = {
+    "prevalence": "Prevalence",
+    "auroc": "AUROC",
+    "auprc": "AUPRC",
+    "majority_accuracy": "Majority",
+    "accuracy": "Accuracy",
+    "f1": "F1",
+    "precision": "Precision",
+    "recall": "Recall",
+}
+_BARE = ("prevalence", "majority_accuracy", "chance", "true_ml", "predicted_ml")
+
+
+class Table(NamedTuple):
+    """`model` is set for a table that is about one model, and too detailed for the terminal."""
+
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+    note: str = ""
+    model: str | None = None
+
+
+def result_tables(results: Results) -> list[Table]:
+    tables = [_headline(results), *_aurocs(results), _differences(results)]
+    for name, result in results.items():
+        tables += [_generation(name, result), _segmentation(name, result), *_subgroups(name, result)]
+    for name, result in results.items():
+        details = [*_classification(result), *_retrieval(result), _burden(result)]
+        tables += [table._replace(model=name) for table in details]
+    return [table for table in tables if table.rows]
+
+
+def result_notes(results: Results) -> list[str]:
+    notes = list(dict.fromkeys(note for result in results.values() for note in result.get("notes", [])))
+    if resamples := lookup(next(iter(results.values())), ("bootstrap", "resamples")):
+        notes.insert(1, f"Brackets hold 95% intervals, from {resamples:,} resamples of the patients.")
+    return notes
+
+
+def cell(tree: Any, path: Key | None, signed: bool = False, bare: bool = False) -> str:
+    """A figure with its interval. Baselines go without; what a model does not have is blank."""
+    branch = lookup(tree, path[:-1]) if path else None
+    if not path or not branch or path[-1] not in branch:
+        return ""
+    if (value := branch[path[-1]]) is None:
+        return "undefined"
+    number = partial(format_number, like=value, signed=signed)
+    interval = None if bare or any(step in _BARE for step in path) else branch.get(path[-1] + INTERVAL_SUFFIX)
+    return number(value) + (f" [{number(interval[0])}, {number(interval[1])}]" if interval else "")
+
+
+def _headline(results: Results) -> Table:
+    measures = {name: headline_of(result) for name, result in results.items()}
+    rows = []
+    for label in dict.fromkeys(label for own in measures.values() for label in own):
+        having = {name: own[label] for name, own in measures.items() if label in own}
+        baselines = [
+            measure.baseline if isinstance(measure.baseline, str) else cell(results[name], measure.baseline, bare=True)
+            for name, measure in having.items()
+        ]
+        cells = [cell(result, having[name].path) if name in having else "" for name, result in results.items()]
+        rows.append([label, " / ".join(dict.fromkeys(baselines)), *cells])
+    if len(kinds := [result.get("kind", "") for result in results.values()]) > 1 and len(set(kinds)) > 1:
+        rows.insert(0, ["Kind", "", *kinds])
+    note = (
+        "Means over findings, under the strict protocol unless named. The baseline is chance, the prevalence, the "
+        "majority class, or for reports the same model given another patient's scan."
+    )
+    return Table("Headline", ["Measure", "Baseline", *results], rows, note)
+
+
+def _aurocs(results: Results) -> Iterator[Table]:
+    for exclusive, heading in ((False, "Finding"), (True, "Class")):
+        keys = {name: key for name, result in results.items() if (key := scored_tasks(result).get(exclusive))}
+        tasks = {name: results[name][key] for name, key in keys.items()}
+        counts = {name: own for task in tasks.values() for name, own in task["findings"].items()}
+        paths: list[tuple[list[str], Key]] = [
+            ([name, str(own["present"]), str(own["absent"])], ("findings", name, "auroc"))
+            for name, own in counts.items()
+        ]
+        paths += [(["Macro", "", ""], ("macro", "auroc"))]
+        paths += [(["Macro, held-out prompts", "", ""], ("held_out_prompts", "auroc"))]
+        rows = [[*start, *(cell(task, path) for task in tasks.values())] for start, path in paths]
+        title = "Zero-shot AUROC" if all(key.startswith("zero_shot") for key in keys.values()) else "AUROC"
+        columns = [heading, "Present", "Absent", *tasks]
+        yield Table(f"{title} by {heading.lower()}", columns, [row for row in rows if any(row[3:])])
+
+
+def _differences(results: Results) -> Table:
+    rows = [
+        [f"{name} minus {other}", label, text]
+        for name, result in results.items()
+        for other, differences in result.get("differences", {}).items()
+        for label, measure in headline_of(result).items()
+        if (text := cell(differences, measure.path, signed=True))
+    ]
+    note = "Both are measured on the same resamples, and on the findings that both score."
+    return Table("Paired differences", ["Models", "Measure", "Difference"], rows, note)
+
+
+def _generation(name: str, result: dict[str, Any]) -> Table:
+    own = result.get("generation", {})
+    places = {(): "Own scan", ("shuffled",): "Another patient's scan", ("above_shuffled",): "Difference"}
+    places |= {("papers",): "Papers' protocol"}
+    places = {place: title for place, title in places.items() if not place or place[0] in own}
+    keys = [key for key, value in own.items() if isinstance(value, float | None) and not key.endswith(INTERVAL_SUFFIX)]
+    rows = [
+        [TEXT_METRICS.get(key, key), *(cell(own, (*place, key), place == ("above_shuffled",)) for place in places)]
+        for key in keys
+    ]
+    note = "A model that does not look at the scan does as well with another patient's. CIDEr-D runs from 0 to 10."
+    return Table(f"Reports by {name}", ["Measure", *places.values()], rows, note)
+
+
+def _segmentation(name: str, result: dict[str, Any]) -> Table:
+    keys = {"dice": "Dice", "true_ml": "True mL", "predicted_ml": "Found mL", "volume_error_ml": "Error mL"}
+    classes = lookup(result, ("segmentation", "classes")) or {}
+    rows = [[label, str(own["scans"]), *(cell(own, (key,)) for key in keys)] for label, own in classes.items()]
+    rows += [["Macro", "", cell(result, ("segmentation", "macro", "dice")), "", "", ""]] if rows else []
+    note = "Means over the scans where either mask has the class, on each scan's own grid. The error is absolute."
+    return Table(f"Masks by {name}", ["Class", "Scans", *keys.values()], rows, note)
+
+
+def _subgroups(name: str, result: dict[str, Any]) -> Iterator[Table]:
+    measures = {label: measure for label, measure in headline_of(result).items() if measure.is_main}
+    for column, groups in result.get("by", {}).items():
+        rows = [
+            [value, str(own["data"]["patients"]), *(cell(own, measure.path) for measure in measures.values())]
+            for value, own in groups.items()
+        ]
+        yield Table(f"{name} by {column}", [column, "Patients", *measures], rows)
+
+
+def _classification(result: dict[str, Any]) -> Iterator[Table]:
+    for exclusive, key in scored_tasks(result).items():
+        task, heading = result[key], "Class" if exclusive else "Finding"
+        what = f"{'Zero-shot' if key.startswith('zero_shot') else 'Scored'} {'classes' if exclusive else 'findings'}"
+        for protocol, own in (("strict", task), ("papers'", task.get("papers"))):
+            if own:
+                rows = _metric_rows(own["findings"] | {"Macro ": own["macro"]})
+                yield Table(f"{what}, {protocol} protocol", [heading, *_COLUMNS.values()], rows)
+        for protocol, own in (("strict", task), ("papers'", task.get("papers", {}))):
+            for kind, title in (("organs", "Organ"), ("groups", "Group")):
+                members = [f"{name}: {', '.join(group['findings'])}." for name, group in task.get(kind, {}).items()]
+                columns, rows = [title, *_COLUMNS.values()], _metric_rows(own.get(kind, {}))
+                yield Table(f"{what} by {title.lower()}, {protocol} protocol", columns, rows, " ".join(members))
+
+
+def _metric_rows(branches: dict[str, Any]) -> list[list[str]]:
+    return [[name.strip(), *(cell(own, (metric,)) for metric in _COLUMNS)] for name, own in branches.items()]
+
+
+def _retrieval(result: dict[str, Any]) -> Iterator[Table]:
+    own = result.get("retrieval", {})
+    pools = {f"{int(size):,} studies": pool for size, pool in own.get("pools", {}).items()}
+    pools |= {f"all {own['volumes']:,} scans": own} if "volumes" in own else {}
+    keys = {f"recall_at_{k}": f"R@{k}" for k in RECALL_KS} | {"sum_r": "SumR"}
+    places: Sequence[tuple[Key, str]] = (
+        ((), "strict protocol"),
+        (("papers",), "papers' protocol"),
+        (("chance",), "chance"),
+    )
+    for place, title in places:
+        rows = [
+            [f"{direction.replace('_', ' ').capitalize()}, {size}", *(cell(pool, (*place, direction, k)) for k in keys)]
+            for direction in DIRECTIONS
+            for size, pool in pools.items()
+        ]
+        note = "SumR adds the recalls whose K is below the pool's size." if not place else ""
+        yield Table(f"Retrieval, {title}", ["Direction and pool", *keys.values()], rows, note)
+    rows = [
+        [title.capitalize(), *(cell(own, (*place, "volume_to_volume", f"map_at_{k}")) for k in OVERLAP_KS)]
+        for place, title in places
+        if "volume_to_volume" in own
+    ]
+    note = (
+        "The mean overlap of the findings of the K nearest scans with the query's. The papers leave the query among "
+        "them, and average each K with the smaller ones. Strictly, the query's patient is left out."
+    )
+    yield Table("Volume to volume", ["", *(f"mAP@{k}" for k in OVERLAP_KS)], rows, note)
+
+
+def _burden(result: dict[str, Any]) -> Table:
+    rows = [
+        [name, str(own["studies"]), cell(own, ("order_spearman",)), cell(own, ("scan_spearman",))]
+        for name, own in result.get("burden", {}).items()
+    ]
+    note = (
+        "Spearman's rho with the burden that the report states. The burden order reads the reports and takes pairs "
+        "that are in order already; only the last column shows whether a scan can be graded."
+    )
+    return Table("Burden", ["Finding", "Studies", "Burden order", "Scan alone"], rows, note)

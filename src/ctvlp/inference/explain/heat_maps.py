@@ -1,0 +1,157 @@
+"""Where in a scan a finding's score comes from."""
+
+import warnings
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctvlp.core.files import StrPath
+from ctvlp.core.progress import Progress
+from ctvlp.errors import InputError, InputWarning, ModelError
+from ctvlp.inference.explain.attribution import blurred, integrated_gradients, sparing_memory
+from ctvlp.inference.explain.overlays import HeatMap, Overlay
+from ctvlp.inference.scans import pixel_values_of, warn_if_strange
+from ctvlp.inference.sharding import join_processes
+from ctvlp.inference.target import LogOdds, Target, scoring_task
+from ctvlp.inference.zero_shot import Prompts
+from ctvlp.models.loading import load_config, load_model, load_processor
+from ctvlp.volumes import Resampled, Scan, Volume, load_volume
+from ctvlp.volumes.spatial.geometry import voxel_spacing
+
+STEPS = 3
+BASELINE_BLUR = 1 / 4
+SMOOTHING = 1 / 64
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    """One finding in one scan.
+
+    Attributes:
+        score: What `ctvlp classify` gives.
+        heat: On the scan's own grid: the evidence for the finding, from 0 to 1 at the peak, however low the score.
+        peak: The peak's index (i, j, k), or None if nothing raises the score.
+        seen: The scan on the model's grid.
+    """
+
+    label: str
+    score: float
+    scan: Volume
+    heat: Volume
+    peak: tuple[int, ...] | None
+    seen: Resampled
+
+    @property
+    def peak_mm(self) -> tuple[float, ...] | None:
+        """The peak in RAS mm."""
+        return None if self.peak is None else tuple((self.heat.affine @ [*self.peak, 1])[:3].tolist())
+
+
+@dataclass
+class Explainer:
+    """Heat maps of any method's zero-shot scores, or of a trained classifier's.
+
+    Args:
+        model: A contrastive model or a classifier.
+        processor: Its processor.
+        steps: How many gradients are averaged. Time grows with it, and memory does not.
+
+    Example:
+        ```python
+        found = Explainer.from_pretrained("ctvlp-demo/model").explain("scan.nii.gz", "Lung nodule")
+        found.score, found.peak_mm
+        ```
+    """
+
+    model: Any
+    processor: Any
+    steps: int = STEPS
+
+    def __post_init__(self) -> None:
+        self._target: Target = scoring_task(self.model.config).load("target")(self.model, self.processor)
+        if not isinstance(self.steps, Integral) or self.steps < 1:
+            raise InputError(f"cannot be {self.steps!r}", "Give 1 or more.", source="steps")
+
+    @classmethod
+    def from_pretrained(cls, source: StrPath, steps: int = STEPS) -> Self:
+        """Load a model and its processor from a folder or a repo id."""
+        scoring_task(load_config(source), source)
+        return cls(load_model(source).to(join_processes()), load_processor(source), steps)
+
+    def explain(
+        self,
+        scan: Scan,
+        label: str,
+        prompts: Prompts | None = None,
+        progress: Progress = lambda _done, _total: None,
+        **reading: Any,
+    ) -> Explanation:
+        """One finding's map, in memory. It takes 8 bytes for each voxel of the scan; `write_explanations` does not.
+
+        Args:
+            scan: A path, or anything else that `load_volume` takes.
+            label: A finding in words, or one of a classifier's labels.
+            prompts: Other wording, with {} for the label.
+            progress: Called with the steps done and their total.
+            **reading: The keywords of `load_volume`.
+
+        Returns:
+            The score, and the heat map on the scan's own grid.
+        """
+        label = self.label(label, prompts)
+        volume = scan if isinstance(scan, Volume) and scan.trusted and not reading else load_volume(scan, **reading)
+        seen = self.processor.feature_extractor.resample(volume)
+        warn_if_strange(self.model, seen, scan)
+        score, heat = self.evidence(seen, volume.array.shape, volume.affine, label, prompts, progress)
+        return Explanation(label, score, volume, heat.volume(), heat.peak, seen)
+
+    def evidence(
+        self,
+        seen: Resampled,
+        shape: tuple[int, ...],
+        affine: np.ndarray,
+        label: str,
+        prompts: Prompts | None,
+        progress: Progress,
+    ) -> tuple[float, HeatMap]:
+        """The score and the map of a label, for a scan that came with this `shape` and `affine`."""
+        log_odds, spacing = self.log_odds(label, prompts), voxel_spacing(seen.affine)[::-1]
+        with torch.inference_mode(False), self.model.evaluating():
+            pixels = pixel_values_of([seen], self.model, self.processor)
+            score = self._target.score(label, log_odds, pixels)
+            with sparing_memory(self.model, pixels.numel()):
+                shares = self.attribute(log_odds, pixels[0].squeeze(0), spacing, progress)
+        shares = shares.reshape(pixels.shape[1:]).sum(0)
+        if not shares.isfinite().all():
+            raise ModelError("its gradients are not finite", "Check its weights, and load it in float32.")
+        heat = HeatMap(blurred(shares.cpu(), spacing, SMOOTHING, "constant").numpy(), seen.affine, shape, affine)
+        if heat.peak is None:
+            warnings.warn(f"Nothing in the scan raises the score of {label}.", InputWarning, stacklevel=2)
+        return score, heat
+
+    def attribute(self, log_odds: LogOdds, pixels: Tensor, spacing: np.ndarray, progress: Progress) -> Tensor:
+        """Each voxel's share of the log-odds."""
+        return integrated_gradients(log_odds, pixels, self.baseline(pixels, spacing), self.steps, progress)
+
+    def baseline(self, pixels: Tensor, spacing: np.ndarray) -> Tensor:
+        """The scan blurred beyond recognition. A voxel that equals it gets no share, so air would hide emphysema."""
+        return blurred(pixels, spacing, BASELINE_BLUR, "nearest")
+
+    def label(self, label: str, prompts: Prompts | None = None) -> str:
+        """The label as the model spells it. One that it cannot score is refused."""
+        if not isinstance(label, str) or not label.strip():
+            raise InputError(f"cannot be {label!r}", "Name a finding in words.", source="label")
+        return self._target.label(label, prompts)
+
+    def log_odds(self, label: str, prompts: Prompts | None = None) -> LogOdds:
+        """The label's score before its sigmoid and any calibration, as a function that gradients flow through."""
+        return self._target.log_odds(self.label(label, prompts), prompts)
+
+
+def on_own_grid(values: np.ndarray, seen: Resampled, like: Volume) -> Volume:
+    """Values on a model's grid, interpolated onto a scan's. They fade to 0 where the model's grid ends."""
+    return Volume(Overlay(values, seen.affine, like.array.shape, like.affine).array(), like.affine)

@@ -1,0 +1,121 @@
+"""A heat map over its scan in three planes, as radiologists view them: the patient's right is on the viewer's left."""
+
+from collections.abc import Iterable
+from itertools import product
+
+import numpy as np
+from nibabel.affines import apply_affine
+from PIL import Image, ImageDraw, ImageFont
+from scipy import ndimage
+
+from ctvlp.inference.explain.heat_maps import Explanation
+from ctvlp.volumes import Volume
+from ctvlp.volumes.spatial.geometry import DIRECTIONS
+
+TILE, GAP, HEADER, FOOTER = 300, 6, 34, 44
+VIEWS = {"Axial": "RLAP", "Coronal": "RLSI", "Sagittal": "APSI"}
+"""The patient's side at the left, the right, the top and the bottom of each view."""
+
+_COLOURS = {0.0: (190, 20, 20), 0.5: (255, 90, 0), 1.0: (255, 240, 60)}
+_OPACITY = {0.1: 0.0, 0.4: 0.6, 1.0: 0.85}
+_MARK = (80, 220, 255)
+_LEGEND_WIDTH = 120
+
+
+def draw_planes(explanation: Explanation, window: tuple[float, float] = (-1000, 1000), note: str = "") -> Image.Image:
+    """Draw axial, coronal and sagittal cuts through a heat map's peak, at one scale.
+
+    Args:
+        explanation: From `Explainer.explain`.
+        window: The HU from black to white.
+        note: Words to add to the caption.
+
+    Returns:
+        An RGB picture.
+
+    Example:
+        ```python
+        draw_planes(explainer.explain("scan.nii.gz", "Lung nodule"), window=(-1350, 150)).save("nodule.png")
+        ```
+    """
+    scan = explanation.scan
+    cuts = Cuts(scan.array.shape, scan.affine, explanation.peak)
+    hu = cuts.sample_slices(np.moveaxis(scan.array, 2, 0), (2, 0, 1))
+    return cuts.draw(hu, explanation.heat, explanation.label, explanation.score, window, note)
+
+
+class Cuts:
+    """Where the pixels of the three views lie, in a scan of this `shape` and `affine`."""
+
+    def __init__(self, shape: tuple[int, ...], affine: np.ndarray, peak: tuple[int, ...] | None) -> None:
+        box = apply_affine(affine, list(product(*((-0.5, side - 0.5) for side in shape))))
+        centre, step = box.mean(0), np.ptp(box, axis=0).max() / TILE
+        focus = centre if peak is None else apply_affine(affine, peak)
+        across = (np.arange(TILE) - (TILE - 1) / 2) * step
+        points, self._marks = [], []
+        for sides in VIEWS.values():
+            axes = np.array([DIRECTIONS[sides[1]], DIRECTIONS[sides[3]]])  # rightwards, and downwards
+            offset = axes @ (focus - centre)
+            points.append(focus + (np.stack(np.meshgrid(across, across), axis=-1) - offset) @ axes)
+            self._marks.append(None if peak is None else offset / step + (TILE - 1) / 2)
+        self._points, self._has_peak = np.stack(points), peak is not None
+        indices, last = apply_affine(np.linalg.inv(affine), self._points), np.array(shape) - 1
+        self._inside = ((indices >= -0.501) & (indices <= last + 0.501)).all(-1)
+        self._indices = indices.clip(0, last).reshape(-1, 3)
+
+    def sample_slices(self, slices: Iterable[np.ndarray], axes: tuple[int, ...]) -> np.ndarray:
+        """(views, rows, columns), from the scan's slices along `axes[0]`, whose own axes are the other two."""
+        along, within = self._indices[:, axes[0]], self._indices[:, list(axes[1:])]
+        values = np.zeros(len(along))
+        for number, pixels in enumerate(slices):
+            near = np.flatnonzero((along > number - 1) & (along < number + 1))
+            found = ndimage.map_coordinates(pixels, within[near].T, np.float32, order=1, mode="nearest")
+            values[near] += found * (1 - np.abs(along[near] - number))
+        return values.reshape(self._inside.shape)
+
+    def draw(
+        self, hu: np.ndarray, heat: Volume, label: str, score: float, window: tuple[float, float], note: str
+    ) -> Image.Image:
+        """`hu` comes from `sample_slices`. `heat` may lie on any grid."""
+        indices = np.moveaxis(apply_affine(np.linalg.inv(heat.affine), self._points), -1, 0)
+        warmth = ndimage.map_coordinates(heat.array, indices, np.float32, order=1, mode="grid-constant")
+        views = _overlay(np.interp(hu, window, (0, 255)) * self._inside, warmth * self._inside)
+        picture = Image.new("RGB", (3 * TILE + 4 * GAP, HEADER + TILE + FOOTER), (24, 24, 24))
+        for number, (name, sides) in enumerate(VIEWS.items()):
+            tile = Image.fromarray(views[number])
+            _annotate(tile, name, sides, self._marks[number])
+            picture.paste(tile, (GAP + number * (TILE + GAP), HEADER))
+        _caption(picture, label, score, self._has_peak, note)
+        return picture
+
+
+def _overlay(grey: np.ndarray, heat: np.ndarray) -> np.ndarray:
+    colour = np.stack([np.interp(heat, list(_COLOURS), part) for part in zip(*_COLOURS.values(), strict=True)], axis=-1)
+    opacity = np.interp(heat, list(_OPACITY), list(_OPACITY.values()))[..., None]
+    return (opacity * colour + (1 - opacity) * grey[..., None]).round().astype(np.uint8)
+
+
+def _annotate(tile: Image.Image, name: str, sides: str, peak: np.ndarray | None) -> None:
+    draw, font, middle = ImageDraw.Draw(tile), ImageFont.load_default(13), TILE // 2
+    if peak is not None:
+        for direction in np.array([(1, 0), (-1, 0), (0, 1), (0, -1)]):
+            draw.line([*(peak + 12 * direction).round(), *(peak + 22 * direction).round()], _MARK)
+    places = (9, middle), (TILE - 9, middle), (middle, 9), (middle, TILE - 9)
+    for letter, place in zip(sides, places, strict=True):
+        draw.text(place, letter, "white", font, "mm", stroke_width=1, stroke_fill="black")
+    draw.text((5, 9), name, "silver", font, "lm", stroke_width=1, stroke_fill="black")
+
+
+def _caption(picture: Image.Image, label: str, score: float, has_peak: bool, note: str) -> None:
+    draw, font, top = ImageDraw.Draw(picture), ImageFont.load_default(13), HEADER + TILE
+    label = " ".join(label.split())
+    title = f"{label if len(label) <= 70 else label[:67] + '...'}: score {score:.2f}"
+    draw.text((GAP, HEADER // 2), title, "white", ImageFont.load_default(17), "lm")
+    meaning = "Colour is evidence for the finding, relative to the marked peak. Even a low score has a peak."
+    draw.text((GAP, top + 13), meaning if has_peak else "Nothing raises the score.", "silver", font, "lm")
+    draw.text((GAP, top + 31), f"For research only, not for diagnosis. {note}", "silver", font, "lm")
+    ramp = np.tile(np.linspace(0, 1, _LEGEND_WIDTH), (10, 1))
+    left = picture.width - _LEGEND_WIDTH - 4 * GAP
+    picture.paste(Image.fromarray(_overlay(np.full(ramp.shape, 64), ramp)), (left, top + 8))
+    for text, x in (("0", left - 9), ("1", left + _LEGEND_WIDTH + 9)):
+        draw.text((x, top + 13), text, "silver", font, "mm")

@@ -1,0 +1,1 @@
+"""Indexing an archive, and searching it."""

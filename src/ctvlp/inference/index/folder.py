@@ -1,0 +1,177 @@
+"""An index on disk: `scans.parquet`, `index.json`, and the parts that an unfinished run has left in `.pending`.
+
+Parts are merged into a new `scans.parquet`, which replaces the old one whole. So a reader needs no lock, and never sees
+a scan twice. `datasets` passes over hidden files.
+"""
+
+import json
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ctvlp.core.files import PARTIAL_PREFIX, StrPath, atomic_path
+from ctvlp.core.validation import require_format
+from ctvlp.errors import InputError, ModelError
+from ctvlp.inference.index.identity import Identity, difference
+
+FORMAT_VERSION = 1
+TEXT_COLUMNS = ("volume", "series", "id", "state")
+ROWS_PER_GROUP = 8192
+
+_FIELDS = {"format_version": int, "identity": dict, "locations": list, "dimension": int}
+_REBUILD = "Restore it from a copy, or make a new index with `ctvlp embed`."
+
+
+class IndexFolder:
+    """Whoever writes must hold the lock at `lock_path`."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path).expanduser()
+        self.record_path = self.path / "index.json"
+        self.table_path = self.path / "scans.parquet"
+        self.lock_path = self.path / ".lock"
+        self.pending = self.path / ".pending"
+
+    def read_record(self) -> dict[str, Any]:
+        if not self.record_path.is_file():
+            remedy = "Give the --out folder of `ctvlp embed MODEL --data manifest.csv --out INDEX`."
+            raise InputError("is not an index" if self.path.exists() else "does not exist", remedy, source=self.path)
+        with _reading(self.record_path):
+            record = json.loads(self.record_path.read_text(encoding="utf-8"))
+        version = record.get("format_version") if isinstance(record, dict) else None
+        require_format(version or FORMAT_VERSION, FORMAT_VERSION, self.record_path)
+        if version is None or not (
+            all(isinstance(record.get(name), kind) for name, kind in _FIELDS.items())
+            and "weights" in record["identity"]
+            and all(isinstance(location, str) for location in record["locations"])
+        ):
+            raise InputError("is not the record of a ctvlp index", _REBUILD, source=self.record_path)
+        return record
+
+    def write_record(self, identity: Identity, locations: Sequence[str], dimension: int, **more: Any) -> None:
+        record = {"format_version": FORMAT_VERSION, "dimension": dimension, "locations": list(locations)}
+        with atomic_path(self.record_path, overwrite=True) as partial:
+            partial.write_text(json.dumps(record | {"identity": identity} | more, indent=2) + "\n", encoding="utf-8")
+
+    def require_model(self, identity: Identity, name: str, remedy: str) -> None:
+        if differs := difference(self.read_record()["identity"], identity):
+            cause = f"was made by another model than {name or 'this one'} (they differ in {differs})"
+            raise ModelError(f"{cause}, and their vectors cannot be compared", remedy, source=self.path)
+
+    def parts(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(self.pending.glob("[0-9]" * 9 + ".parquet"))
+
+    def files(self) -> list[Path]:
+        """Everything that holds vectors. Of a scan in several, the last counts."""
+        return [self.table_path] * self.table_path.exists() + self.parts()
+
+    def clear_up(self) -> None:
+        """Remove what a killed run or a power cut left half written. Those scans are simply encoded again."""
+        for folder in (self.path, self.pending):
+            for partial in filter(Path.is_file, folder.glob(f"{PARTIAL_PREFIX}*")):
+                partial.unlink()
+        for part in self.parts():
+            try:
+                pq.read_table(part, page_checksum_verification=True)
+            except (OSError, pa.ArrowException):
+                part.unlink()
+
+    def states(self) -> dict[str, str]:
+        """For each scan's id, the state of its files when it was encoded."""
+        states: dict[str, str] = {}
+        for file in self.files():
+            states.update(zip(_column(file, "id"), _column(file, "state"), strict=True))
+        return states
+
+    def add(self, text: Mapping[str, Sequence[str]], vectors: np.ndarray) -> None:
+        """Keep these scans in a new part. `text` has each of `TEXT_COLUMNS`."""
+        embedding = pa.FixedSizeListArray.from_arrays(pa.array(vectors.ravel(), pa.float32()), vectors.shape[1])
+        table = pa.table(
+            {**{name: text[name] for name in TEXT_COLUMNS}, "embedding": embedding}, _schema(vectors.shape[1])
+        )
+        number = max((int(part.stem) for part in self.parts()), default=0) + 1
+        with _writing(self.pending / f"{number:09d}.parquet", table.schema) as writer:
+            writer.write_table(table, ROWS_PER_GROUP)
+
+    def merge(self, dropped: Collection[str] = ()) -> None:
+        """Fold the parts into the table, without the `dropped` ids, holding only a few thousand vectors at once."""
+        parts, files = self.parts(), self.files()
+        if not parts and not dropped:
+            return
+        newest = {key: file for file in files for key in _column(file, "id")}
+        schema, waiting = _schema(self.read_record()["dimension"]), []
+        with _writing(self.table_path, schema) as writer:
+            for file in files:
+                for batch in _batches(file):
+                    kept = [newest[key] == file and key not in dropped for key in batch["id"].to_pylist()]
+                    waiting.append((batch if all(kept) else batch.filter(pa.array(kept))).cast(schema))
+                    if sum(map(len, waiting)) >= ROWS_PER_GROUP:
+                        writer.write_table(pa.Table.from_batches(waiting))
+                        waiting.clear()
+            if sum(map(len, waiting)):
+                writer.write_table(pa.Table.from_batches(waiting))
+        for part in parts:
+            part.unlink()
+
+    def load(self) -> tuple[pa.Table, np.ndarray]:
+        """The table's `volume` and `series`, and its vectors as one float32 matrix."""
+        dimension = self.read_record()["dimension"]
+        with _reading(self.table_path), _opened(self.table_path) as file:
+            vectors, start = np.empty((file.metadata.num_rows, dimension), np.float32), 0
+            for batch in file.iter_batches(ROWS_PER_GROUP // 8, columns=["embedding"]):
+                vectors[start : start + len(batch)] = batch[0].flatten().to_numpy().reshape(len(batch), dimension)
+                start += len(batch)
+            return file.read(["volume", "series"]), vectors
+
+
+def _schema(dimension: int) -> pa.Schema:
+    return pa.schema(
+        [*((name, pa.string()) for name in TEXT_COLUMNS), ("embedding", pa.list_(pa.float32(), dimension))]
+    )
+
+
+def _opened(path: Path) -> pq.ParquetFile:
+    return pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False)
+
+
+def _column(path: Path, name: str) -> list[str]:
+    with _reading(path), _opened(path) as file:
+        return file.read([name])[name].to_pylist()
+
+
+def _batches(path: Path) -> Iterator[pa.RecordBatch]:
+    with _reading(path), _opened(path) as file:
+        yield from file.iter_batches(ROWS_PER_GROUP)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, LookupError, pa.ArrowException) as error:
+        raise InputError(f"cannot be read ({str(error).strip()})", _REBUILD, source=path) from error
+
+
+@contextmanager
+def _writing(path: Path, schema: pa.Schema) -> Iterator[pq.ParquetWriter]:
+    """Vectors neither compress nor repeat, so only the text is packed."""
+    compression = dict.fromkeys(TEXT_COLUMNS, "zstd")
+    with atomic_path(path, overwrite=True) as partial, partial.open("wb") as file:
+        with pq.ParquetWriter(
+            file,
+            schema,
+            compression=compression,
+            use_dictionary=False,
+            write_statistics=False,
+            write_page_checksum=True,
+        ) as writer:
+            yield writer
+        file.flush()
+        os.fsync(file.fileno())  # the parts are deleted next

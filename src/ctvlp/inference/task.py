@@ -1,0 +1,115 @@
+"""A task is a kind of model, with the ways to train it, run it, measure it and describe it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from transformers import AutoModel
+from transformers.pipelines import PIPELINE_REGISTRY
+
+from ctvlp.core.files import StrPath
+from ctvlp.core.registry import Registry
+from ctvlp.errors import ModelError
+from ctvlp.inference.pipeline import ScanPipeline
+from ctvlp.models.base.processing_base import ScanProcessor
+from ctvlp.models.registry import HEADS, RECIPES, register_classes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """All that differs between classifying, reporting, segmenting and whatever else a model is trained to do.
+
+    `job`, `evaluator` and `target` may be given as `"module:Class"`, to be imported when they are needed.
+
+    Args:
+        pipeline: Runs the model on scans. Its `model_class` is the task's model, whose config names the task
+            (`pipeline = "ct-age"`) and its recipe (`recipe = "age"`).
+        processor: The model's processor. None if each method brings its own.
+        job: A `TrainingJob`, which chooses the rows and builds the model for `ctvlp train`.
+        evaluator: An `Evaluator`, which runs the model for `ctvlp evaluate`.
+        recipe: A YAML file that `ctvlp train` then finds by its name.
+        target: A `Target`, if the model scores labels: `ctvlp classify` and `ctvlp explain` then take it.
+        default_model: Names the model for a `pipeline(...)` call that gives none.
+        hub_task: The card's `pipeline_tag`.
+        purpose: The card's sentence on what the model does.
+        limits: The card's sentences on what it does not.
+        card_metrics: For each key of metrics.json, a regular expression for the dotted names that the card shows.
+        privacy_warning: Shown before such a model is uploaded.
+        needs_wordnet: `ctvlp fetch` bundles WordNet, for METEOR.
+
+    Example:
+        >>> register_task(Task(pipeline=AgePipeline, processor=AgeProcessor, job=AgeJob, evaluator=AgeEvaluator))
+    """
+
+    pipeline: type[ScanPipeline]
+    processor: type[ScanProcessor] | None
+    job: type | str
+    evaluator: type | str
+    recipe: StrPath | None = None
+    target: type | str | None = None
+    default_model: Callable[[], str | None] = lambda: None
+    hub_task: str = "other"
+    purpose: str = ""
+    limits: tuple[str, ...] = ()
+    card_metrics: Mapping[str, str] = field(default_factory=lambda: {"means": ".*"})
+    privacy_warning: str = ""
+    needs_wordnet: bool = False
+
+    @property
+    def name(self) -> str:
+        """The name that `transformers.pipeline` takes."""
+        return self.pipeline.model_class.config_class.pipeline
+
+    def load(self, part: str) -> Any:
+        """The class that `job`, `evaluator` or `target` stands for."""
+        given = getattr(self, part)
+        return resolve_name(given) if isinstance(given, str) else given
+
+
+TASKS: Registry[Task] = Registry("task")
+
+
+def register_task(task: Task) -> None:
+    """Make a task known to the Auto classes, `pipeline` and the commands.
+
+    Args:
+        task: Its parts.
+
+    Example:
+        `examples/task.py` adds one that estimates a number from a scan.
+    """
+    model = task.pipeline.model_class
+    if task.name in TASKS and TASKS[task.name].pipeline.model_class.__name__ != model.__name__:
+        raise ModelError(f"{model.__name__} has no task of its own", 'Set `pipeline = "ct-NAME"` in its config class.')
+    if task.processor:
+        register_classes(model, task.processor, HEADS)
+    if task.recipe:
+        RECIPES[Path(task.recipe).stem] = Path(task.recipe)
+    register_pipeline(task.name, task.pipeline, task.default_model)
+    TASKS.add(task.name, task)
+
+
+def task_of(config: Any) -> Task:
+    """The task of a config, or of its class."""
+    return TASKS.find(config.pipeline)
+
+
+def register_pipeline(name: str, pipeline: type[ScanPipeline], default_model: Callable[[], str | None]) -> None:
+    default = {"model": _DefaultModel(name, default_model)}
+    PIPELINE_REGISTRY.register_pipeline(name, pipeline, AutoModel, default, "multimodal")
+
+
+@dataclass
+class _DefaultModel:
+    """Stands for a task's (model, revision), which transformers unpacks only when it is given no model."""
+
+    task: str
+    find: Callable[[], str | None]
+
+    def __iter__(self) -> Iterator[str]:
+        if (name := self.find()) is None:
+            remedy = f'Give one: pipeline("{self.task}", model=FOLDER). `ctvlp train` writes such a folder.'
+            raise ModelError(f"{self.task} has no default model here", remedy)
+        return iter((name, "main"))

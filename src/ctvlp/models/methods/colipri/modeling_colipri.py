@@ -1,0 +1,86 @@
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ctvlp.models.backbones import VisionFeatures
+from ctvlp.models.backbones.text import pool, read_chunks
+from ctvlp.models.contrastive.modeling_contrastive import MAX_LOGIT_SCALE, TextFeatures
+from ctvlp.models.methods.baselines import CTCLIPModel
+from ctvlp.models.methods.colipri.configuration_colipri import ColipriConfig
+
+
+class AttentionPool(nn.Module):
+    """Multi-head attention whose one query is the tokens' mean. The model's projection serves as its output layer."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+
+    def forward(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
+        """(batch, width), from (batch, tokens, width) and a boolean (batch, tokens) that is false on padding."""
+        mean = tokens.mean(1) if mask is None else pool(tokens, mask, "mean")
+        parts = self.query(mean[:, None]), self.key(tokens), self.value(tokens)
+        query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        visible = None if mask is None else mask[:, None, None]
+        return F.scaled_dot_product_attention(query, key, value, visible).flatten(1)
+
+
+class ColipriModel(CTCLIPModel):
+    """COLIPRI's two encoders. Further training uses CLIP's loss, as the term `global`.
+
+    Example:
+        >>> model = AutoModel.from_pretrained("colipri")  # the folder that `ctvlp convert colipri` wrote
+        >>> processor = AutoProcessor.from_pretrained("colipri")
+        >>> prompts = ["No lung nodules present", "Lung nodules present"]
+        >>> model(**processor("scan.nii.gz", prompts, return_tensors="pt")).logits_per_image.softmax(-1)
+    """
+
+    config_class = ColipriConfig
+    image_parts = (*CTCLIPModel.image_parts, "patch_projection", "vision_pool")
+
+    def build_heads(self) -> None:
+        config = self.config
+        width, text_width = config.projection_dim, config.text_config.hidden_size
+        self.patch_projection = nn.Linear(self.vision_model.channels, width)
+        self.vision_pool = AttentionPool(width, config.num_pooling_heads)
+        self.feature_norm = nn.BatchNorm1d(width) if config.standardize_features else None
+        self.visual_projection = nn.Linear(width, width)
+        self.text_pool = AttentionPool(text_width, config.num_pooling_heads)
+        self.text_projection = nn.Linear(text_width, width)
+
+    def pool_image(self, features: VisionFeatures) -> Tensor:
+        return self.vision_pool(self.patch_projection(features.tokens))
+
+    def get_patch_features(self, pixel_values: Tensor) -> Tensor:
+        """A vector for each patch, in the space that it shares with text: the pool's layers, without its attention.
+
+        Args:
+            pixel_values: The processor's (batch, 1, depth, height, width).
+
+        Returns:
+            (batch, projection_dim, depth / 8, height / 8, width / 8), along the same axes, and not normalised.
+
+        Example:
+            >>> patches = model.get_patch_features(inputs["pixel_values"])
+            >>> likeness = torch.einsum("bcdhw,tc->btdhw", F.normalize(patches, dim=1), text_embeds)
+        """
+        cells = self.encode_image(pixel_values).feature_map.movedim(1, -1)
+        values = self.vision_pool.value(self.patch_projection(cells))
+        if self.feature_norm:
+            values = self.feature_norm(values.flatten(0, -2)).view_as(values)
+        return self.visual_projection(values).movedim(-1, 1)
+
+    def encode_text(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> TextFeatures:
+        """The pool reads all of a text's tokens at once, however many chunks they came in."""
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask.long()
+        tokens, mask = read_chunks(self.text_model, input_ids, mask)
+        tokens, mask = tokens.flatten(1, 2), mask.flatten(1, 2).bool()
+        return TextFeatures(tokens, mask, self.text_projection(self.text_pool(tokens, mask)))
+
+    @property
+    def scale(self) -> Tensor:
+        """CLIP's cap gives way to the temperature that the weights came with."""
+        return self.logit_scale.float().exp().clamp(max=max(MAX_LOGIT_SCALE, 1 / self.config.temperature))

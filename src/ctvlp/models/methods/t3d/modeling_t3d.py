@@ -1,0 +1,106 @@
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from ctvlp.errors import InputWarning, ModelError
+from ctvlp.models.backbones import VisionFeatures
+from ctvlp.models.backbones.base import fixed_statistics
+from ctvlp.models.contrastive.batches import Rows
+from ctvlp.models.contrastive.layers import TransformerLayer
+from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel, TextFeatures
+from ctvlp.models.initialization import standard_init
+from ctvlp.models.losses.contrastive import contrastive_loss, unit
+from ctvlp.models.methods.t3d.configuration_t3d import T3DConfig
+from ctvlp.models.methods.t3d.losses import cluster_loss, prototype_logits
+
+
+def cut_crops(volumes: Tensor, positions: Tensor, fraction: float) -> Tensor:
+    """(batch × crops, channels, depth, height, width), study by study. `positions` is (batch, crops, 3), in 0…1."""
+    size = [max(round(fraction * length), 1) for length in volumes.shape[2:]]
+    room = torch.tensor(volumes.shape[2:]) - torch.tensor(size)
+    corners = (positions.cpu().float() * (room + 1)).long().minimum(room).tolist()
+    return torch.stack(
+        [
+            volume[:, z : z + size[0], y : y + size[1], x : x + size[2]]
+            for volume, own in zip(volumes, corners, strict=True)
+            for z, y, x in own
+        ]
+    )
+
+
+class CropEncoder(nn.Module):
+    """From the tokens of a study's crops to one output per crop: a vector to compare, or the linear head's logits."""
+
+    def __init__(self, config: T3DConfig, channels: int) -> None:
+        super().__init__()
+        width = config.projection_dim
+        context_width = config.text_config.hidden_size if config.text_informed else width
+        self.embed = nn.Linear(channels, width)
+        self.layers = nn.ModuleList(TransformerLayer(width, context_width) for _ in range(config.num_refiner_layers))
+        self.norm = nn.LayerNorm(width)
+        if config.cluster_head == "linear":
+            self.classifier = nn.Linear(width, config.num_clusters)
+        else:
+            self.projection = nn.Linear(width, width)
+        self.is_linear, self.text_informed = config.cluster_head == "linear", config.text_informed
+
+    def forward(self, tokens: Tensor, text: TextFeatures) -> Tensor:
+        studies, positions = len(text.tokens), tokens.shape[1]
+        tokens = self.embed(tokens)
+        if self.text_informed:
+            # Queries never see each other, so a study's crops can share one pass over its report.
+            tokens = tokens.unflatten(0, (studies, -1)).flatten(1, 2)
+        for layer in self.layers:
+            tokens = layer(tokens, text.tokens, text.mask[:, None]) if self.text_informed else layer(tokens, tokens)
+        vectors = self.norm(tokens).reshape(studies, -1, positions, tokens.shape[-1]).mean(2)
+        return self.classifier(vectors).float() if self.is_linear else unit(self.projection(vectors))
+
+
+class T3DModel(ContrastiveModel):
+    """T3D. Its loss terms are `global` and `multi_view`.
+
+    Args:
+        config: A `T3DConfig`. The towers start at random; `from_towers` starts them from checkpoints.
+
+    Example:
+        >>> model = T3DModel.from_pretrained("runs/model")
+        >>> model(**processor("scan.nii.gz", ["Emphysema.", "No emphysema."], return_tensors="pt")).logits_per_image
+    """
+
+    config_class = T3DConfig
+
+    def build_heads(self) -> None:
+        if not (self.config.global_weight or self.config.statement_weight):
+            message = "Multi-view alignment alone never aligns scans with text, so zero-shot scores will be chance."
+            warnings.warn(message, InputWarning, stacklevel=1)
+        if self.config.multi_view_weight:
+            self.crop_encoder = standard_init(CropEncoder(self.config, self.vision_model.channels))
+
+    def encode(self, batch: Rows, vision: VisionFeatures, text: TextFeatures) -> dict[str, Tensor]:
+        config = self.config
+        if not config.multi_view_weight:
+            return {}
+        crops = cut_crops(batch["pixel_values"], batch["crop_positions"][:, : config.num_crops], config.crop_fraction)
+        with fixed_statistics(self.vision_model):  # inference sees whole volumes, so only they set the statistics
+            tokens = self.vision_model(crops).tokens
+        return {"crops": self.crop_encoder(tokens, text)}
+
+    def losses(self, rows: Rows) -> dict[str, Tensor]:
+        config, images, studies = self.config, rows["image_embeds"], rows["study_ids"]
+        terms = {}
+        if config.global_weight:
+            loss = contrastive_loss(images, rows["text_embeds"], self.scale, studies, config.symmetric)
+            terms["global"] = config.global_weight * loss
+        if config.multi_view_weight:
+            loss = cluster_loss(self._cluster_logits(rows["crops"], images), studies, config.cluster_temperature)
+            terms["multi_view"] = config.multi_view_weight * loss
+        return terms
+
+    def _cluster_logits(self, crops: Tensor, images: Tensor) -> Tensor:
+        if self.config.cluster_head == "prototype":
+            return prototype_logits(crops, images)
+        if len(crops) > self.config.num_clusters:
+            cause = f"a batch of {len(crops)} needs as many clusters, and there are {self.config.num_clusters}"
+            raise ModelError(cause, "Raise it to the batch size over all processes.", source="model.num_clusters")
+        return crops[..., : len(crops)]

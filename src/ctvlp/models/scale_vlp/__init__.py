@@ -1,7 +1,0 @@
-"""SCALE-VLP (arXiv 2511.02996): a frozen 3D tower, and a sigmoid loss weighted by spatial and medical likeness."""
-
-from ctvlp.models.scale_vlp.configuration_scale_vlp import ScaleVLPConfig
-from ctvlp.models.scale_vlp.modeling_scale_vlp import ScaleVLPModel
-from ctvlp.models.scale_vlp.processing_scale_vlp import ScaleVLPProcessor
-
-__all__ = ["ScaleVLPConfig", "ScaleVLPModel", "ScaleVLPProcessor"]

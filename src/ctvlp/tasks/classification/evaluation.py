@@ -1,0 +1,42 @@
+"""Measuring a classifier."""
+
+from typing import Any
+
+import pandas as pd
+import torch
+from scipy.special import logit
+
+from ctvlp.core.files import StrPath
+from ctvlp.evaluation.cohort import EVERY_SPLIT, Cohort
+from ctvlp.evaluation.evaluator import Evaluator, steady
+from ctvlp.evaluation.predictions import sources_of
+from ctvlp.inference.names import class_key
+from ctvlp.tasks.classification.predictor import Classifier
+
+
+class ClassifierEvaluator(Evaluator):
+    @classmethod
+    def missing_truth(cls, config: Any, cohort: Cohort, source: StrPath) -> tuple[str, str] | None:
+        labels = ", ".join(config.labels)
+        if config.exclusive and set(map(class_key, cohort.classes)).isdisjoint(map(class_key, config.labels)):
+            return "none of its classes", f"Add a `class` column that holds {labels}."
+        if not config.exclusive and not sources_of(cohort, config.labels, source):
+            remedy = "Add columns of 1 and 0 named after findings; `ctvlp label` reads them from the reports."
+            return "none of its findings", f"It scores {labels}. {remedy}"
+        return None
+
+    def predict(self) -> None:
+        predictions, cohort, classifier = self.predictions, self.cohort, Classifier(self.model, self.processor)
+        saved, sources = classifier.thresholds, sources_of(cohort, classifier.labels).values()
+        is_fitted = classifier.exclusive or all(len(own) == 1 and own[0] in saved for own in sources)
+        rows = cohort.rows if is_fitted else cohort.with_validation
+        values = torch.stack(self.map_scans(classifier.scores, rows)).numpy()
+        scores = pd.DataFrame(steady(values, logit(values)), columns=classifier.labels)
+        if classifier.exclusive:
+            predictions.add_classes("classification", cohort, scores, are_logits=False)
+        else:
+            predictions.add_findings("classification", cohort, scores, are_logits=False, saved=saved)
+        if saved and cohort.split in ("validation", EVERY_SPLIT):
+            predictions.notes.append(
+                f"The thresholds of {predictions.name} were fitted on its validation scans, which may be these."
+            )

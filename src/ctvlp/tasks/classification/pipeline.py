@@ -1,0 +1,66 @@
+from collections.abc import Sequence
+from typing import Any
+
+from ctvlp.data.manifest.columns import column_key
+from ctvlp.errors import InputError
+from ctvlp.inference.pipeline import ScanPipeline, best_first
+from ctvlp.tasks.classification.modeling_classifier import CTClassifierModel
+from ctvlp.tasks.classification.predictor import Classifier
+from ctvlp.tasks.pretraining.zero_shot import CTZeroShotPipeline
+from ctvlp.volumes import Resampled
+
+_USE_ZERO_SHOT = "use the pretrained model that it was built on: ctvlp classify PRETRAINED_MODEL SCAN"
+
+
+class CTClassificationPipeline(ScanPipeline):
+    """``[{"label": ..., "score": ...}]`` for each scan, best first, from a trained classifier. Scores are calibrated.
+
+    Args:
+        candidate_labels: Show only these of the model's labels. Their scores stay as they are.
+        decisions: Add ``"present"``: whether a finding reaches its saved threshold, or a class is the likeliest.
+
+    Example:
+        ```python
+        pipeline("ct-classification", model="classifier")("scan.nii.gz", decisions=True)
+        ```
+    """
+
+    model_class = CTClassifierModel
+    options = ("candidate_labels", "decisions")
+
+    def __call__(self, inputs: Any, candidate_labels: str | Sequence[str] | None = None, **kwargs: Any) -> Any:
+        if candidate_labels is not None:
+            kwargs["candidate_labels"] = self._own_labels(candidate_labels)
+        return super().__call__(inputs, **kwargs)
+
+    @property
+    def classifier(self) -> Classifier:
+        return Classifier(self.model, self.processor)
+
+    def _sanitize_parameters(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        for name in CTZeroShotPipeline.options:
+            if name in kwargs and name not in self.options:
+                raise InputError(
+                    "does not apply to a trained classifier", f"For zero-shot, {_USE_ZERO_SHOT}", source=name
+                )
+        return super()._sanitize_parameters(**kwargs)
+
+    def _own_labels(self, given: str | Sequence[str] | None) -> list[str]:
+        """The model's spelling of each label that was asked for."""
+        labels = self.classifier.labels
+        asked = labels if given is None else [given] if isinstance(given, str) else list(given)
+        spelled = {column_key(name): name for name in labels} | {name: name for name in labels}
+        own = [spelled.get(str(name)) or spelled.get(column_key(name), "") for name in asked]
+        if not own or not all(own):
+            cause = f"the classifier has no label {asked[own.index('')]!r}" if own else "no label was named"
+            raise InputError(cause, f"It has {', '.join(labels)}. For any other, {_USE_ZERO_SHOT} --label NAME")
+        return own
+
+    def _forward(
+        self, scans: Sequence[Resampled], candidate_labels: Sequence[str] | None = None, decisions: bool = False
+    ) -> list[list[dict[str, Any]]]:
+        labels, shown = self.classifier.labels, self._own_labels(candidate_labels)
+        columns = {"score": self.classifier.scores(scans)}
+        if decisions:
+            columns["present"] = self.classifier.decisions(columns["score"])
+        return [[entry for entry in entries if entry["label"] in shown] for entries in best_first(labels, columns)]

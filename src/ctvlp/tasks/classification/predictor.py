@@ -1,0 +1,112 @@
+"""Scores from a trained classifier, and the features that a probe trains on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor
+from torch.utils.data import StackDataset
+
+from ctvlp.core.progress import Progress, Stages, unwatched
+from ctvlp.data.dataset.collator import StudyCollator
+from ctvlp.errors import InputError, ModelError
+from ctvlp.inference.scans import batch_size_for, map_scans, pixel_values_of, require_finite
+from ctvlp.inference.sharding import map_sharded
+from ctvlp.inference.target import LogOdds, Target
+from ctvlp.inference.zero_shot import Prompts
+from ctvlp.models.loading import require_kind
+from ctvlp.tasks.classification.calibration import DEFAULT_THRESHOLD, calibrate, calibrated_scores
+from ctvlp.tasks.classification.modeling_classifier import CTClassifierModel
+from ctvlp.tasks.classification.processing_classifier import CTClassifierProcessor
+from ctvlp.volumes import Resampled
+
+
+@dataclass
+class Classifier:
+    """Results are on the CPU, wherever the model is, with a column for each of `labels`."""
+
+    model: CTClassifierModel
+    processor: CTClassifierProcessor
+
+    def __post_init__(self) -> None:
+        require_kind(self.model.config, CTClassifierModel)
+
+    @property
+    def labels(self) -> list[str]:
+        return list(self.model.config.labels)
+
+    @property
+    def exclusive(self) -> bool:
+        return bool(self.model.config.exclusive)
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """The score from which a finding counts as present, for those that have a fitted one. The rest use 0.5."""
+        self.model.update_config()
+        return dict(self.model.config.thresholds)
+
+    def logits(self, scans: Sequence[Resampled]) -> Tensor:
+        with self.model.evaluating():
+            logits = self.model(pixel_values_of(scans, self.model, self.processor), return_dict=True).logits
+        return require_finite(logits.cpu(), self.model)
+
+    def scores(self, scans: Sequence[Resampled]) -> Tensor:
+        """Calibrated probabilities, in float64 so that sure scores do not tie."""
+        return calibrated_scores(self.model.config, self.logits(scans))
+
+    def decisions(self, scores: Tensor) -> Tensor:
+        """Whether each finding reaches its threshold, or each class is its scan's likeliest."""
+        if self.exclusive:
+            return scores.argmax(1, keepdim=True) == torch.arange(len(self.labels))
+        return scores >= scores.new_tensor([self.thresholds.get(name, DEFAULT_THRESHOLD) for name in self.labels])
+
+    def calibrate(self, rows: Dataset, stages: Stages = unwatched) -> None:
+        """Fit calibration and thresholds on rows that the model was not trained on. They go into its config."""
+        reader = CTClassifierProcessor(self.processor.feature_extractor, labels=self.labels, exclusive=self.exclusive)
+        targets = reader.targets(rows)
+        logits = torch.stack(map_scans(self.logits, rows, self.model, self.processor, stages))
+        self.model.update_config()
+        calibrate(self.model.config, logits.numpy(), targets.numpy())
+
+    def features(self, rows: Dataset, progress: Progress = lambda _done, _total: None) -> StackDataset[Any]:
+        """Each row's image vector, without augmentation, and its labels: what a probe trains on, with no collator."""
+        collator = StudyCollator(self.processor)
+
+        def encode(indices: Sequence[int]) -> list[dict[str, Tensor]]:
+            batch = collator([{**rows[index], "split": "validation"} for index in indices])
+            with self.model.evaluating():
+                batch["image_embeds"] = self.model.embed(batch.pop("pixel_values").to(self.model.device)).cpu()
+            columns = {name: value for name, value in batch.items() if isinstance(value, Tensor)}
+            return [{name: value[row].clone() for name, value in columns.items()} for row in range(len(indices))]
+
+        encoded = map_sharded(encode, len(rows), batch_size_for(self.processor), progress)
+        stacked: dict[str, Any] = {name: torch.stack([row[name] for row in encoded]) for name in encoded[0]}
+        return StackDataset(**stacked)
+
+
+class ClassifierTarget(Target):
+    def label(self, label: str, prompts: Prompts | None) -> str:
+        if prompts is not None:
+            raise InputError("a trained classifier uses no prompts", "Leave them out.")
+        known = self.model.config.labels
+        for name in sorted(known, key=label.__ne__):
+            if name.casefold() == label.strip().casefold():
+                return str(name)
+        raise ModelError(f"the classifier was not trained on {label!r}", f"It knows {', '.join(known)}.")
+
+    def log_odds(self, label: str, prompts: Prompts | None) -> LogOdds:
+        config = self.model.config
+        own = config.labels.index(label)
+        others = [column for column in range(len(config.labels)) if column != own]
+
+        def of_pixels(pixel_values: Tensor) -> Tensor:
+            logits = self.model(pixel_values, return_dict=True).logits
+            return logits[:, own] - (logits[:, others].logsumexp(1) if config.exclusive else 0)
+
+        return of_pixels
+
+    def score(self, label: str, log_odds: LogOdds, pixel_values: Tensor) -> float:
+        config, logits = self.model.config, self.model(pixel_values, return_dict=True).logits.cpu()
+        return calibrated_scores(config, logits)[0, config.labels.index(label)].item()

@@ -1,0 +1,64 @@
+"""Pretraining a method on scans and reports, from its towers or from its own checkpoint."""
+
+from dataclasses import replace
+from typing import Any
+
+from datasets import Dataset, DatasetDict
+from transformers import TrainingArguments
+
+from ctvlp.core.progress import Progress
+from ctvlp.data import finding_names
+from ctvlp.data.dataset.sampler import SharedFindingSampler
+from ctvlp.errors import RecipeError, warn
+from ctvlp.evaluation.monitoring import watch_zero_shot
+from ctvlp.training.assembly import build_continued, build_new
+from ctvlp.training.job import TrainingJob
+from ctvlp.training.loop.arguments import global_batch_size
+from ctvlp.training.loop.trainer import StudyTrainer
+from ctvlp.training.recipes import Recipe
+from ctvlp.training.studies import findings_to_train
+from ctvlp.volumes.processor import SETTING_TYPES
+
+
+class PretrainingJob(TrainingJob):
+    def build(self, studies: DatasetDict) -> None:
+        findings = findings_to_train(studies, self.recipe.data)
+        if self.start is None:
+            self.model, self.processor = build_new(replace(self.recipe, towers=self.towers), findings)
+        else:
+            self.model, self.processor = build_continued(self.recipe, findings, self.start)
+        self.model.check_data(studies["train"], self.processor)
+
+    def trainer(self, args: TrainingArguments, studies: DatasetDict, progress: Progress, **more: Any) -> StudyTrainer:
+        self._check_negatives(args, studies)
+        trainer = super().trainer(args, studies, progress, sampler=self._sampler(studies["train"], args.seed), **more)
+        watch_zero_shot(trainer)
+        return trainer
+
+    def as_trained(self) -> Recipe:
+        """A continued run's sizes are its checkpoint's, whatever the preset says."""
+        recipe = replace(self.recipe, data=replace(self.recipe.data, findings=list(self.processor.settings.findings)))
+        if self.start is None:
+            return recipe
+        grid = self.processor.feature_extractor.to_dict()
+        own_processor = {name: grid[name] for name in SETTING_TYPES if name in grid} | recipe.own.get("processor", {})
+        return replace(recipe, towers={}, model=recipe.own.get("model", {}), processor=own_processor)
+
+    def _check_negatives(self, args: TrainingArguments, studies: DatasetDict) -> None:
+        """A contrastive loss needs other studies in its batch, with other reports."""
+        if min(global_batch_size(args), len(studies["train"])) // args.gradient_accumulation_steps == 1:
+            cause = "a contrastive batch of one study has no negatives, so its loss teaches nothing"
+            remedy = "Raise training.global_batch_size, and save memory with model.micro_batch_size, not accumulation."
+            if not self.model.loss_terms:
+                raise RecipeError(cause, remedy)
+            warn(f"Only the added loss terms will train the model: {cause}. {remedy}")
+        elif len(set(studies["train"]["report"][:])) == 1:
+            warn("Every training row has the same report, so the contrastive loss has nothing to tell apart.")
+        if "validation" in studies and min(len(studies["validation"]), args.eval_batch_size * args.world_size) == 1:
+            warn("Validation has a batch of one study and so no negatives: eval_loss says nothing of retrieval.")
+
+    def _sampler(self, rows: Dataset, seed: int) -> SharedFindingSampler | None:
+        if self.recipe.data.sampler == "random":
+            return None
+        labelled = rows.select_columns(["report", *finding_names(rows)]).to_list()
+        return SharedFindingSampler([self.processor.positive_findings(row) for row in labelled], seed=seed)

@@ -1,0 +1,366 @@
+"""A scan's tokens, through a projector, into a causal language model."""
+
+import copy
+import inspect
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import AutoModelForCausalLM, Cache, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.utils import ModelOutput, can_return_tuple
+
+from ctvlp.core.files import StrPath
+from ctvlp.errors import ModelError
+from ctvlp.models.backbones.partitioning import zero3_disabled
+from ctvlp.models.backbones.text import eager_attention
+from ctvlp.models.base.adapters import find_adapter
+from ctvlp.models.base.modeling_base import USE_THE_COLLATOR
+from ctvlp.models.base.repo_ids import as_repo_id
+from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
+from ctvlp.models.head import HeadModel, pretrained_model
+from ctvlp.models.initialization import standard_init
+from ctvlp.models.keywords import REPO_OPTIONS, only
+from ctvlp.models.pretrained import find_file, load_tokenizer
+from ctvlp.tasks.reporting import adapter, language
+from ctvlp.tasks.reporting.configuration_reporter import CTReporterConfig
+from ctvlp.tasks.reporting.processing_reporter import DEFAULT_REPORT_TOKENS, IGNORED
+from ctvlp.tasks.reporting.projector import Projector
+
+_OWN_FIELDS = {item.name for item in fields(CTReporterConfig)} - {"dtype"}
+_USE_THE_PROCESSOR = 'Pass all that processor(images=scans, return_tensors="pt") gives.'
+
+
+@dataclass
+class ReporterOutput(ModelOutput):
+    """With `labels` there are no `logits`, since only the places that have a target are scored."""
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    losses: dict[str, Tensor] | None = None
+    statistics: dict[str, Tensor] | None = None
+    cache: Cache | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+
+
+class CTReporterModel(HeadModel, GenerationMixin):
+    """Writes a scan's report with the standard `generate`.
+
+    The scan's tokens replace the embeddings at `scan_positions`, so the language model needs no new word.
+
+    Args:
+        config: A `CTReporterConfig`. `from_encoder` starts from trained weights.
+        language_model: One that is loaded already. By default it is built at random.
+
+    Example:
+        >>> model = CTReporterModel.from_pretrained("runs/reporter")
+        >>> model.generate(**processor("scan.nii.gz", return_tensors="pt"))
+    """
+
+    config_class = CTReporterConfig
+    main_input_name = "input_ids"
+    input_modalities = ("image", "text")
+    pools_image = True
+
+    merge_on_save = False
+    """The default of `save_pretrained`'s `merge`, for `Trainer.save_model`. No run can resume from merged weights."""
+    config: CTReporterConfig
+    output_tokens: Tensor | None
+
+    def __init__(self, config: CTReporterConfig, language_model: PreTrainedModel | None = None) -> None:
+        super().__init__(config)
+        written = torch.zeros(config.num_output_tokens, dtype=torch.long) if config.num_output_tokens else None
+        if language_model is None:
+            language_model = AutoModelForCausalLM.from_config(config.text_config, trust_remote_code=False)
+            if written is not None:
+                language.narrow_output(language_model, len(written))
+        self.language_model = language_model
+        self.register_buffer("output_tokens", written)
+        width = self.get_input_embeddings().embedding_dim
+        self.projector = standard_init(Projector(config, self.encoder.vision_model.channels, width))
+        self._keeps_logits = "logits_to_keep" in inspect.signature(language_model.forward).parameters
+        self.post_init()
+        if config.lora_rank:  # after post_init, which would undo LoRA's start at zero
+            language.add_lora(language_model, config.lora_rank, config.lora_alpha, config.lora_dropout)
+        self._freeze()
+
+    @classmethod
+    @zero3_disabled()
+    def from_encoder(
+        cls,
+        source: StrPath | ContrastiveModel,
+        language_model: StrPath,
+        output_tokens: Collection[int] | None = None,
+        **settings: Any,
+    ) -> Self:
+        """A new reporter on any method's model and a causal language model, each a repo id or a folder.
+
+        Args:
+            source: Any method's model, or its folder or repo id.
+            language_model: A causal language model's folder or repo id.
+            output_tokens: From the processor's `tokens_in`. It limits the vocabulary.
+            settings: Fields of `CTReporterConfig`. `text_config` is a dict that overrides the language model's, for
+                instance to keep fewer layers.
+
+        Returns:
+            The model, in training mode.
+
+        Example:
+            >>> model = CTReporterModel.from_encoder("runs/t3d", "HuggingFaceTB/SmolLM2-135M-Instruct")
+        """
+        pretrained, name = pretrained_model(source), str(language_model)
+        if settings.get("limit_vocabulary") and not output_tokens:
+            raise ModelError("limit_vocabulary needs output_tokens", "Pass processor.tokens_in(reports).")
+        settings["language_model_id"] = settings.get("language_model_id") or as_repo_id(name)
+        text_config = language.load_language_config(name, **(settings.pop("text_config", None) or {}))
+        settings |= {"limit_vocabulary": bool(output_tokens), "num_output_tokens": len(output_tokens or ()) or None}
+        config = cls._config_on(pretrained, text_config=text_config, **settings)
+
+        # Loaded first and handed in, so that a large model is never also built at random.
+        writer = language.load_language_model(name, text_config, dtype=torch.float32)
+        written = torch.tensor(sorted(output_tokens or ()), dtype=torch.long)
+        if output_tokens:
+            language.narrow_output(writer, len(written), written)
+        config.text_config = writer.config
+        model = cls(config, writer).train()
+        model.generation_config = _greedy(writer.generation_config, load_tokenizer(name))
+        if output_tokens:
+            model.output_tokens = written
+        model._copy_encoder(pretrained)
+        return model
+
+    def get_input_embeddings(self) -> Any:
+        return self.language_model.get_input_embeddings()
+
+    def get_output_embeddings(self) -> Any:
+        return self.language_model.get_output_embeddings()
+
+    def embed_scans(self, pixel_values: Tensor) -> tuple[Tensor, Tensor | None]:
+        """What the language model reads of each scan: its `scan_tokens` and its `scan_offset`."""
+        features = self.encoder.encode_image(pixel_values)
+        embedding = self.encoder.project_image(features) if self.config.embedding_token else None
+        return self.projector(features.feature_map, embedding)
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        scan_positions: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        scan_tokens: Tensor | None = None,
+        scan_offset: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        **inputs_from_StudyCollator: Any,
+    ) -> ReporterOutput:
+        """Predict each next token, given the scan.
+
+        Args:
+            input_ids, attention_mask: (batch, tokens), with room for the scan's tokens at `scan_positions`.
+            pixel_values: (batch, channels, depth, height, width).
+            scan_positions: (batch, scan tokens).
+            labels: Like `input_ids`, with -100 off the report.
+            scan_tokens, scan_offset: What `embed_scans` gave, in place of `pixel_values`.
+            inputs_from_StudyCollator: Also `output_hidden_states`, `output_attentions` and `return_dict`.
+
+        Returns:
+            A `ReporterOutput`: `logits` (batch, tokens, vocabulary), or with `labels` the `loss`.
+
+        Example:
+            >>> model(**processor("scan.nii.gz", return_tensors="pt")).logits[:, -1]
+        """
+        inputs = inputs_from_StudyCollator
+        if input_ids is None:
+            raise ModelError("the reporter was given no input_ids", f"{_USE_THE_PROCESSOR} {USE_THE_COLLATOR}")
+        self.update_training_stats(inputs)
+        if pixel_values is not None:
+            scan_tokens, scan_offset = self.embed_scans(pixel_values)
+        embeds = self._embed(input_ids, scan_tokens, scan_positions, cache.get_seq_length() if cache is not None else 0)
+        if scan_offset is not None:
+            embeds = embeds + scan_offset.to(embeds)
+        given = {"attention_mask": attention_mask, "position_ids": position_ids, "cache": cache, "use_cache": use_cache}
+        given |= self._output_flags(inputs)
+        if labels is not None:
+            targets = self._as_outputs(F.pad(labels[:, 1:], (0, 1), value=IGNORED))
+            logits_to_keep, given["use_cache"] = targets != IGNORED, False
+        given["logits_to_keep"] = logits_to_keep if self._keeps_logits else None
+        options = {name: value for name, value in given.items() if value is not None}
+        with eager_attention(self.language_model, "output_attentions" in options):
+            outputs = self.language_model(inputs_embeds=embeds, return_dict=True, **options)
+        states = {name: outputs.get(name) for name in ("cache", "hidden_states", "attentions")}
+        if labels is None:
+            return ReporterOutput(logits=self._over_vocabulary(outputs.logits), **states)
+        logits = outputs.logits if outputs.logits.ndim == 2 else outputs.logits[logits_to_keep]
+        loss = F.cross_entropy(logits.float(), targets[logits_to_keep])
+        statistics = {"report_tokens": (targets != IGNORED).sum(1).float().mean()}
+        return ReporterOutput(loss=loss, losses={"report": loss}, statistics=statistics, **states)
+
+    def generate(self, *args: Any, pixel_values: Tensor | None = None, **options: Any) -> Any:
+        """As for any causal language model. Each scan is read once, however many beams or samples there are.
+
+        Args:
+            pixel_values: (batch, channels, depth, height, width).
+            options: The rest of the processor's output, and the options of transformers' `generate`.
+
+        Returns:
+            Token ids (batch, tokens): each prompt, then its report.
+
+        Example:
+            >>> inputs = processor("scan.nii.gz", return_tensors="pt")
+            >>> ids = model.generate(**inputs)[:, inputs["input_ids"].shape[1] :]
+            >>> processor.batch_decode(ids, skip_special_tokens=True)
+        """
+        self.warn_if_only_phantoms()
+        with self.evaluating():
+            if pixel_values is not None:
+                options["scan_tokens"], options["scan_offset"] = self.embed_scans(pixel_values.to(self.device))
+            return super().generate(*args, **options)
+
+    def stage_of(self, name: str) -> int:
+        """The stage in which a parameter, named as by `named_parameters`, starts to train."""
+        is_early = self.config.embedding_stage == 1 and self.get_parameter(name) is self.get_input_embeddings().weight
+        return 1 if is_early or name.startswith("projector.") else 2
+
+    def save_pretrained(
+        self,
+        save_directory: StrPath,
+        *,
+        merge: bool | None = None,
+        adapter_only: bool | None = None,
+        state_dict: dict[str, Tensor] | None = None,
+        **options: Any,
+    ) -> None:
+        """Save the whole model; with `merge`, LoRA added into its weights; or with `adapter_only`, just what trained.
+
+        `from_pretrained` loads all three. The model itself does not change.
+
+        Args:
+            save_directory: The folder.
+            merge, adapter_only: At most one of them. By default, as the config says.
+            options: Those of transformers.
+
+        Example:
+            >>> model.save_pretrained("reporter", merge=True)
+        """
+        merge = (self.merge_on_save and not adapter_only) if merge is None else merge
+        if merge and adapter_only:
+            raise ModelError("a model cannot be saved both merged and as an adapter", "Choose one.")
+        self.update_config()
+        saved = copy.deepcopy(self.config)
+        saved.adapter_only = (saved.adapter_only and not merge) if adapter_only is None else adapter_only
+        saved.lora_rank = 0 if merge else saved.lora_rank
+        saved.check()
+        weights = self.state_dict() if state_dict is None else state_dict
+        if weights and merge and self.config.lora_rank:
+            weights = language.merge_lora(self, weights)
+        elif weights and saved.adapter_only:
+            weights = adapter.without_base(weights, {adapter.PREFIX + name for name in self._learning_weights()})
+            options["max_shard_size"] = "1000GB"
+        config, self.config = self.config, saved
+        try:
+            super().save_pretrained(save_directory, state_dict=weights, **options)
+        finally:
+            self.config = config
+
+    @classmethod
+    def from_pretrained(  # type: ignore[override]
+        cls, source: StrPath, *args: Any, language_model_path: StrPath | None = None, **options: Any
+    ) -> Any:
+        """`language_model_path` is a folder that holds an adapter's language model, in place of its repo."""
+        repo, name = only(options, REPO_OPTIONS), str(source)
+        if (options.get("adapter_kwargs") or {}).get("_adapter_model_path") or find_adapter(source, **repo):
+            # peft's, which comes back here for its model
+            return super().from_pretrained(source, *args, language_model_path=language_model_path, **options)
+        config = options.get("config")
+        if not isinstance(config, CTReporterConfig):
+            config = CTReporterConfig.from_pretrained(config or name, **repo)
+        if not options.get("generation_config") and not find_file(source, "generation_config.json", **repo):
+            remedy = "Copy it back from the original: it says where a report ends."
+            raise ModelError("holds no generation_config.json", remedy, source=name)
+        if config.adapter_only:
+            options["config"] = config = copy.deepcopy(config)
+            config.update({key: options.pop(key) for key in _OWN_FIELDS & options.keys()})
+            options.setdefault("generation_config", GenerationConfig.from_pretrained(name, **repo))
+            weights = adapter.with_base(name, config, language_model_path, options)
+            loaded = super().from_pretrained(None, *args, state_dict=weights, **options)
+            model = loaded[0] if isinstance(loaded, tuple) else loaded
+            model.name_or_path = model.config.name_or_path = name
+            return loaded
+        return super().from_pretrained(source, *args, **options)
+
+    def load_state_dict(self, state_dict: dict[str, Tensor], *args: Any, **options: Any) -> Any:
+        """An adapter's weights, from which `Trainer` may resume, leave the language model's own in place."""
+        if adapter.is_adapter(state_dict):
+            base = {name: weight for name, weight in self.state_dict().items() if name.startswith(adapter.PREFIX)}
+            state_dict = adapter.completed(state_dict, base, str(self.config.language_model_id))
+        return super().load_state_dict(state_dict, *args, **options)
+
+    def _embed(self, input_ids: Tensor, tokens: Tensor | None, positions: Tensor | None, seen: int) -> Tensor:
+        """`positions` counts from the start of the sequence, of which a cache holds the first `seen` places."""
+        embeds = self.get_input_embeddings()(input_ids)
+        if tokens is None or positions is None:
+            if not seen or self.config.embedding_offset:
+                raise ModelError("a report needs a scan's pixel_values and its scan_positions", _USE_THE_PROCESSOR)
+            return embeds
+        if positions.shape != tokens.shape[:2]:
+            cause = f"the prompts have room for {tuple(positions.shape)} scan tokens, not {tuple(tokens.shape[:2])}"
+            raise ModelError(cause, "Give each prompt one scan, and the processor the model's token settings.")
+        index = torch.arange(input_ids.shape[1], device=positions.device) + seen - positions[:, :1]
+        is_scan = (index >= 0) & (index < tokens.shape[1])
+        placed = tokens.take_along_dim(index.clamp(0, tokens.shape[1] - 1).to(tokens.device)[..., None], dim=1)
+        return torch.where(is_scan.to(embeds.device)[..., None], placed.to(embeds), embeds)
+
+    def _as_outputs(self, token_ids: Tensor) -> Tensor:
+        """Each token's row of the output layer. One that a limited vocabulary lacks is no target."""
+        if self.output_tokens is None:
+            return token_ids
+        rows = torch.searchsorted(self.output_tokens, token_ids).clamp(max=len(self.output_tokens) - 1)
+        return rows.where(self.output_tokens[rows] == token_ids, IGNORED)
+
+    def _over_vocabulary(self, logits: Tensor) -> Tensor:
+        if self.output_tokens is None:
+            return logits
+        whole = logits.new_full((*logits.shape[:-1], self.config.text_config.vocab_size), -torch.inf)
+        return whole.index_copy(-1, self.output_tokens.to(logits.device), logits)
+
+    def _learning_weights(self) -> set[str]:
+        """The names, within the language model, of the weights that either stage changes."""
+        config, words, head = self.config, self.get_input_embeddings(), self.get_output_embeddings()
+        trains_words = config.embedding_stage is not None
+        trains_head = bool(config.num_output_tokens) or (trains_words and not config.lora_rank)
+        learns = {id(weight): trains_head for weight in head.parameters()} | {id(words.weight): trains_words}
+        return {
+            name
+            for name, weight in self.language_model.named_parameters()
+            if learns.get(id(weight), not config.lora_rank or ".lora_" in name)
+        }
+
+    def _frozen_towers(self) -> list[nn.Module]:
+        return super()._frozen_towers() + ([self.language_model] if self.config.freeze_language_model else [])
+
+    def _freeze(self) -> None:
+        learning = self._learning_weights()
+        for name, weight in self.language_model.named_parameters():
+            weight.requires_grad_(name in learning)
+        if not self.config.embedding_token:  # nothing else reaches the method's pooling and projection
+            for name, weight in self.encoder.named_parameters():
+                weight.requires_grad_(name.startswith("vision_model."))
+        super()._freeze()
+
+
+def _greedy(original: GenerationConfig, tokenizer: Any) -> GenerationConfig:
+    """A chat model's own sampling and repetition penalty do not suit reports, so only its end tokens carry over."""
+    ends = original.eos_token_id if isinstance(original.eos_token_id, list) else [original.eos_token_id]
+    return GenerationConfig(
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=[end for end in dict.fromkeys([tokenizer.eos_token_id, *ends]) if end is not None],
+        pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        max_new_tokens=DEFAULT_REPORT_TOKENS,
+    )

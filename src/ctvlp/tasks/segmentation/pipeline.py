@@ -1,0 +1,42 @@
+from collections.abc import Sequence
+from typing import Any
+
+from ctvlp.core.progress import Stages, unwatched
+from ctvlp.inference.pipeline import ScanPipeline, as_scan
+from ctvlp.tasks.segmentation.modeling_segmenter import CTSegmenterModel
+from ctvlp.tasks.segmentation.predictor import Segmenter, millilitres
+from ctvlp.volumes.spatial.full_fov import FullFovScan
+
+
+class CTSegmentationPipeline(ScanPipeline):
+    """``{"mask": Volume, "labels": {id: name}, "volumes_ml": {name: mL}}`` for each scan, on the scan's own grid.
+
+    Args:
+        overlap: The share of a side that neighbouring windows have in common. By default, the model's own.
+        stages: Opens a progress callback for each scan.
+
+    Example:
+        ```python
+        pipeline("ct-segmentation", model="segmenter")("scan.nii.gz")["mask"].save("mask.nii.gz")
+        ```
+    """
+
+    model_class = CTSegmenterModel
+    options = ("overlap", "stages")
+
+    @property
+    def segmenter(self) -> Segmenter:
+        return Segmenter(self.model, self.processor)
+
+    def preprocess(self, item: Any, **reading: Any) -> FullFovScan:
+        return self.segmenter.read(as_scan(item), **reading)
+
+    def _forward(
+        self, scans: Sequence[FullFovScan], overlap: float | None = None, stages: Stages = unwatched
+    ) -> list[dict[str, Any]]:
+        results = []
+        for scan in scans:
+            mask, labels = self.segmenter.segment(scan, overlap, stages), self.segmenter.labels
+            volumes = dict(zip(labels.values(), millilitres(mask, labels), strict=True))
+            results.append({"mask": mask, "labels": labels, "volumes_ml": volumes})
+        return results

@@ -1,0 +1,164 @@
+"""The steps of a run, which `train` calls in the order that they stand here."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, ClassVar
+
+from datasets import Dataset, DatasetDict
+from transformers import TrainingArguments
+
+from ctvlp.core.files import StrPath
+from ctvlp.core.progress import Progress, Stages, unwatched
+from ctvlp.data import VolumeCache, fill_cache
+from ctvlp.data.cache.preparation import DECODE_ALL_UP_TO, find_bad_scans, without_failures
+from ctvlp.data.cache.workers import Failure
+from ctvlp.data.dataset.collator import StudyCollator
+from ctvlp.errors import RecipeError
+from ctvlp.evaluation.seen_patients import record_patients
+from ctvlp.hub import write_run_card
+from ctvlp.inference import load_config, load_model, load_processor
+from ctvlp.inference.task import task_of
+from ctvlp.models import ContrastiveModel, ContrastiveProcessor
+from ctvlp.training import unreadable
+from ctvlp.training.assembly import continued_grid
+from ctvlp.training.loop.trainer import StudyTrainer
+from ctvlp.training.recipes import RECIPE_FILE, Recipe
+from ctvlp.training.settings import Settings
+from ctvlp.training.studies import training_studies, with_reports
+from ctvlp.volumes import CTVolumeProcessor
+from ctvlp.volumes.processor import SETTING_TYPES
+
+
+class TrainingJob:
+    """`build` sets `model` and `processor`. `local_towers` are folders that hold copies of the recipe's towers."""
+
+    columns: ClassVar[tuple[str, ...]] = ("volume", "report")
+    trainer_class: ClassVar[type[StudyTrainer]] = StudyTrainer
+
+    model: Any
+    processor: Any
+
+    def __init__(self, recipe: Recipe, start: StrPath | None, stages: Stages, local_towers: dict[str, str]) -> None:
+        self.recipe, self.start, self.stages = recipe, start, stages
+        self.towers = recipe.towers | local_towers
+        self.manifests: Sequence[StrPath] = ()
+        self.skipped = 0
+        if start is not None:
+            load_config(start, ContrastiveModel)
+
+    def studies(self, manifests: Sequence[StrPath], seed: int) -> DatasetDict:
+        self.manifests = manifests
+        return training_studies(manifests, self.recipe.data, seed, self.usable, self.columns)
+
+    def usable(self, rows: Dataset, split: str) -> Dataset:
+        """The rows of a split that have what this job learns from."""
+        return with_reports(rows, split)
+
+    def build(self, studies: DatasetDict) -> None:
+        raise NotImplementedError
+
+    def collator(self) -> Any:
+        return StudyCollator(self.processor, skip_bad_scans=self.recipe.data.skip_bad_scans)
+
+    def prepare(self, studies: DatasetDict) -> DatasetDict:
+        """Refuse or drop the scans that cannot be read, and add what is computed once. No process may wait here."""
+        prepared, cache = DatasetDict(), VolumeCache(self.processor.feature_extractor)
+        for split, rows in studies.items():
+            with self.stages(f"Reading {split} scans") as progress:
+                failures = self._failures(rows, split, cache, progress)
+                prepared[split] = self.processor.prepare(self.without(rows, failures), self.model.config, progress)
+        return prepared
+
+    def reads_ahead(self, split: str) -> bool:
+        """Whether even a large split is decoded before the first step, so that it cannot fail after the last."""
+        return split == "validation"
+
+    def _failures(self, rows: Dataset, split: str, cache: VolumeCache, progress: Progress) -> list[Failure]:
+        organs, skips = self.processor.organs, self.recipe.data.skip_bad_scans
+        if self.reads_ahead(split):
+            return fill_cache(rows, cache, organs=organs, progress=progress).failures
+        failures = find_bad_scans(rows, cache, organs, progress, not skips)
+        if len(rows) > DECODE_ALL_UP_TO and not skips:  # which rows are dropped must not depend on the cache
+            failures += unreadable.still_failing(rows, cache, organs)
+        return sorted({failure.row: failure for failure in failures}.values())
+
+    def without(self, rows: Dataset, failures: Sequence[Failure]) -> Dataset:
+        """Drop and count the rows that cannot be read, or refuse them unless the recipe skips such rows."""
+        skip_option = None if self.recipe.data.skip_bad_scans else "--set data.skip_bad_scans=true"
+        readable = without_failures(rows, failures, skip_option)
+        self.skipped += len(failures)
+        return readable
+
+    def trainer(self, args: TrainingArguments, studies: DatasetDict, progress: Progress, **more: Any) -> StudyTrainer:
+        options = {
+            "train_dataset": studies["train"],
+            "eval_dataset": studies.get("validation") or None,
+            "data_collator": self.collator(),
+            "processing_class": self.processor,
+            "text_learning_rate": self.recipe.training.get("text_learning_rate"),
+            "progress": progress,
+        }
+        return self.trainer_class(self.model, args, **options | more)
+
+    def finish(self, trainer: StudyTrainer, studies: DatasetDict) -> None:
+        """Whatever is fitted between the last step and saving. Every process calls this."""
+
+    def rehearse_saving(self, folder: Path, studies: DatasetDict) -> None:
+        """Write all of the finished folder but its weights, so that a failure shows before the first step."""
+        self.model.config.save_pretrained(folder)
+        self.processor.save_pretrained(folder)
+        self.write_records(folder, studies, {})
+
+    def write_records(self, folder: Path, studies: DatasetDict, metrics: Settings) -> None:
+        """Write what lies beside the saved model."""
+        (folder / RECIPE_FILE).write_text(self.as_trained().to_yaml(), encoding="utf-8")
+        record_patients(folder, studies["train"], self.start)
+        write_run_card(
+            folder,
+            recipe=asdict(self.as_trained()),
+            studies=studies,
+            manifests=self.manifests,
+            metrics=metrics,
+            start=self.start,
+            local_towers=self.towers,
+        )
+
+    def as_trained(self) -> Recipe:
+        """The recipe to leave in the folder."""
+        return self.recipe
+
+
+class HeadJob(TrainingJob):
+    """Trains a head on the method's checkpoint `start`. A subclass supplies `build`, and often `usable`.
+
+    Example:
+        >>> class AgeJob(HeadJob):
+        ...     def build(self, studies):
+        ...         model, processor = self.pretrained()
+        ...         self.model = AgeModel.on_encoder(model, **self.recipe.model)
+        ...         self.processor = AgeProcessor(self.grid(processor), **self.processor_settings())
+    """
+
+    def __init__(self, recipe: Recipe, start: StrPath | None, stages: Stages, local_towers: dict[str, str]) -> None:
+        if start is None:
+            remedy = "Add --from MODEL, such as the --out folder of `ctvlp train t3d`."
+            raise RecipeError(f"a {recipe.classes.config.recipe} is built on a pretrained model", remedy)
+        super().__init__(recipe, start, stages, local_towers)
+
+    def pretrained(self) -> tuple[ContrastiveModel, ContrastiveProcessor]:
+        assert self.start is not None
+        return load_model(self.start, dtype="float32"), load_processor(self.start)
+
+    def grid(self, pretrained: ContrastiveProcessor) -> CTVolumeProcessor:
+        """The pretrained model's grid, but for what the recipe sets."""
+        return continued_grid(pretrained, self.recipe.processor)
+
+    def processor_settings(self) -> Settings:
+        return {name: value for name, value in self.recipe.processor.items() if name not in SETTING_TYPES}
+
+
+def job_for(
+    recipe: Recipe, start: StrPath | None, stages: Stages = unwatched, local_towers: dict[str, str] | None = None
+) -> TrainingJob:
+    return task_of(recipe.classes.config).load("job")(recipe, start, stages, local_towers or {})

@@ -1,0 +1,1 @@
+"""The `Trainer` of `ctvlp train`, on any number of processes."""

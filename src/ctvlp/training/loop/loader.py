@@ -1,0 +1,150 @@
+"""Batches that hold the same studies on any number of processes, none of them twice."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+from transformers import TrainingArguments
+
+from ctvlp.core.distributed import barrier
+from ctvlp.errors import InputError, InputWarning, RecipeError
+from ctvlp.training.loop.arguments import global_batch_size
+
+
+class Shard(NamedTuple):
+    """One process's part of a batch."""
+
+    rows: Sequence[int]
+    weight: float  # its size over the mean size of the parts
+    epoch_seed: tuple[int, int]
+
+
+class Batch(dict[str, Any]):
+    """A model's inputs, and the `shard` that they were made from."""
+
+    shard: Shard
+
+
+def _own(rows: Sequence[int], args: TrainingArguments, passes: int, epoch: int) -> Iterator[Shard]:
+    for one_pass in np.array_split(rows, passes):
+        own = np.array_split(one_pass, args.world_size)[args.process_index].tolist()
+        yield Shard(own, len(own) * passes * args.world_size / len(rows), (args.seed, epoch))
+
+
+class TrainingShards(Sampler[Shard]):
+    """Cuts `order` into global batches. It leaves out an epoch's short last one, which has few negatives."""
+
+    def __init__(self, order: Any, args: TrainingArguments, skip: int = 0) -> None:
+        self.order, self.args, self.skip, self.epoch = order, args, skip, 0
+        self.size = min(global_batch_size(args), len(order))
+        if self.size < (parts := args.world_size * args.gradient_accumulation_steps):
+            cause = f"{len(order)} training scans cannot be cut into {parts} parts"
+            raise RecipeError(cause, "Use fewer processes or accumulation steps.")
+        if self.size < global_batch_size(args):
+            message = (
+                f"There are only {self.size} training scans, so a batch holds those, not {global_batch_size(args)}."
+            )
+            warnings.warn(message, InputWarning, stacklevel=1)
+
+    def __len__(self) -> int:
+        return len(self.order) // self.size * self.args.gradient_accumulation_steps
+
+    def __iter__(self) -> Iterator[Shard]:
+        if hasattr(self.order, "set_epoch"):
+            self.order.set_epoch(self.epoch)
+        with torch.random.fork_rng(devices=[]):  # a sampler without a seed of its own must agree between processes
+            torch.default_generator.manual_seed(self.args.seed + self.epoch)
+            order = list(self.order)
+        batches = (order[start : start + self.size] for start in range(0, len(order) - self.size + 1, self.size))
+        passes = self.args.gradient_accumulation_steps
+        shards = [shard for rows in batches for shard in _own(rows, self.args, passes, self.epoch)]
+        return iter(shards[self.skip :])
+
+
+def evaluation_shards(count: int, args: TrainingArguments) -> list[Shard]:
+    """Every row once. A last batch that is too short for all processes joins the one before it."""
+    size = args.eval_batch_size * args.world_size
+    if args.eval_batch_size == args.train_batch_size:
+        size = global_batch_size(args) // args.gradient_accumulation_steps
+    rows = list(range(count))
+    if count < args.world_size:
+        message = f"With {count} validation scans for {args.world_size} processes, eval_loss counts each several times."
+        warnings.warn(message, InputWarning, stacklevel=1)
+        rows *= -(-args.world_size // count)
+    cuts = range(size, len(rows) - args.world_size + 1, size)
+    return [shard for batch in np.split(np.array(rows), cuts) for shard in _own(batch.tolist(), args, 1, 0)]
+
+
+@dataclass
+class _Collated(Dataset[Any]):
+    rows: Any
+    collator: Any
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, shard: Shard) -> tuple[Shard, Any]:
+        if hasattr(self.collator, "epoch_seed"):  # it travels with the rows, since a worker may outlive an epoch
+            self.collator.epoch_seed = shard.epoch_seed
+        if hasattr(self.collator, "spare_rows"):
+            self.collator.spare_rows = self.rows
+        try:
+            return shard, dict(self.collator([self.rows[index] for index in shard.rows]))
+        except InputError as error:  # raised in a worker, it would arrive inside a traceback
+            return shard, error
+
+
+class ShardLoader(DataLoader[Any]):
+    """Yields this process's `Batch`es. A bad scan stops all processes at the same batch."""
+
+    def __init__(self, rows: Any, collator: Any, shards: Iterable[Shard], args: TrainingArguments) -> None:
+        super().__init__(
+            _Collated(rows, collator),
+            batch_size=None,
+            sampler=shards,
+            collate_fn=tuple,
+            generator=torch.Generator().manual_seed(args.seed),
+            worker_init_fn=_outlive_sigterm,
+            num_workers=args.dataloader_num_workers,
+            pin_memory=args.dataloader_pin_memory,
+            persistent_workers=args.dataloader_persistent_workers,
+            multiprocessing_context=args.dataloader_multiprocessing_context,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            in_order=args.dataloader_in_order,
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        if isinstance(self.sampler, TrainingShards):
+            self.sampler.epoch = epoch
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        for shard, inputs in super().__iter__():
+            with barrier():
+                if isinstance(inputs, InputError):
+                    raise inputs
+            batch = Batch(inputs)
+            batch.shard = shard
+            yield batch
+
+
+def _outlive_sigterm(_worker: int) -> None:
+    """Slurm and torchrun signal the workers too. Their death would end training before it has saved."""
+    trainer = multiprocessing.parent_process()
+    if trainer is None or not hasattr(signal, "sigwaitinfo"):
+        return
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+    def obey_only_the_trainer() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != trainer.pid:
+            pass
+        os._exit(0)
+
+    threading.Thread(target=obey_only_the_trainer, daemon=True).start()

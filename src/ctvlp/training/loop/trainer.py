@@ -1,0 +1,229 @@
+"""The `Trainer` of `ctvlp train`: one global batch on any number of processes, and a stop at whatever goes wrong."""
+
+import logging
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.data_loader import SeedableRandomSampler
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.utils.data import DataLoader, RandomSampler, Sampler
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+from transformers.integrations import TensorBoardCallback
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from ctvlp.core.distributed import all_gather_object, any_rank
+from ctvlp.core.progress import Progress
+from ctvlp.errors import InputWarning, RecipeError, did_you_mean
+from ctvlp.evaluation.monitoring import ZERO_SHOT_AUROC
+from ctvlp.hub import GuardedUploads
+from ctvlp.models.contrastive.batches import Rows, gather
+from ctvlp.training.loop import zero
+from ctvlp.training.loop.arguments import global_batch_size
+from ctvlp.training.loop.failures import explained_out_of_memory, not_finite_error, suspects
+from ctvlp.training.loop.loader import Batch, Shard, ShardLoader, TrainingShards, evaluation_shards
+from ctvlp.training.loop.logs import Meter, Watcher
+from ctvlp.training.loop.resumable import ResumableTrainer
+from ctvlp.training.loop.validation import evaluate_shards
+from ctvlp.training.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+class _Checks(TrainerCallback):
+    def __init__(self, trainer: "StudyTrainer") -> None:
+        self.trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.trainer.check_launch()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self.trainer.check_gradient()
+
+
+class StudyTrainer(GuardedUploads, ResumableTrainer):
+    """The loss is the model's own, so it is the same as under a plain `Trainer`."""
+
+    def __init__(
+        self,
+        *args: Any,
+        text_learning_rate: float | None = None,
+        sampler: Sampler[int] | None = None,
+        progress: Progress | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        unset_hf_deepspeed_config()  # or `generate` and `from_pretrained` would wait for the other processes
+        self.text_learning_rate, self.sampler = text_learning_rate, sampler
+        self.skipped: set[str] = set()
+        self._shards: list[Shard] = []  # those of the step under way
+        self._is_gathered = False
+        self._spans_processes = getattr(self.model, "loss_spans_processes", False)
+        self._meter = Meter()
+        self.add_callback(self._meter)
+        self.add_callback(_Checks(self))
+        if progress:
+            self.remove_callback(ProgressCallback)
+            self.remove_callback(PrinterCallback)
+            self.add_callback(Watcher(progress))
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, TensorBoardCallback):  # one folder, so that a resumed run is one curve
+                callback.logging_dir = callback.logging_dir or str(Path(self.args.output_dir) / "tensorboard")
+        if self._spans_processes and (passes := self.args.gradient_accumulation_steps) > 1:
+            size = global_batch_size(self.args)
+            message = (
+                f"Gradient accumulation adds no negatives: a loss sees {size // passes} of a step's {size} studies."
+            )
+            warnings.warn(f"{message} Set model.micro_batch_size in its place.", InputWarning, stacklevel=2)
+
+    def check_best_metric(self) -> None:
+        """Trainer would notice a wrong name only at its first evaluation."""
+        known = ["loss", *([ZERO_SHOT_AUROC] if self.compute_metrics else [])]
+        if (name := (self.args.metric_for_best_model or "loss").removeprefix("eval_")) not in known:
+            remedy = did_you_mean(name, known) or f"Use {' or '.join(known)}."
+            raise RecipeError(f"cannot be {name!r}", remedy, source="training.metric_for_best_model")
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        if getattr(self, "optimizer", None) is None:
+            groups = defaultdict(list)
+            for name, parameter in self.model.named_parameters():
+                if parameter.requires_grad:
+                    # Norms, biases and temperatures do not decay. Under ZeRO-3 only `ds_shape` tells the shape.
+                    decay = self.args.weight_decay if len(getattr(parameter, "ds_shape", parameter.shape)) > 1 else 0.0
+                    groups[*self.group_of(name).items(), ("weight_decay", decay)].append(parameter)
+            optimizer_class, options = self.get_optimizer_cls_and_kwargs(self.args, self.model)
+            self.optimizer = optimizer_class([dict(key, params=group) for key, group in groups.items()], **options)
+        return self.optimizer
+
+    def group_of(self, name: str) -> Settings:
+        """The optimiser's settings for a parameter, but for its weight decay."""
+        is_text = self.text_learning_rate is not None and "text_model." in name
+        return {"lr": self.text_learning_rate if is_text else self.args.learning_rate}
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with explained_out_of_memory(self.args, self.model.config), warnings.catch_warnings():
+            # DDP says this of 1 × 1 × 1 kernels in the channels-last layout, whose memory is the same either way.
+            warnings.filterwarnings("ignore", "Grad strides do not match")
+            return super().train(*args, **kwargs)
+
+    def check_launch(self) -> None:
+        plugin = self.args.deepspeed_plugin
+        zero.require_engine(self.model_wrapped, zero.stage_of(plugin and plugin.deepspeed_config))
+        how, world = f"ZeRO-{plugin.zero_stage}" if plugin else "DDP", self.args.world_size
+        shared = f", over {world} processes under {how}" if world > 1 else f", under {how}" if plugin else ""
+        logger.info("A step takes %d studies%s.", min(global_batch_size(self.args), len(self.train_dataset)), shared)
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        order = self.sampler or self.default_sampler()
+        if type(order) is RandomSampler:
+            seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+            order = SeedableRandomSampler(self.train_dataset, data_seed=seed)
+        return ShardLoader(self.train_dataset, self.data_collator, TrainingShards(order, self.args), self.args)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> DataLoader[Any]:
+        rest = TrainingShards(dataloader.sampler.order, self.args, skip=num_batches)
+        return ShardLoader(self.train_dataset, self.data_collator, rest, self.args)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        self._shards = []
+        with self._meter.waiting():
+            return super().get_batch_samples(*args, **kwargs)
+
+    def training_step(self, model: nn.Module, inputs: Settings, *args: Any, **kwargs: Any) -> Tensor:
+        if not self._shards:
+            self.seed_step()
+        self._shards.append(inputs.shard if isinstance(inputs, Batch) else Shard([], 1.0, (0, 0)))
+        return super().training_step(model, inputs, *args, **kwargs)
+
+    def compute_loss(self, model: nn.Module, inputs: Settings, return_outputs: bool = False, **kwargs: Any) -> Any:
+        for message in set(inputs.pop("skipped", ())) - self.skipped:
+            self.skipped.add(message)
+            logger.warning("Skipped %s", message)
+        loss, outputs = super().compute_loss(model, inputs, return_outputs=True, **kwargs)
+        if self.model.training and self._shards:
+            shard = self._shards[-1]
+            if any_rank(not loss.isfinite().all()):
+                own = [name for name, term in (outputs.get("losses") or {}).items() if not term.isfinite().all()]
+                terms = ", ".join(dict.fromkeys(name for names in all_gather_object(own) for name in names))
+                cause = f"the loss is not finite at step {self.state.global_step + 1}, in: {terms}"
+                raise self._not_finite(cause, [shard], inputs, outputs)
+            # A head's loss is a mean over this process's studies, which may be one more or less than another's.
+            weight = 1.0 if self._spans_processes else shard.weight
+            loss = loss * weight
+            self._meter.add(len(shard.rows), outputs, weight)
+            if not self._spans_processes and self.args.world_size > 1 and "geometry" in inputs:
+                self.model.update_training_stats(
+                    gather(Rows({name: inputs[name] for name in ("geometry", "is_phantom")}))
+                )
+        return (loss, outputs) if return_outputs else loss
+
+    def check_gradient(self) -> None:
+        """Every process has the same gradient. Trainer has yet to take the step, and DeepSpeed has left it out."""
+        if self.accelerator.mixed_precision == "fp16":  # which finds its scale by overflowing
+            return
+        if self.is_deepspeed_enabled:
+            overflowed = self.model_wrapped.optimizer.overflow
+        else:
+            gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
+            overflowed = not math.isfinite(nn.utils.get_total_norm(gradients))
+        if overflowed:
+            raise self._not_finite(f"the gradient is not finite at step {self.state.global_step + 1}", self._shards)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if any_rank(not all(weight.isfinite().all() for weight in self.model.parameters() if weight.requires_grad)):
+            raise self._not_finite(f"the weights are not finite after step {self.state.global_step}", self._shards)
+        super().save_model(output_dir, _internal_call)
+
+    def _not_finite(self, cause: str, shards: list[Shard], *tensors: Settings) -> Exception:
+        rows = [(index, self.train_dataset[index]) for shard in shards for index in shard.rows]
+        names = [str(row["volume"]) if isinstance(row, dict) and "volume" in row else f"row {i}" for i, row in rows]
+        return not_finite_error(cause, suspects(names, *tensors or ({}, {})), self.last_checkpoint, self.args)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs |= self._meter.read()
+        super().log(logs, *args, **kwargs)
+
+    @contextmanager
+    def gathered_model(self, keep_changes: bool = False) -> Iterator[None]:
+        """Give every process the same, complete model, which it can then run on its own. All must enter this."""
+        if self._is_gathered:
+            yield
+            return
+        if self.args.world_size > 1 and self.model_wrapped is not self.model:
+            # Each process has kept running statistics of its own.
+            for buffer in filter(Tensor.is_contiguous, self.model.buffers()):
+                dist.broadcast(buffer.view(torch.uint8) if buffer.dtype == torch.bool else buffer, 0)
+        self._is_gathered = True
+        try:
+            with zero.gathered(self.model_wrapped, keep_changes):
+                yield
+        finally:
+            self._is_gathered = False
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        with (
+            self.interruptible_evaluation(),
+            explained_out_of_memory(self.args, self.model.config, evaluating=True),
+            self.gathered_model(),
+        ):
+            return super().evaluate(*args, **kwargs)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        """Trainer's own pads the last batch with repeats, which the loss would count."""
+        rows = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset or self.eval_dataset
+        is_unusual = self.args.batch_eval_metrics or self.args.include_for_metrics
+        if rows is None or is_unusual or (self.is_deepspeed_enabled and self.model_wrapped is self.model):
+            return super().get_eval_dataloader(eval_dataset)
+        return ShardLoader(rows, self.data_collator, evaluation_shards(len(rows), self.args), self.args)
+
+    def evaluation_loop(self, dataloader: DataLoader[Any], description: str, **options: Any) -> Any:
+        if isinstance(dataloader, ShardLoader):
+            return evaluate_shards(self, dataloader, **options)
+        return super().evaluation_loop(dataloader, description, **options)

@@ -1,1 +1,0 @@
-"""DICOM exports as archives send them, and results to send back."""

@@ -1,0 +1,276 @@
+"""DICOM headers: one `DicomFrame` for each image, whether it has a file to itself or shares one."""
+
+import hashlib
+import math
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from io import BytesIO
+from pathlib import Path
+from typing import IO, Any, BinaryIO, cast
+
+from pydicom.datadict import keyword_dict
+from pydicom.dataset import Dataset
+from pydicom.filereader import read_partial
+from pydicom.tag import BaseTag
+from pydicom.uid import DeflatedExplicitVRLittleEndian
+
+from ctvlp.errors import VolumeError
+from ctvlp.volumes.io.dicom.files import Entry
+from ctvlp.volumes.io.dicom.files import walk_files as walk_files
+
+UNDEFINED_LENGTH = 0xFFFFFFFF
+_PIXEL_DATA = 0x7FE00010
+_USUAL_HEADER_BYTES = 1 << 15
+_CT_IMAGE = "1.2.840.10008.5.1.4.1.1.2"
+_FRAME_GROUPS = (
+    "PlanePositionSequence",
+    "PlaneOrientationSequence",
+    "PixelMeasuresSequence",
+    "PixelValueTransformationSequence",
+    "FrameContentSequence",
+    "CTImageFrameTypeSequence",
+    "CardiacSynchronizationSequence",
+    "RespiratorySynchronizationSequence",
+    "CTReconstructionSequence",
+    "CTXRayDetailsSequence",
+)
+_PHASE_TAGS = [  # what may differ between the scans of one series
+    keyword_dict[keyword]
+    for keyword in (
+        *("NominalPercentageOfCardiacPhase", "NominalPercentageOfRespiratoryPhase", "NominalCardiacTriggerDelayTime"),
+        *("ConvolutionKernel", "KVP", "ContrastBolusAgent", "StackID", "ScanOptions", "ImageComments", "TriggerTime"),
+        "SliceThickness",
+    )
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Pixels:
+    """Where a file's pixel data lies and how it is encoded. `offset` is None if the whole file is deflated."""
+
+    file: Entry
+    syntax: str
+    offset: int | None
+    length: int
+    frames: int
+    rows: int
+    columns: int
+    samples: int
+    bits_allocated: int
+    bits_stored: int
+    signed: bool
+    big_endian: bool
+    padding: int | None
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
+
+
+@dataclass(frozen=True, slots=True)
+class Labels:
+    """What an image says of whose it is and how it was made."""
+
+    patient: str
+    study_uid: str
+    accession: str
+    series_uid: str
+    number: str
+    description: str
+    kernel: str
+    modality: str
+    body_part: str
+
+
+@dataclass(frozen=True, slots=True)
+class DicomFrame:
+    """One image. Positions and directions are in DICOM's LPS mm, and empty if the file gives none."""
+
+    pixels: Pixels
+    labels: Labels
+    index: int
+    instance: float
+    acquisition: tuple[float, ...]
+    time: str
+    phase: tuple[object, ...]
+    image_type: str
+    position: tuple[float, ...]
+    directions: tuple[float, ...]
+    pixel_spacing: tuple[float, ...]
+    slope: float
+    intercept: float
+    rescale_type: str
+
+
+def is_dicom(path: Path) -> bool:
+    """Whether a file starts as DICOM does, whatever its name."""
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return _starts_as_dicom(file.read(132))
+    except OSError:
+        return False
+
+
+def read_frames(source: Path | Entry) -> list[DicomFrame] | None:
+    """A file's images: none for a report or a directory record, and None for a file that is not DICOM."""
+    entry, start = source if isinstance(source, Entry) else Entry(source), b""
+    path = entry.path
+    try:
+        if not (entry.member or path.is_file()):
+            return None
+        with entry.open() as file, warnings.catch_warnings():
+            if not _starts_as_dicom(start := file.read(_USUAL_HEADER_BYTES)):
+                return None
+            warnings.simplefilter("ignore")  # pydicom's remarks on conformance
+            with suppress(Exception):  # parsing from memory is quicker; a longer header is parsed again below
+                if frames := _parse(entry, BytesIO(start)):
+                    return frames
+            file.seek(0)
+            return _parse(entry, file)
+    except Exception as error:  # pydicom has no error class of its own for a damaged file
+        if start and start[128:132] != b"DICM":
+            return None
+        cause = getattr(error, "strerror", None) or error
+        raise VolumeError(f"cannot be read as DICOM ({cause})", "Copy or export it again.", source=path) from error
+
+
+def _starts_as_dicom(start: bytes) -> bool:
+    """Old files lack the preamble and open with a tag of group 2 or 8."""
+    return start[128:132] == b"DICM" or (len(start) >= 132 and start[:2] in (b"\x02\x00", b"\x08\x00"))
+
+
+class _Fields:
+    """A dataset's values, parsed from their bytes: pydicom's own conversion would double the time of a read."""
+
+    def __init__(self, *datasets: Dataset) -> None:
+        self.dataset = datasets[0]
+        self.elements: dict[int, Any] = {}
+        for dataset in datasets:
+            self.elements.update(zip(map(int, dataset.keys()), dataset.values(), strict=True))
+
+    def with_groups(self, *groups: Dataset) -> "_Fields":
+        """These values, overridden by those in a multi-frame file's functional groups."""
+        items = [item for group in groups for name in _FRAME_GROUPS for item in group.get(name) or ()]
+        return _Fields(self.dataset, *items)
+
+    def raw(self, keyword: str) -> object:
+        element = self.elements.get(keyword_dict[keyword])
+        return None if element is None else element.value
+
+    def marks(self, tags: list[int]) -> tuple[object, ...]:
+        """Values that are only ever compared, and so are not decoded."""
+        values = [None if element is None else element.value for element in map(self.elements.get, tags)]
+        return tuple([value if value is None or type(value) is bytes else str(value) for value in values])
+
+    def text(self, keyword: str) -> str:
+        value = self.raw(keyword)
+        if isinstance(value, bytes):
+            if value.isascii() and b"\x1b" not in value:
+                return value.decode().strip(" \0")
+            value = self.dataset.get(keyword)  # in the file's character set
+        return "" if value is None else str(value).strip()
+
+    def numbers(self, keyword: str, count: int) -> tuple[float, ...]:
+        try:
+            values = tuple(map(float, self.text(keyword).replace(",", ".").split("\\")))
+        except ValueError:
+            return ()
+        return values if len(values) == count and all(map(math.isfinite, values)) else ()
+
+    def number(self, keyword: str, default: float, invalid: float | None = None) -> float:
+        if values := self.numbers(keyword, 1):
+            return values[0]
+        return invalid if invalid is not None and self.text(keyword) else default
+
+    def integer(self, keyword: str, default: int = 0) -> int:
+        value = self.raw(keyword)
+        if isinstance(value, bytes) and value:
+            return int.from_bytes(value, "little" if self.dataset.original_encoding[1] else "big")
+        return value if isinstance(value, int) else default
+
+
+def _parse(entry: Entry, file: IO[bytes]) -> list[DicomFrame]:
+    found: list[tuple[str | None, int]] = []
+
+    def at_pixels(tag: BaseTag, vr: str | None, length: int) -> bool:
+        if int(tag) == _PIXEL_DATA:
+            found.append((vr, length))
+            return True
+        return False
+
+    dataset = read_partial(cast(BinaryIO, file), stop_when=at_pixels, force=True)
+    fields, meta = _Fields(dataset), _Fields(dataset.file_meta)
+    if not found:
+        if not fields.elements or meta.text("MediaStorageSOPClassUID").startswith(_CT_IMAGE):
+            raise EOFError("it ends before its pixel data")
+        return []
+    syntax = meta.text("TransferSyntaxUID")
+    vr, length = found[-1]
+    header = 8 if vr is None else 12  # the tag and the length, with or without a VR between them
+    bits = fields.integer("BitsAllocated")
+    pixels = Pixels(
+        file=entry,
+        syntax=syntax,
+        offset=None if syntax == DeflatedExplicitVRLittleEndian else file.tell() + header,
+        length=length,
+        frames=max(1, int(fields.number("NumberOfFrames", 1))),
+        rows=fields.integer("Rows"),
+        columns=fields.integer("Columns"),
+        samples=fields.integer("SamplesPerPixel", 1),
+        bits_allocated=bits,
+        bits_stored=min(fields.integer("BitsStored") or bits, bits),
+        signed=fields.integer("PixelRepresentation") == 1,
+        big_endian=not dataset.original_encoding[1],
+        padding=fields.integer("PixelPaddingValue") if fields.raw("PixelPaddingValue") else None,
+    )
+    labels = Labels(
+        patient=fields.text("PatientID") or _pseudonym(fields.text("PatientName")),
+        study_uid=fields.text("StudyInstanceUID"),
+        accession=fields.text("AccessionNumber"),
+        series_uid=fields.text("SeriesInstanceUID"),
+        number=fields.text("SeriesNumber"),
+        description=fields.text("SeriesDescription"),
+        kernel=fields.text("ConvolutionKernel"),
+        modality=fields.text("Modality").upper(),
+        body_part=fields.text("BodyPartExamined"),
+    )
+    if not fields.raw("PerFrameFunctionalGroupsSequence"):
+        return [_frame(pixels, labels, fields, None)]
+    groups = dataset.PerFrameFunctionalGroupsSequence
+    if len(groups) != pixels.frames:
+        raise EOFError(f"it claims {pixels.frames} frames and describes {len(groups)}")
+    shared = dataset.get("SharedFunctionalGroupsSequence") or ()
+    return [_frame(pixels, labels, fields.with_groups(*shared, own), index) for index, own in enumerate(groups)]
+
+
+def _pseudonym(name: str) -> str:
+    """Tells apart patients who have no id, without putting their names in a manifest."""
+    return name and f"name-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+
+
+def _frame(pixels: Pixels, labels: Labels, fields: _Fields, index: int | None) -> DicomFrame:
+    placed = index is not None or pixels.frames == 1  # otherwise one position would stand for many frames
+    return DicomFrame(
+        pixels=pixels,
+        labels=labels,
+        index=index or 0,
+        instance=fields.number("InstanceNumber", 0),
+        acquisition=(
+            fields.number("AcquisitionNumber", 0),
+            fields.number("TemporalPositionIdentifier", 0),
+            fields.integer("FrameAcquisitionNumber"),
+            fields.integer("TemporalPositionIndex"),
+        ),
+        time=fields.text("AcquisitionTime" if index is None else "FrameAcquisitionDateTime"),
+        phase=fields.marks(_PHASE_TAGS),
+        image_type=(fields.text("FrameType") or fields.text("ImageType")).upper(),
+        position=fields.numbers("ImagePositionPatient", 3) if placed else (),
+        directions=fields.numbers("ImageOrientationPatient", 6),
+        pixel_spacing=fields.numbers("PixelSpacing", 2),
+        slope=fields.number("RescaleSlope", 1, invalid=math.nan),
+        intercept=fields.number("RescaleIntercept", 0, invalid=math.nan),
+        rescale_type=fields.text("RescaleType").upper(),
+    )

@@ -1,0 +1,308 @@
+"""Sorting a folder's images into series, and choosing one."""
+
+import hashlib
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ctvlp.errors import VolumeError, warn
+from ctvlp.volumes.io.dicom.files import Entry, export_files, is_zip
+from ctvlp.volumes.io.dicom.frames import DicomFrame, Labels, read_frames
+from ctvlp.volumes.io.dicom.phases import ROUNDING_MM, SAME_POSITION_MM, group_indices, split_phases
+from ctvlp.volumes.io.scan_file import ScanFile
+
+logger = logging.getLogger(__name__)
+
+RULE = "CT in HU, then at least 10 slices, then axial, then original, then most slices, then lowest series number"
+SINGLE_SLICE = "a single slice"
+_UNSTATED_MODALITIES = ("", "OT")
+_MAPS = {  # the ImageType values of derived images that hold another quantity
+    *("PERFUSION", "RCBF", "RCBV", "CBF", "CBV", "MTT", "TTP", "TMAX", "SUBTRACTION"),
+    *("EFF_ATOMIC_NUM", "ZEFF", "Z_EFF", "ELECTRON_DENSITY", "MAT_SPECIFIC", "MAT_FRACTIONAL", "VALUE_BASED"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """Images of one series that share a size, a direction and an acquisition, and so can be stacked.
+
+    Attributes:
+        variant: What tells it from the other scans of its acquisition, if there are any.
+        rejoined: Whether each of its slices came with a series UID of its own.
+    """
+
+    frames: list[DicomFrame]
+    variant: tuple = ()
+    rejoined: bool = False
+
+    @property
+    def labels(self) -> Labels:
+        return self.frames[0].labels
+
+    @cached_property
+    def normal(self) -> np.ndarray:
+        directions = self.frames[0].directions
+        normal = np.cross(directions[:3], directions[3:])
+        return normal / np.linalg.norm(normal)
+
+    @cached_property
+    def heights(self) -> np.ndarray:
+        """Each frame's position along the normal, in mm."""
+        return np.array([frame.position for frame in self.frames]) @ self.normal
+
+    @cached_property
+    def slices(self) -> int:
+        """How many different positions there are."""
+        if _flaw(self.frames[0]):
+            return len(self.frames)
+        return 1 + int((np.diff(np.sort(self.heights)) > SAME_POSITION_MM).sum())
+
+    @cached_property
+    def flaw(self) -> str | None:
+        """Why these images are no volume, if they are not."""
+        return _flaw(self.frames[0]) or (SINGLE_SLICE if self.slices < 2 else None)
+
+    @property
+    def may_be_ct(self) -> bool:
+        return self.labels.modality in ("CT", *_UNSTATED_MODALITIES)
+
+    @property
+    def other_units(self) -> str | None:
+        """What the header says, if it says that the values are not HU."""
+        units, kinds = self.frames[0].rescale_type, self.frames[0].image_type.split("\\")
+        derived = kinds[0] == "DERIVED"
+        if derived and _MAPS.intersection(kinds):
+            return f"its ImageType is {self.frames[0].image_type}"
+        if units == "US" and not (derived and len(kinds) > 2):  # "unspecified", which GDCM writes on any CT
+            return None
+        return f"its RescaleType is {units}" if units and not units.startswith(("HU", "HOUNSFIELD")) else None
+
+    def acquisitions(self) -> list["Series"]:
+        groups = group_indices((frame.acquisition, frame.labels) for frame in self.frames)
+        return [Series([self.frames[index] for index in group]) for group in groups]
+
+    @cached_property
+    def key(self) -> str:
+        """Names this stack even where its UID is blank or shared. Manifests store it, so its recipe must not change."""
+        first = min(self.frames, key=lambda frame: (frame.position, frame.pixels.path))
+        labels = first.labels
+        names = labels.patient, labels.study_uid, labels.accession, labels.number, labels.description, labels.kernel
+        facts = *names, *first.acquisition, *first.position, *first.directions, *first.pixel_spacing, first.pixels.rows
+        folder = "" if self.labels.series_uid else first.pixels.path.resolve().parent.name
+        recipe = *facts, labels.modality, labels.body_part, folder, *self.variant
+        digest = hashlib.sha256(repr(recipe).encode()).hexdigest()
+        return f"{self.labels.series_uid or 'series'}#{digest[:8]}"
+
+    def name_among(self, others: Sequence["Series"]) -> str:
+        """The UID if that tells it from the other volumes, else the key."""
+        uid = self.labels.series_uid
+        shared = any(other is not self and not other.flaw and other.labels.series_uid == uid for other in others)
+        return self.key if shared or not uid else uid
+
+    def __str__(self) -> str:
+        labels = self.labels
+        description = f' "{labels.description}"' if labels.description else ""
+        return f"series {labels.number or '?'}{description} ({labels.modality or 'no modality'}, {self.slices} slices)"
+
+
+@dataclass
+class Contents:
+    """What some files turned out to be."""
+
+    series: list[Series]
+    damaged: list[VolumeError]
+    not_images: int
+
+
+def sort_files(paths: Iterable[Path | Entry]) -> Contents:
+    contents = Contents([], [], 0)
+    stacks: defaultdict[tuple, list[list[DicomFrame]]] = defaultdict(list)
+    for path in paths:
+        try:
+            frames = read_frames(path)
+        except VolumeError as error:
+            contents.damaged.append(error)
+            continue
+        contents.not_images += not frames
+        for frame in frames or ():
+            candidates = stacks[_identity(frame)]
+            stack = next((stack for stack in candidates if _parallel(stack[0], frame)), None)
+            if stack is None:
+                candidates.append([frame])
+            else:
+                stack.append(frame)
+    found = _rejoin([Series(stack) for group in stacks.values() for stack in group])
+    contents.series = [part for series in found for part in _phases(series)]
+    return contents
+
+
+def preference(series: Series) -> tuple:
+    """Sorts series by `RULE`, the best first."""
+    labels = series.labels
+    return (
+        labels.modality != "CT",
+        series.other_units is not None,
+        series.slices < 10,
+        abs(series.normal[2]) < 0.8,
+        series.frames[0].image_type.startswith("DERIVED"),
+        -series.slices,
+        int(labels.number) if labels.number.isdecimal() else float("inf"),
+        series.frames[0].acquisition,
+        min((frame.time, frame.instance) for frame in series.frames) if series.variant else (),
+        series.key,
+    )
+
+
+def choose_series(file: ScanFile) -> Series:
+    """The series that the user named, or else the best by `RULE`. What is passed over is announced."""
+    files = export_files(file.path)
+    contents = sort_files(files)
+    if not contents.series:
+        if contents.damaged:
+            raise contents.damaged[0]
+        remedy = "Give a scan's file, or the folder of its slices."
+        if is_zip(file.path):
+            remedy = "Only DICOM is read from a zip file. Unpack it, and give the scan inside."
+        elif zipped := [entry.path.name for entry in files if is_zip(entry.path)]:
+            remedy = f"If the scan is in {zipped[0]}, give that file."
+        raise VolumeError("holds no DICOM images", remedy, source=file.path)
+    candidates = _volumes(_named(contents.series, file) if file.series else contents.series, file)
+    chosen, *others = sorted(candidates, key=preference)
+    if len(patients := {series.labels.patient for series in candidates}) > 1:
+        raise VolumeError(
+            f"holds scans of {len(patients)} patients",
+            f"Give one patient's folder, list them all with `ctvlp import folder`, or set series to one of: "
+            f"{_listing(candidates, contents.series)}",
+            source=file.path,
+        )
+    if contents.damaged:
+        damaged = contents.damaged
+        warn(f"left out {len(damaged)} damaged DICOM file(s), the first being {damaged[0]}", source=file.path)
+    if chosen.rejoined:
+        warn(f"each of its {chosen.slices} slices has its own series UID; they are read as one.", source=file.path)
+    if others:
+        studies = len({series.labels.study_uid for series in candidates})
+        warn(
+            f"holds {len(candidates)} series{f' from {studies} studies' if studies > 1 else ''}; reading {chosen}, "
+            f"by the rule: {RULE}. For another, set series to its number, its description or the id here: "
+            f"{_listing(others, contents.series)}",
+            source=file.path,
+        )
+    if not file.series:
+        left_out = Counter(series.flaw or "not CT" for series in contents.series if series not in candidates)
+        left_out["a file that is no DICOM image"] = contents.not_images
+        if summary := ", ".join(f"{reason} (× {count})" for reason, count in left_out.items() if count):
+            logger.info("%s: left out %s", file.path, summary)
+    return chosen
+
+
+def _flaw(frame: DicomFrame) -> str | None:
+    if "LOCALIZER" in frame.image_type:
+        return "a scout"
+    if frame.pixels.samples != 1:
+        return "a colour picture"
+    d = frame.directions
+    if not (frame.position and d):
+        return "a picture with no position, such as a dose report"
+    lengths, overlap = sum(x * x for x in d), d[0] * d[3] + d[1] * d[4] + d[2] * d[5]
+    if abs(lengths - 2) > 0.1 or abs(overlap) > 0.05 or not any(d[:3]) or not any(d[3:]):
+        return "a picture with an invalid ImageOrientationPatient"
+    return None
+
+
+def _identity(frame: DicomFrame) -> tuple:
+    labels, pixels = frame.labels, frame.pixels
+    # Some anonymisers blank the UID, and then the folder and the description must tell series apart.
+    series = labels.series_uid or (pixels.path.parent, labels.study_uid, labels.description)
+    return labels.patient, series, labels.number, labels.modality, pixels.rows, pixels.columns, _flaw(frame)
+
+
+def _parallel(a: DicomFrame, b: DicomFrame) -> bool:
+    first, second = a.directions + a.pixel_spacing, b.directions + b.pixel_spacing
+    return first == second or (
+        len(first) == len(second) and all(abs(x - y) < 2e-3 for x, y in zip(first, second, strict=True))
+    )
+
+
+def _phases(series: Series) -> list[Series]:
+    parts = [] if series.flaw else split_phases(series.frames, series.heights)
+    if len(parts) < 2:
+        return [series]
+    acquisitions = group_indices((frame.acquisition, frame.labels) for frame in series.frames)
+    scans = []
+    for part in parts:
+        frames = [series.frames[index] for index in part]
+        first = min(frames, key=lambda frame: (frame.position, frame.instance))
+        variant = (
+            () if part in acquisitions else (first.phase, first.image_type, first.time, first.instance, first.index)
+        )
+        scans.append(replace(series, frames=frames, variant=variant))
+    return scans
+
+
+def _rejoin(found: list[Series]) -> list[Series]:
+    """Stack lone slices that lie evenly: some anonymisers give each a new series UID, number or even study UID."""
+    for blanked in (["series_uid"], ["series_uid", "number"], ["series_uid", "number", "study_uid"]):
+        lone = [series for series in found if len(series.frames) == 1 and series.flaw == SINGLE_SLICE]
+        blanks = dict.fromkeys(blanked, "")
+        frames = [replace(one.frames[0], labels=replace(one.labels, **blanks)) for one in lone]
+        kinds = (
+            (
+                frame.labels,
+                frame.pixels.path.parent if "study_uid" in blanks else None,
+                (frame.pixels.rows, frame.pixels.columns),
+                tuple(round(value, 3) for value in frame.directions + frame.pixel_spacing),
+            )
+            for frame in frames
+        )
+        for group in group_indices(kinds):
+            joined = Series([frames[index] for index in group], rejoined=True)
+            gaps = np.diff(np.sort(joined.heights))
+            gaps = np.sort(gaps[gaps > SAME_POSITION_MM])
+            if len(gaps) > 1 and np.mean(np.abs(gaps - gaps[len(gaps) // 2]) <= ROUNDING_MM) > 0.5:
+                used = {lone[index] for index in group}
+                found = [*(series for series in found if series not in used), joined]
+    return found
+
+
+def _named(found: list[Series], file: ScanFile) -> list[Series]:
+    wanted = str(file.series)
+    words = " ".join(wanted.casefold().split())
+    described = [(series, " ".join(series.labels.description.casefold().split())) for series in found]
+    matches = (
+        [series for series in found if wanted in (series.labels.series_uid, series.key)]
+        # A manifest may name one acquisition of a scan that has several.
+        or [part for series in found if "#" in wanted for part in series.acquisitions() if part.key == wanted]
+        or [series for series in found if series.labels.number.lstrip("0") == wanted.lstrip("0") != ""]
+        or [series for series, description in described if description == words]
+        # A number that matches no series must not match the "3" of "Chest 3.0".
+        or [series for series, description in described if words in description and not wanted.isdecimal()]
+    )
+    if not matches:
+        raise VolumeError(f"has no series {wanted!r}", f"It holds: {_listing(found, found)}", source=file.path)
+    return matches
+
+
+def _volumes(found: list[Series], file: ScanFile) -> list[Series]:
+    volumes = [series for series in found if not series.flaw]
+    if not volumes:
+        flaws = ", ".join(sorted({str(series.flaw) for series in found}))
+        remedy = "Give the folder that holds all the slices of a CT series."
+        raise VolumeError(f"holds no stack of slices, only {flaws}", remedy, source=file.path)
+    if scans := [series for series in volumes if series.may_be_ct]:
+        return scans
+    if file.intensity is None:
+        modalities = " and ".join(sorted({series.labels.modality for series in volumes}))
+        remedy = "Give a CT scan, or declare the intensity to read it all the same."
+        raise VolumeError(f"is {modalities}, not CT, so its values are not HU", remedy, source=file.path)
+    return volumes
+
+
+def _listing(shown: Sequence[Series], among: Sequence[Series], limit: int = 8) -> str:
+    more = f"; and {len(shown) - limit} more" if len(shown) > limit else ""
+    return "; ".join(f"{series} {series.name_among(among)}" for series in shown[:limit]) + more

@@ -1,0 +1,204 @@
+"""Opening a scan of any kind."""
+
+import dataclasses
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
+
+import numpy as np
+from nibabel.spatialimages import SpatialImage
+
+from ctvlp.core.files import StrPath
+from ctvlp.errors import InputWarning, VolumeError, warn
+from ctvlp.volumes.io import nifti
+from ctvlp.volumes.io.hounsfield import hu_slices
+from ctvlp.volumes.io.scan_file import ScanFile
+from ctvlp.volumes.io.stream import SliceStream, rescale, stream_array
+from ctvlp.volumes.spatial.geometry import LPS_TO_RAS, voxel_spacing
+from ctvlp.volumes.volume import Volume
+
+if TYPE_CHECKING:
+    import SimpleITK
+
+Scan: TypeAlias = Union[StrPath, ScanFile, Volume, SpatialImage, "SimpleITK.Image", np.ndarray]
+
+NIFTI_SUFFIXES = (".nii", ".nii.gz")
+ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
+PLAUSIBLE_SPACING_MM = (0.01, 40)
+MAX_LABEL = 65535
+
+
+def load_volume(scan: Scan, **options: Any) -> Volume:
+    """Read a scan as float32 HU on its own grid.
+
+    Args:
+        scan: A path (NIfTI, NRRD, MetaImage, DICOM, a zip file of DICOM, npz, npy, a folder of images), a `ScanFile`,
+            a `Volume`, a nibabel, SimpleITK or TorchIO image, a MONAI `MetaTensor`, or a bare array with `spacing`
+            and `orientation`.
+        **options: `series`, `slope`, `intercept`, `spacing`, `orientation` and `intensity`, as in `ScanFile`.
+    """
+    stream = open_scan(scan, **options)
+    return Volume(gather(stream, hu_slices(stream), np.float32), stream.affine, trusted=True)
+
+
+def gather(stream: SliceStream, slices: Iterable[np.ndarray], dtype: type[np.generic]) -> np.ndarray:
+    """Stack a stream's slices into an array indexed (i, j, k). Memory grows with what arrives, not what was claimed."""
+    data = bytearray()
+    for values in slices:
+        data += np.ascontiguousarray(values, dtype).data
+    return np.frombuffer(data, dtype).reshape(stream.shape, order=stream.order)
+
+
+def gather_labels(stream: SliceStream) -> np.ndarray:
+    """A label map's ids, indexed (i, j, k)."""
+    in_bytes = stream.dtype.itemsize == 1 and np.all(stream.slope == 1) and not np.any(stream.intercept)
+    return gather(stream, _label_slices(stream), np.uint8 if in_bytes else np.uint16)
+
+
+def _label_slices(stream: SliceStream) -> Iterator[np.ndarray]:
+    for labels, slope, intercept in stream.stored_slices():
+        whole = True
+        if labels.dtype.kind == "f" or slope != 1 or intercept != 0:
+            values = np.nan_to_num(rescale(labels, slope, intercept), copy=False)
+            labels = values.round()
+            whole = np.abs(values - labels).max() < 0.01
+        if not whole or labels.min() < 0 or int(labels.max()) > MAX_LABEL:
+            raise VolumeError(
+                f"is not a label map: its values are not all whole numbers from 0 to {MAX_LABEL}",
+                "Give the mask, not a scan or probabilities, and resample masks by nearest neighbour only.",
+                source=stream.file.path,
+            )
+        yield labels
+
+
+def open_scan(scan: Scan, **options: Any) -> SliceStream:
+    """Read a scan's header, leaving its voxels for later where the format allows."""
+    stream = _open(scan, {name: value for name, value in options.items() if value is not None})
+    if stream.file.series and not _may_hold_several(scan, stream.file.path):
+        warn("series applies only to DICOM and npz files, so it is ignored.", source=stream.file.path)
+    spacing = voxel_spacing(stream.affine)
+    if spacing.min() < PLAUSIBLE_SPACING_MM[0] or spacing.max() > PLAUSIBLE_SPACING_MM[1]:
+        warnings.warn(
+            f"{stream.file.path}: a spacing of {' × '.join(f'{step:.3g}' for step in spacing)} mm is not plausible "
+            "for CT. If the header is wrong, declare the spacing.",
+            InputWarning,
+            stacklevel=3,
+        )
+    return stream
+
+
+def _open(scan: Any, options: dict[str, Any]) -> SliceStream:
+    if isinstance(scan, ScanFile):
+        return _open_file(dataclasses.replace(scan, **options))
+    if isinstance(scan, str | os.PathLike):
+        if not os.fspath(scan).strip():  # which Path would take for the working folder
+            raise VolumeError("A scan's path is empty", "Give a file or a DICOM folder.")
+        return _open_file(ScanFile(scan, **options))
+    if isinstance(scan, Volume):
+        trust: dict[str, Any] = {"intensity": "hu"} if scan.trusted and not options else {}
+        return stream_array(ScanFile("<Volume>", **options, **trust), scan.array, scan.affine)
+    if isinstance(scan, SpatialImage):
+        return nifti.from_nibabel(scan, ScanFile(scan.get_filename() or "<nibabel image>", **options))
+    if (sitk := sys.modules.get("SimpleITK")) and isinstance(scan, sitk.Image):
+        from ctvlp.volumes.io import itk
+
+        return itk.from_sitk(scan, ScanFile("<SimpleITK image>", **options))
+    if _is_a(scan, "monai.data.meta_tensor", "MetaTensor"):
+        if scan.pending_operations:
+            raise VolumeError("A MetaTensor has lazy transforms pending", "Apply them first, with ApplyPending.")
+        file = ScanFile("<MetaTensor>", **options)
+        return _open_tensor(scan.as_tensor(), scan.affine.numpy(force=True), file, lps=scan.meta.get("space") == "LPS")
+    if is_torchio_image(scan):
+        return _open_tensor(scan.data, np.asarray(scan.affine), ScanFile("<TorchIO image>", **options))
+    if _is_a(scan, "torch", "Tensor"):
+        scan = _numpy(scan)
+    if isinstance(scan, np.ndarray):
+        return stream_array(ScanFile("<array>", **options), scan)
+    raise VolumeError(
+        f"A {type(scan).__name__} is not a scan",
+        "Give a path, a Volume, a nibabel, SimpleITK or TorchIO image, a MetaTensor, or an array with its spacing and "
+        "orientation.",
+    )
+
+
+def is_torchio_image(scan: Any) -> bool:
+    """Such an image is a `dict`, and must not be taken for a manifest's row."""
+    return _is_a(scan, "torchio", "Image")
+
+
+def _is_a(value: Any, module: str, name: str) -> bool:
+    """`isinstance`, without importing the library: whoever has one of its objects has imported it."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _numpy(tensor: Any) -> np.ndarray:
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
+
+
+def _open_tensor(tensor: Any, affine: np.ndarray, file: ScanFile, *, lps: bool = False) -> SliceStream:
+    """MONAI and TorchIO put channels, and a batch, before (i, j, k)."""
+    while tensor.ndim > 3 and tensor.shape[0] == 1:
+        tensor = tensor[0]
+    affine = affine[0] if affine.shape == (1, 4, 4) else affine
+    if np.array_equal(affine, np.eye(4)) and not (file.spacing and file.orientation):
+        doubt = "its affine is the identity, which is what an image without one is given."
+        warn(f"{doubt} Unless it is 1 mm and RAS, declare its spacing and orientation.", source=file.path)
+    return stream_array(file, _numpy(tensor), LPS_TO_RAS @ affine if lps and affine.shape == (4, 4) else affine)
+
+
+def _open_file(file: ScanFile) -> SliceStream:
+    """The other readers are imported on demand, as their libraries are slow to load."""
+    _require_content(file.path)
+    name = "" if file.path.is_dir() else file.path.name.lower()
+    if name.endswith(NIFTI_SUFFIXES):
+        return nifti.open_nifti(file)
+    if name.endswith((".hdr", ".img", ".hdr.gz", ".img.gz")) and _has_pair(file.path):
+        return nifti.open_nifti_pair(file)
+    if name.endswith(ITK_SUFFIXES):
+        from ctvlp.volumes.io import itk
+
+        return itk.open_itk(file)
+    from ctvlp.volumes.io import arrays, pictures
+
+    if name.endswith((".npz", ".npy")):
+        return arrays.open_array_file(file)
+    if pictures.is_image_stack(file.path):
+        return pictures.open_image_stack(file)
+    from ctvlp.volumes.io.dicom import reading as dicom
+
+    return dicom.open_dicom(file)
+
+
+def _may_hold_several(scan: Scan, path: Path) -> bool:
+    if not isinstance(scan, ScanFile | str | os.PathLike):
+        return False
+    from ctvlp.volumes.io.pictures import is_image_stack
+
+    single = (*NIFTI_SUFFIXES, *ITK_SUFFIXES, ".hdr", ".npy")
+    return not (is_image_stack(path) or (path.name.lower().endswith(single) and path.is_file()))
+
+
+def _has_pair(path: Path) -> bool:
+    """Some archives name their DICOM files .img."""
+    stem, _, suffix = path.name.rpartition(".img")
+    return not stem or path.with_name(f"{stem}.hdr{suffix}").exists()
+
+
+def _require_content(path: Path) -> None:
+    try:
+        if path.is_dir():
+            return
+        with path.open("rb") as handle:
+            start = handle.read(32)
+    except (FileNotFoundError, NotADirectoryError):
+        cause = "is a link to a file that does not exist" if path.is_symlink() else "does not exist"
+        raise VolumeError(cause, "Check the path.", source=path) from None
+    except (OSError, ValueError) as error:
+        raise VolumeError(f"cannot be read ({error})", "Check the path and your permissions.", source=path) from error
+    if not start:
+        raise VolumeError("is empty", "Copy or download it again.", source=path)
+    if start.startswith(b"version https://git-lfs"):
+        raise VolumeError("is a Git LFS pointer, not the scan", "Fetch it with `git lfs pull`.", source=path)

@@ -1,0 +1,191 @@
+"""What every reader returns: a header, and slices that are decoded only when asked for.
+
+A reader is ``open_xxx(file: ScanFile) -> SliceStream``. It reads the header, and hands what the *file* says to
+`make_stream` (or `stream_array`), which checks the size and puts the user's declarations in place. A reader that must
+decode everything at once calls `check_shape` first. Readers do not judge values: masks go through them too.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ctvlp.core.files import StrPath
+from ctvlp.errors import VolumeError
+from ctvlp.volumes.io.scan_file import ScanFile
+from ctvlp.volumes.spatial.geometry import checked_affine, compose_affine, directions_of, is_usable, voxel_spacing
+
+MAX_VOXELS = 1024 * 1024 * 2048
+MAX_SIDE = 8192
+
+Shape = tuple[int, int, int]
+PerSlice = float | Sequence[float] | np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class SliceStream:
+    """A scan about to be read, with the user's declarations already applied.
+
+    A reader that puts slices on a new grid does so last, with `dataclasses.replace`: a `read` that blends the old
+    stream's `rescaled_slices()`, the new shape and affine, dtype float32, slope 1 and intercept 0.
+
+    Attributes:
+        shape, affine: Of the index (i, j, k), to RAS mm.
+        dtype: Of the stored values.
+        read: Yields the stored slices in order, afresh on each call, and raises `VolumeError` if it cannot. They are
+            never written to. Each is valid only until the next is asked for, so a reader may reuse a buffer.
+        order: "F": a slice for each k, indexed [j, i], as in NIfTI and DICOM. "C": one for each i, indexed [j, k].
+        slope, intercept: HU = stored × slope + intercept; one number, or one for each slice.
+        declared_range: The HU window that a declared intensity maps to, and so where the values must lie.
+    """
+
+    file: ScanFile
+    shape: Shape
+    affine: np.ndarray
+    dtype: np.dtype
+    read: Callable[[], Iterable[np.ndarray]]
+    order: Literal["F", "C"] = "F"
+    slope: PerSlice = 1.0
+    intercept: PerSlice = 0.0
+    declared_range: tuple[float, float] | None = None
+
+    @property
+    def axes(self) -> Shape:
+        """Which of i, j and k counts the slices, the rows and the columns."""
+        return (2, 1, 0) if self.order == "F" else (0, 1, 2)
+
+    def stored_slices(self) -> Iterator[tuple[np.ndarray, float, float]]:
+        """Each stored slice with its slope and intercept."""
+        count = self.shape[self.axes[0]]
+        slopes, intercepts = (np.broadcast_to(value, count).tolist() for value in (self.slope, self.intercept))
+        return zip(self.read(), slopes, intercepts, strict=True)
+
+    def rescaled_slices(self) -> Iterator[np.ndarray]:
+        """Each slice in HU, as a new float32 array."""
+        for stored, slope, intercept in self.stored_slices():
+            yield rescale(stored, slope, intercept)
+
+
+def rescale(stored: np.ndarray, slope: float, intercept: float) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = stored.astype(np.float32, order="C")
+        if slope != 1:
+            values *= slope
+        if intercept != 0:
+            values += intercept
+    return values
+
+
+def check_shape(shape: Sequence[int], source: StrPath) -> Shape:
+    """Refuse a shape that is not 3D or is over the size limit. Axes of length 1 after the third are dropped."""
+    sides = [int(side) for side in shape]
+    text = " × ".join(map(str, sides))
+    while len(sides) > 3 and sides[-1] == 1:
+        sides.pop()
+    if min(sides, default=0) < 1:
+        raise VolumeError(f"holds no voxels (its shape is {text or 'empty'})", "Export the scan again.", source=source)
+    if math.prod(sides) > MAX_VOXELS or max(sides) > MAX_SIDE:
+        raise VolumeError(
+            f"claims {text} voxels, over the limit of 1024 × 1024 × 2048 in all and {MAX_SIDE} a side",
+            "If the header is not damaged, crop or downsample the scan first.",
+            source=source,
+        )
+    if sum(side > 1 for side in sides) < 3:
+        raise VolumeError(f"is a 2D image ({text}), not a 3D scan", "Give the whole volume.", source=source)
+    if len(sides) > 3:
+        raise VolumeError(
+            f"is {len(sides)}D ({text}), not a 3D scan",
+            "Save the one phase or channel that you want as a file of its own.",
+            source=source,
+        )
+    return sides[0], sides[1], sides[2]
+
+
+def make_stream(
+    file: ScanFile,
+    *,
+    shape: Sequence[int],
+    affine: np.ndarray | None,
+    dtype: DTypeLike,
+    read: Callable[[], Iterable[np.ndarray]],
+    order: Literal["F", "C"] = "F",
+    slope: PerSlice = 1.0,
+    intercept: PerSlice = 0.0,
+    spacing: Sequence[float] | None = None,
+) -> SliceStream:
+    """Join what a file says to what the user declared. The arguments are as in `SliceStream`.
+
+    `affine` is None for a file that does not say where its voxels lie; it may still give its `spacing`.
+    """
+    shape = check_shape(shape, file.path)
+    dtype = np.dtype(dtype)
+    if dtype.kind not in "biuf":
+        raise VolumeError(f"holds {dtype} voxels, not plain numbers", "Give the CT scan itself.", source=file.path)
+    slope = np.asarray(slope if file.slope is None else file.slope, dtype=np.float64)
+    intercept = np.asarray(intercept if file.intercept is None else file.intercept, dtype=np.float64)
+    if not (np.isfinite(slope).all() and slope.all() and np.isfinite(intercept).all()):
+        raise VolumeError("its rescale slope or intercept is invalid", "Declare slope and intercept.", source=file.path)
+    declared_range = None
+    if scale := file.scale:
+        low, high = scale.stored or _usual_range(dtype, slope)
+        gain = (scale.hu[1] - scale.hu[0]) / (high - low)
+        slope, intercept, declared_range = slope * gain, (intercept - low) * gain + scale.hu[0], scale.hu
+    return SliceStream(file, shape, _place(file, affine, spacing), dtype, read, order, slope, intercept, declared_range)
+
+
+def stream_array(
+    file: ScanFile,
+    array: np.ndarray,
+    affine: np.ndarray | None = None,
+    *,
+    slope: float = 1.0,
+    intercept: float = 0.0,
+    spacing: Sequence[float] | None = None,
+) -> SliceStream:
+    """`make_stream` for stored values that are in memory or memory-mapped, indexed (i, j, k)."""
+    array = array.reshape(check_shape(array.shape, file.path))
+    by_first_axis = abs(array.strides[0]) > abs(array.strides[2])
+    return make_stream(
+        file,
+        shape=array.shape,
+        affine=affine,
+        dtype=array.dtype,
+        read=lambda: array if by_first_axis else array.T,
+        order="C" if by_first_axis else "F",
+        slope=slope,
+        intercept=intercept,
+        spacing=spacing,
+    )
+
+
+def _usual_range(dtype: np.dtype, slope: np.ndarray) -> tuple[float, float]:
+    if dtype.kind == "f" or (slope != 1).any():
+        return 0, 1
+    return (-128, 127) if dtype == np.int8 else (0, 255)
+
+
+def _place(file: ScanFile, affine: np.ndarray | None, spacing: Sequence[float] | None) -> np.ndarray:
+    """The file's affine with the declared spacing and orientation in place of its own."""
+    directions, origin = None, np.zeros(3)
+    if affine is not None and is_usable(affine := np.asarray(affine, dtype=np.float64)):
+        if file.spacing is None and file.orientation is None:
+            return affine
+        spacing = voxel_spacing(affine).tolist()
+        directions, origin = affine[:3, :3] / voxel_spacing(affine), affine[:3, 3]
+    if file.orientation:
+        directions = directions_of(file.orientation)
+    if file.spacing or spacing is None or not all(0 < step < math.inf for step in spacing):
+        spacing = file.spacing
+    if spacing is None or directions is None:
+        examples = {"spacing": '"0.7 0.7 1.5", in mm', "orientation": '"LPS", where each axis runs to'}
+        missing = [name for name, value in zip(examples, (spacing, directions), strict=True) if value is None]
+        raise VolumeError(
+            f"gives no valid {' or '.join(missing)}",
+            f"Declare {' and '.join(f'{name} (such as {examples[name]})' for name in missing)}, in the stored array's "
+            "axis order: in the manifest's columns, or to load_volume or ScanFile.",
+            source=file.path,
+        )
+    return checked_affine(compose_affine(directions, spacing, origin), file.path)

@@ -1,0 +1,1 @@
+"""Affines, grids and resampling."""

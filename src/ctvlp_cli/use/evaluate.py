@@ -1,0 +1,85 @@
+"""`ctvlp evaluate`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ctvlp_cli.console import JsonFlag, note, print_table, progress_bar
+from ctvlp_cli.options import Manifests
+
+
+def _of_reports(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Generated reports")
+
+
+def evaluate(
+    data: Manifests,
+    out: Annotated[Path, typer.Option(help="A new folder for metrics.json, predictions.csv and report.html.")],
+    models: Annotated[
+        list[str] | None, typer.Argument(metavar="MODEL...", help="Folders or repo ids, of any kind.")
+    ] = None,
+    split: Annotated[str, typer.Option(help="train, validation, test or all.")] = "test",
+    finding: Annotated[list[str] | None, typer.Option(help="A finding column; repeat it. Default: all.")] = None,
+    predictions: Annotated[
+        list[Path] | None, typer.Option(help="Another system's table, or CT-CLIP's output folder; repeat it.")
+    ] = None,
+    prompts: Annotated[
+        list[str] | None,
+        typer.Option(help='Zero-shot wording, "There is {}.|There is no {}."; repeat it to average. Or "ensemble".'),
+    ] = None,
+    by: Annotated[list[str] | None, typer.Option(help="A column to break the results down by; repeat it.")] = None,
+    pool: Annotated[list[int] | None, typer.Option(help="A pool size for retrieval. Default: 100, 500, 1000.")] = None,
+    resamples: Annotated[int, typer.Option(help="Of the bootstrap over patients. 0 gives no intervals.")] = 1000,
+    seed: Annotated[int, typer.Option(help="Of the resamples, the pools and the pictures.")] = 0,
+    no_patients: Annotated[
+        bool, typer.Option("--no-patients", help="Write nothing about individual patients.")
+    ] = False,
+    labeller: Annotated[
+        str | None, _of_reports("For clinical F1: a labeller's name, a vocabulary, or a text classifier.")
+    ] = None,
+    bertscore_model: Annotated[str | None, _of_reports("Adds BERTScore, with this text encoder.")] = None,
+    metric: Annotated[list[str] | None, _of_reports("Adds bertscore, green or ratescore; repeat it.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure classification, retrieval, reports and masks, with intervals and baselines."""
+    from ctvlp import evaluation
+    from ctvlp.core.files import contents
+    from ctvlp.inference.zero_shot import written_prompts
+
+    results = evaluation.evaluate(
+        models or [],
+        data,
+        out,
+        stages=progress_bar,
+        split=split,
+        findings=finding or None,
+        predictions=predictions or (),
+        prompts=written_prompts(prompts) if prompts else None,
+        by=by or (),
+        pools=pool or None,
+        resamples=resamples,
+        seed=seed,
+        show_patients=not no_patients,
+        labeller=labeller,
+        bertscore_model=bertscore_model,
+        report_metrics=metric or (),
+    )
+    if not results:  # another process of the launch has them
+        return
+    if as_json:
+        print((out / "metrics.json").read_text(encoding="utf-8"))
+    else:
+        show_results(results)
+    note(f"Wrote {', '.join(sorted(path.name for path in contents(out)))} to {out}.")
+
+
+def show_results(results: dict[str, dict[str, Any]]) -> None:
+    from ctvlp.evaluation.report.tables import result_notes, result_tables
+
+    for table in result_tables(results):
+        if table.model is None:
+            # Without its space an interval stays whole, where a narrow terminal breaks the cell.
+            rows = [[cell.replace(", ", ",") if cell.endswith("]") else cell for cell in row] for row in table.rows]
+            print_table(table.columns, rows, table.title)
+    print("\n".join(result_notes(results)))

@@ -1,0 +1,49 @@
+"""`ctvlp explain`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ctvlp_cli.console import JsonFlag, note, print_json, print_table, progress_bar
+from ctvlp_cli.options import Model
+from ctvlp_cli.reading import Intensity, Intercept, Orientation, Series, Slope, Spacing, reading
+
+
+def explain(
+    model: Model,
+    scan: Annotated[str, typer.Argument(help="A file or a DICOM folder.")],
+    label: Annotated[list[str], typer.Option(help="A finding in words; repeat it for more.")],
+    out: Annotated[Path, typer.Option(help="A new folder for the heat maps and pictures.")],
+    prompts: Annotated[
+        tuple[str, str] | None, typer.Option(metavar="PRESENT ABSENT", help="Other wording, with {} for the label.")
+    ] = None,
+    window: Annotated[
+        tuple[float, float] | None, typer.Option(metavar="LOW HIGH", help="The picture's HU. Default: the model's.")
+    ] = None,
+    steps: Annotated[int, typer.Option(min=1, help="How many gradients to average. Time grows with it.")] = 3,
+    series: Series = None,
+    spacing: Spacing = None,
+    orientation: Orientation = None,
+    slope: Slope = None,
+    intercept: Intercept = None,
+    intensity: Intensity = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show where in a scan a finding's score comes from, as a NIfTI heat map and a picture."""
+    from ctvlp.core.files import require_free
+    from ctvlp.inference.explain.explaining import write_explanations
+    from ctvlp.inference.explain.heat_maps import Explainer
+
+    require_free(out)
+    options = reading(series, spacing, orientation, slope, intercept, intensity)
+    explainer = Explainer.from_pretrained(model, steps)
+    results = write_explanations(
+        explainer, scan, label, out, prompts=prompts, window=window, stages=progress_bar, **options
+    )
+    if as_json:
+        print_json(results)
+    else:
+        rows = ([one["label"], one["score"], one["peak_voxel"] or "none", one["picture"]] for one in results)
+        print_table(["Label", "Score", "Peak voxel", "Picture"], rows)
+    note(f"Wrote the heat maps, the pictures and explanation.json to {out}.")
