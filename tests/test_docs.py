@@ -58,7 +58,7 @@ def test_the_guide_to_your_own_data_runs(cli, phantoms, text_encoder, tmp_path, 
     rows = [row for split in phantoms.values() for row in split]
     pd.DataFrame(rows)[["volume", "report", "patient"]].to_csv("hospital.csv", index=False)
     shutil.copy(rows[0]["volume"], "new-scan.nii.gz")
-    for name, *arguments in commands_in(ROOT / "docs" / "your-data.md")[1:]:  # the first imports DICOM
+    for name, *arguments in commands_in(ROOT / "docs" / "tutorials" / "adapt.md")[1:]:  # the first imports DICOM
         ran = cli(name, *arguments, *(tiny.assignments(text_encoder) if name == "train" else ()))
         assert ran.code == 0, ran.stderr
     assert name == "search"

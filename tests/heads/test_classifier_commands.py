@@ -141,7 +141,7 @@ def test_the_manual(trained, phantom_manifest, phantoms, tmp_path, monkeypatch):
     shutil.copytree(phantom_manifest.parent, tmp_path / "ctvlp-demo")
     shutil.copytree(trained, tmp_path / "ctvlp-demo" / "model")
     shutil.copy(phantoms["test"][0]["volume"], tmp_path / "scan.nii.gz")
-    page = (Path(__file__).parents[2] / "docs" / "classification.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "how-to" / "classification.md").read_text()
     monkeypatch.chdir(tmp_path)
     for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(snippet, {})

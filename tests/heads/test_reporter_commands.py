@@ -182,7 +182,7 @@ def test_the_manuals_python(trained, phantom_manifest, scans, tmp_path, monkeypa
     shutil.copytree(trained, tmp_path / "ctvlp-demo" / "model")
     shutil.copytree(tiny_reporter.language_model(), tmp_path / SMOLLM)
     shutil.copy(scans[0], tmp_path / "scan.nii.gz")
-    page = (Path(__file__).parents[2] / "docs" / "report-generation.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "how-to" / "report-generation.md").read_text()
     using, training = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     monkeypatch.chdir(tmp_path)
     exec(training.replace("max_steps=100", "max_steps=1, per_device_train_batch_size=2"), {})

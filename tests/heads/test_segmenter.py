@@ -184,7 +184,7 @@ def test_the_manuals_snippets(trained, phantom_manifest, segmenter, phantoms, tm
     for source, target in ((trained, demo / "model"), (segmenter, tmp_path / "segmenter")):
         shutil.copytree(source, target)
     shutil.copy(phantoms["test"][0]["volume"], tmp_path / "scan.nii.gz")
-    page = (Path(__file__).parents[2] / "docs" / "segmentation.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "how-to" / "segmentation.md").read_text()
     monkeypatch.chdir(tmp_path)
     for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(snippet, {})

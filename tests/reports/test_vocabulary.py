@@ -55,7 +55,7 @@ def test_a_file_replaces_the_default(load, encoding):
 
 
 def test_the_example_in_the_manual_extends_the_default(load):
-    manual = (Path(__file__).parents[2] / "docs" / "reports.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "data" / "reports.md").read_text()
     vocabulary = load(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL).group(1))
     text = "Fatty liver. Bullae. Devoid of effusion. Small lymph nodes. Cardiomegaly."
     names = ["Hepatic steatosis", "Emphysema", "Pleural effusion", "Lymphadenopathy", "Cardiomegaly"]

@@ -1,4 +1,4 @@
-# The default vocabulary: English chest CT. docs/reports.md explains each table.
+# The default vocabulary: English chest CT. docs/data/reports.md explains each table.
 #
 # A phrase is matched word by word, whatever its case, hyphens or plural -s.
 # `a|b` is either word, and `*` at a word's start or end stands for any letters.
