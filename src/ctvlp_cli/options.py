@@ -15,3 +15,18 @@ Preset = Annotated[str | None, typer.Option(help="paper (the default), full, sma
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one of the recipe's settings.")
 ]
+
+_RUNNING = "Running the model"
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda, cuda:1 or mps. Default: a GPU if there is one.", rich_help_panel=_RUNNING)
+]
+DType = Annotated[
+    str | None, typer.Option(help="float32, bfloat16 or float16. Default: as saved.", rich_help_panel=_RUNNING)
+]
+BatchSize = Annotated[
+    int | None,
+    typer.Option(min=1, help="Inputs that it takes at once. Default: by their size.", rich_help_panel=_RUNNING),
+]
+Workers = Annotated[
+    int | None, typer.Option(min=1, help="Processes that read scans. Default: one a core.", rich_help_panel=_RUNNING)
+]

@@ -77,6 +77,7 @@ def warn_if_strange(model: ScanModel, scan: Resampled, source: Scan) -> None:
 
 
 def batch_size_for(processor: ScanProcessor) -> int:
+    """How many scans a model takes at once, unless the user says otherwise."""
     grid = processor.feature_extractor
     return min(max(VOXELS_PER_BATCH // (grid.num_channels * torch.Size(grid.shape).numel()), 1), 32)
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -9,19 +10,27 @@ from accelerate import PartialState
 
 from ctvlp.core.distributed import all_gather_object, barrier, is_main_process, rank_and_world
 from ctvlp.core.progress import Progress
-from ctvlp.inference.launch import is_set, launched_processes, require_joined
+from ctvlp.errors import InputError
+from ctvlp.inference.launch import launched_processes, require_joined
+from ctvlp.inference.placement import Device, choose_device
 
 Result = TypeVar("Result")
 
+COLLECTIVE_TIMEOUT = timedelta(hours=24)
+"""A slow disk can put one process hours behind the rest. One that dies is noticed by the launcher, not by this."""
 
-def join_processes() -> torch.device:
-    """Join the launch that this process is part of, if any, and give its device."""
-    device = None if is_set("ACCELERATE_USE_CPU") else torch.accelerator.current_accelerator(check_available=True)
-    if launched_processes() > 1:
-        state = PartialState(cpu=device is None)
-        confirm_joined(state.num_processes)
-        return state.device
-    return device or torch.device("cpu")
+
+def join_processes(device: Device = None) -> torch.device:
+    """Join the launch that this process is part of, if any, and give its device: by default, its accelerator."""
+    chosen = choose_device(device)
+    if launched_processes() == 1:
+        return chosen
+    if chosen.index is not None:
+        cause = f"{chosen} would be shared by every process of the launch"
+        raise InputError(cause, "Leave it out, and choose GPUs with CUDA_VISIBLE_DEVICES.", source="--device")
+    state = PartialState(cpu=chosen.type == "cpu", timeout=COLLECTIVE_TIMEOUT)
+    confirm_joined(state.num_processes)
+    return state.device
 
 
 def confirm_joined(processes: int) -> None:

@@ -1,0 +1,57 @@
+"""Where a model runs, and in which precision: what `--device`, `--dtype` and `--batch-size` mean."""
+
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from ctvlp.core.files import StrPath
+from ctvlp.errors import InputError
+from ctvlp.inference.launch import is_set
+from ctvlp.models.loading import load_model
+
+Device = str | torch.device | None
+DType = str | torch.dtype | None
+
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32"), torch.float32),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16"), torch.float16),
+}
+
+
+def choose_device(device: Device = None) -> torch.device:
+    """The device of that name, if this machine has it. By default the accelerator, or else the CPU."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if isinstance(device, torch.device):
+        return device
+    name = "auto" if device is None else str(device).strip().lower()
+    if name == "auto":
+        return torch.device("cpu") if accelerator is None or is_set("ACCELERATE_USE_CPU") else accelerator
+    present = ["cpu"]
+    if accelerator is not None:
+        numbered = [f"{accelerator.type}:{index}" for index in range(torch.accelerator.device_count())]
+        present += [accelerator.type, *numbered]
+        name = f"{accelerator.type}:{name}" if name.isdecimal() else name
+    if name not in present:
+        raise InputError(f"this machine has no device {device!r}", f"It has {', '.join(present)}.", source="--device")
+    return torch.device(name)
+
+
+def choose_dtype(dtype: DType = None) -> torch.dtype | None:
+    """The precision of that name. None stands for the one that a model was saved in."""
+    name = "auto" if dtype is None else str(dtype).strip().lower().removeprefix("torch.")
+    if name != "auto" and name not in _DTYPES:
+        raise InputError(f"cannot be {dtype!r}", "Give float32, bfloat16 or float16.", source="--dtype")
+    return _DTYPES.get(name)
+
+
+def require_batch_size(batch_size: int | None) -> None:
+    if batch_size is not None and not (isinstance(batch_size, Integral) and batch_size >= 1):
+        raise InputError(f"cannot be {batch_size!r}", "Give 1 or more.", source="--batch-size")
+
+
+def load_on_device(source: StrPath, device: Device = None, dtype: DType = None) -> Any:
+    """`load_model`, on a device. The weights are read in `dtype`, so the host never holds a wider copy."""
+    place, precision = choose_device(device), choose_dtype(dtype)
+    return load_model(source, **({"dtype": precision} if precision else {})).to(place)
