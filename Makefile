@@ -2,15 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint test-gpu bench-gpu
+.PHONY: install demo test lint docs test-gpu bench-gpu
 
 install: $(INSTALLED)
 
 # torch goes first, so that no other package chooses its build.
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml constraints.txt tests/ports/requirements.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt torch==2.13.0
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	PATH="$(abspath $(BIN)):$$PATH" PIP_QUIET=1 sh tests/ports/install.sh
 	touch $@
 
 demo: install
@@ -24,6 +25,9 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/mkdocs build --strict
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
