@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ctvlp.core.progress import Progress
 from ctvlp.errors import ReportError
-from ctvlp.reports import CT_RATE_FINDINGS, Vocabulary
+from ctvlp.reports import CT_RATE_FINDINGS, Vocabulary, split_sentences
 
 
 class Assertion(IntEnum):
@@ -99,6 +100,17 @@ class Labeller:
     def notes(self, texts: Sequence[str], findings: Sequence[str]) -> list[str]:
         """What a reader of its labels for these reports should know."""
         return []
+
+    def evidence(self, text: str, finding: str) -> str:
+        """The sentences behind a report's label: by default those that get the same label by themselves."""
+        said = self.read([text], [finding])
+        if not names_a_finding(said)[0]:
+            return ""
+        sentences = split_sentences(text)
+        return " ".join(compress(sentences, self.read(sentences, [finding])[:, 0] == said[0, 0]))
+
+    def release(self) -> None:
+        """Free the memory of its model, as before training starts. It must still be able to label."""
 
     def read(self, texts: Sequence[str], findings: Sequence[str], progress: Progress | None = None) -> NDArray[np.int8]:
         """`label` in batches, with its answers checked and remembered, so that no report is labelled twice.

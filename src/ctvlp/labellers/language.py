@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ctvlp.data.cache import cache_directory
+from ctvlp.core.files import cache_directory
 from ctvlp.errors import ModelError, OutputError, warn
 from ctvlp.labellers.base import Assertion, Labeller
 from ctvlp.reports import split_sentences

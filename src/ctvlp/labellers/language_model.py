@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, DynamicCache, PreTrainedModel
 
+from ctvlp.core.files import StrPath
 from ctvlp.errors import ModelError, warn
-from ctvlp.files import StrPath
 from ctvlp.labellers.base import Assertion
 from ctvlp.labellers.language import ANSWERS, LanguageLabeller, Question, answer_begun_by, likeliest
 from ctvlp.models.backbones.text import token_limit
@@ -101,7 +101,7 @@ class LocalModelLabeller(LanguageLabeller):
         size = max(self.tokens_at_once // max(map(len, prompts)), 1)
         with torch.inference_mode():
             if len(prompts) > 1 and self._shares_start:
-                shared = len(commonprefix([prompt[:-1] for prompt in prompts]))  # type: ignore[type-var]  # noqa: RUF071
+                shared = len(commonprefix([prompt[:-1] for prompt in prompts]))  # noqa: RUF071
                 start = torch.tensor([prompts[0][:shared]], device=self.device)
                 cache = getattr(model.base_model(input_ids=start, use_cache=True), "cache", None)
                 # A recurrent layer need not be able to go on from its state by several tokens at once.

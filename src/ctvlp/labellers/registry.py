@@ -12,12 +12,18 @@ from ctvlp.reports import Vocabulary
 
 ENTRY_POINTS = "ctvlp.labellers"
 _LAST_RESORT = "classifier"
+_WITHHELD = "(local)"
 
 LabellerSource: TypeAlias = Labeller | Vocabulary | StrPath | None
 
 LABELLERS: Registry[type[Labeller]] = Registry(
     "labeller",
-    {"rules": "ctvlp.labellers.rules:RuleLabeller", "classifier": "ctvlp.labellers.classifier:ClassifierLabeller"},
+    {
+        "rules": "ctvlp.labellers.rules:RuleLabeller",
+        "server": "ctvlp.labellers.language_server:ServerLabeller",
+        "language-model": "ctvlp.labellers.language_model:LocalModelLabeller",
+        "classifier": "ctvlp.labellers.classifier:ClassifierLabeller",
+    },
 )
 
 
@@ -42,12 +48,13 @@ def load_labeller(source: LabellerSource = None, **options: Any) -> Labeller:
     """The labeller that a user named.
 
     Args:
-        source: A registered name; a `Vocabulary` or its YAML file, for the rules; a text classifier's folder or repo
-            id; or anything that a registered labeller `accepts`. By default the rules. A `Labeller` stays as it is.
+        source: A registered name; a `Vocabulary` or its YAML file, for the rules; the folder or repo id of an
+            instruction model or a text classifier; a server's address; or anything that a registered labeller
+            `accepts`. By default the rules. A `Labeller` stays as it is.
         options: For the labeller's constructor, such as `device`. Those that are `None` are left out.
 
     Returns:
-        The labeller, with its model loaded if it has one.
+        The labeller.
 
     Example:
         >>> load_labeller("rules").read(["No effusion."], ["Pleural effusion"])
@@ -60,6 +67,9 @@ def load_labeller(source: LabellerSource = None, **options: Any) -> Labeller:
         return LABELLERS["rules"](source, **options)
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"a {type(source).__name__} is no labeller", "Give a name, or an instance of a Labeller.")
+    if source == _WITHHELD:
+        cause = "the model was trained with a labeller whose path or address is not saved with it"
+        raise ModelError(cause, "Name it again with processor.labeller, or set that to rules.")
     if source not in LABELLERS:
         for entry in entry_points(group=ENTRY_POINTS):
             if entry.name not in LABELLERS:
@@ -71,3 +81,9 @@ def load_labeller(source: LabellerSource = None, **options: Any) -> Labeller:
         raise ModelError(f"{source!r} is no labeller", hint)
     accepting = (name for name in LABELLERS if name != _LAST_RESORT and LABELLERS[name].accepts(source))
     return LABELLERS[next(accepting, _LAST_RESORT)](source, **options)
+
+
+def public_name(source: str | None) -> str | None:
+    """`source` as a model's folder may record it. Folders get published, so a path or an address is withheld."""
+    is_private = source and source not in LABELLERS and (os.path.exists(source) or ":" in source)  # noqa: PTH110
+    return _WITHHELD if is_private else source

@@ -51,6 +51,9 @@ class RuleLabeller(Labeller):
     def knows(self, finding: str) -> bool:
         return self.vocabulary.knows(finding)
 
+    def evidence(self, text: str, finding: str) -> str:
+        return parse_report(text, [finding], self.vocabulary, organs=()).findings[finding].evidence
+
     def notes(self, texts: Sequence[str], findings: Sequence[str]) -> list[str]:
         unknown = ", ".join(name for name in findings if not self.knows(name))
         return [f"Not in the parser's vocabulary, so matched by their own words: {unknown}."] if unknown else []

@@ -2,11 +2,34 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from ctvlp_cli.console import JsonFlag, OverwriteFlag, note, print_json, print_table, progress_bar
+
+LabellerName = Annotated[
+    str | None,
+    typer.Option(
+        "--with",
+        metavar="MODEL_OR_URL",
+        help="An instruction model, a text classifier, an OpenAI-compatible server, or a labeller. Default: rules.",
+    ),
+]
+ServedModel = Annotated[str | None, typer.Option(help="Which of the server's models to ask, if it has several.")]
+AllowRemote = Annotated[bool, typer.Option("--allow-remote", help="Send the reports to a server on another machine.")]
+
+
+def named_labeller(source: str | None, model: str | None, allow_remote: bool) -> Any:
+    """What --with names, with the options that only a server takes."""
+    if model or allow_remote:
+        from ctvlp.labellers.language_server import ServerLabeller
+
+        if source and ServerLabeller.accepts(source):
+            return ServerLabeller(source, model=model, allow_remote=allow_remote)
+        if model:
+            raise typer.BadParameter("--model chooses among a server's models. Name any other model with --with.")
+    return source
 
 
 def label(
@@ -16,12 +39,7 @@ def label(
         list[str] | None, typer.Option(help="A finding to label; repeat it for more. Default: the region's.")
     ] = None,
     vocabulary: Annotated[Path | None, typer.Option(help="A YAML file that extends or replaces the words.")] = None,
-    labeller: Annotated[
-        str | None,
-        typer.Option(
-            "--with", metavar="NAME_OR_MODEL", help="A labeller's name, or a text classifier. Default: rules."
-        ),
-    ] = None,
+    labeller: LabellerName = None,
     region: Annotated[
         Literal["chest", "abdomen", "head"] | None,
         typer.Option(case_sensitive=False, help="What the reports are of, which sets the findings. Default: chest."),
@@ -34,6 +52,8 @@ def label(
     ] = "absent",
     overwrite: OverwriteFlag = False,
     json: JsonFlag = False,
+    model: ServedModel = None,
+    allow_remote: AllowRemote = False,
 ) -> None:
     """Add finding columns to a manifest, read from its reports."""
     from ctvlp.data.manifest.labelling import label_manifest
@@ -44,7 +64,7 @@ def label(
             out,
             findings=finding,
             vocabulary=vocabulary,
-            labeller=labeller,
+            labeller=named_labeller(labeller, model, allow_remote),
             region=region,
             existing=existing,
             unmentioned=unmentioned,
@@ -56,4 +76,4 @@ def label(
     else:
         rows = ([name, *counts.values()] for name, counts in summary.findings.items())
         print_table(["Finding", "Present", "Absent", "Uncertain", "Blank"], rows)
-    note(f"Wrote {summary.rows} rows to {out}, labelled by {summary.labeller}. Check a sample before you rely on them.")
+    note(f"Wrote {summary.rows} rows to {out}, labelled by {summary.labeller}. Check a sample with `ctvlp review`.")
