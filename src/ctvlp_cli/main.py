@@ -14,10 +14,11 @@ from ctvlp_cli.convert import convert
 from ctvlp_cli.data.check import check
 from ctvlp_cli.data.import_ import import_
 from ctvlp_cli.data.label import label
+from ctvlp_cli.data.prepare import cache_app, prepare
 from ctvlp_cli.demo import demo
 from ctvlp_cli.fetch import fetch
 from ctvlp_cli.publish import publish
-from ctvlp_cli.train import prepare, train
+from ctvlp_cli.train import train
 from ctvlp_cli.use.classify import classify
 from ctvlp_cli.use.evaluate import evaluate
 from ctvlp_cli.use.explain import explain
@@ -54,6 +55,7 @@ app.command("search")(search)
 app.command("publish")(publish)
 app.command("fetch")(fetch)
 app.command("convert")(convert)
+app.add_typer(cache_app, name="cache")
 
 
 class _NoteHandler(logging.Handler):
