@@ -7,7 +7,16 @@ from os import PathLike
 
 
 class InputError(ValueError):
-    """Something the user supplied cannot be used. The message reads ``source: cause. Remedy.``"""
+    """Something the user supplied cannot be used. The message reads ``source: cause. Remedy.``
+
+    Args:
+        cause: What is wrong.
+        remedy: What to do about it.
+        source: The file that it is wrong in.
+
+    Example:
+        >>> raise InputError("it has no column 'age'", "Add one.", source="manifest.csv")
+    """
 
     # Only `cause` is required because DataLoader workers and pickle rebuild an error from its message alone.
     def __init__(self, cause: str, remedy: str = "", *, source: str | PathLike[str] | None = None) -> None:
