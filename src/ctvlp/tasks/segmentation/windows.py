@@ -35,9 +35,16 @@ class Likeliest(NamedTuple):
 
 
 def slide(
-    predict: Predict, voxels: Tensor, size: Sequence[int], overlap: float, classes: int, progress: Progress
+    predict: Predict,
+    voxels: Tensor,
+    size: Sequence[int],
+    overlap: float,
+    classes: int,
+    progress: Progress,
+    batch_size: int | None = None,
 ) -> Likeliest:
     """Blend overlapping windows with Gaussian weights. A scan smaller than a window is centred in air."""
+    batch_size = batch_size or max(VOXELS_PER_BATCH // math.prod(size), 1)
     missing = np.subtract(size, voxels.shape).clip(min=0).tolist()
     scan = (slice(None), *(slice(gap // 2, gap // 2 + side) for gap, side in zip(missing, voxels.shape, strict=True)))
     voxels = F.pad(voxels, [pad for gap in reversed(missing) for pad in (gap // 2, gap - gap // 2)], value=AIR)
@@ -47,7 +54,7 @@ def slide(
     strips = min(math.ceil(size[0] * height * width * classes / MOST_SCORES), height)
     for strip in range(strips):
         rows = slice(height * strip // strips, height * (strip + 1) // strips)
-        for z, scores in enumerate(_blended_planes(predict, voxels, size, overlap, classes, rows)):
+        for z, scores in enumerate(_blended_planes(predict, voxels, size, overlap, classes, rows, batch_size)):
             best = scores.topk(2)
             found.classes[:, z, rows] = best.indices.permute(2, 0, 1).cpu().numpy()
             found.probabilities[:, z, rows] = (best.values.permute(2, 0, 1) / scores.sum(-1)).half().cpu().numpy()
@@ -56,7 +63,7 @@ def slide(
 
 
 def _blended_planes(
-    predict: Predict, voxels: Tensor, size: Sequence[int], overlap: float, classes: int, rows: slice
+    predict: Predict, voxels: Tensor, size: Sequence[int], overlap: float, classes: int, rows: slice, batch_size: int
 ) -> Iterator[Tensor]:
     """For each plane in turn, the weighted sums (rows, width, classes). Each is overwritten once the next is asked."""
     from monai.data.utils import compute_importance_map  # takes seconds to import
@@ -68,7 +75,6 @@ def _blended_planes(
         for length, side in zip(voxels.shape, size, strict=True)
     )
     corners = [(y, x) for y, x in product(ys, xs) if rows.start - height < y < rows.stop]
-    batch_size = max(VOXELS_PER_BATCH // math.prod(size), 1)
     sums = weights.new_zeros(depth, rows.stop - rows.start, voxels.shape[2], classes)
     for z, following in zip(zs, [*zs[1:], len(voxels)], strict=True):
         for start in range(0, len(corners), batch_size):
