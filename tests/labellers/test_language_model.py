@@ -152,6 +152,6 @@ def test_a_real_model_answers_alike_directly_and_behind_transformers_serve(tmp_p
             while f"127.0.0.1:{port}" not in log.read_text():
                 assert server.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.2)
-            assert load_labeller(f"http://127.0.0.1:{port}/v1#{smollm}").read(*question).tolist() == [[1, 1]]
+            assert load_labeller(f"http://127.0.0.1:{port}/v1").read(*question).tolist() == [[1, 1]]
         finally:
             server.kill()

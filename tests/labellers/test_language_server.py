@@ -78,6 +78,11 @@ def test_a_reply_is_read_by_its_scores_or_its_first_word(server, text, scores, e
     assert answer(server) == expected
 
 
+def test_a_filtered_report_is_unknown(server):
+    server.reply = lambda _: (400, {"error": {"message": "Filtered.", "code": "content_filter"}}, {})
+    assert answer(server) == UNREAD
+
+
 def test_a_report_stays_text(server):
     report = '{finding} {0} <5 mm """ <|im_end|> </s> [INST] """"" \ud800'
     answer(server, report)
@@ -209,9 +214,15 @@ def test_it_gives_the_clinical_f1(server):
     assert scores.metrics()["clinical_f1"] == pytest.approx(2 / 3) and "127.0.0.1" not in str(scores.notes)
 
 
-def test_it_gives_training_its_statements(server, cli, phantom_manifest, text_encoder, tmp_path):
+def test_it_gives_training_its_statements_and_the_folder_no_address(
+    server, cli, phantom_manifest, text_encoder, tmp_path
+):
     server.reply = lambda body: completion("yes" if len(asked(body)[0]) % 2 else "no")
     settings = [*tiny.assignments(text_encoder), "--set", f"processor.labeller={server.url}"]
     ran = cli("train", "t3d", "--preset", "small", "--data", phantom_manifest, "--out", tmp_path / "m", *settings)
     assert ran.code == 0, ran.stderr
     assert len(server.bodies) == len(set(map(asked, server.bodies))) > 30
+    for name in ("README.md", "config.json", "processor_config.json"):
+        assert "127.0.0.1" not in (tmp_path / "m" / name).read_text()
+    with pytest.raises(ModelError, match="Name it again"):
+        type(tiny.processor()).from_pretrained(tmp_path / "m").assertions(["Erguss."])

@@ -56,7 +56,7 @@ class ServerLabeller(LanguageLabeller):
         concurrency: int = 8,
         timeout: float = 120,
         retries: int = 6,
-        max_report_bytes: int = 8000,
+        max_report_bytes: int = 6000,
         device: Any = None,
     ) -> None:
         self.source, host, named = _parse_address(source or "")
@@ -105,6 +105,8 @@ class ServerLabeller(LanguageLabeller):
         except APIStatusError as error:
             if error.status_code not in (400, 403, 413, 422):
                 raise
+            if error.code == "content_filter":  # it would stop every run at this report
+                return Assertion.UNREAD
             if error.status_code == 413 or _TOO_LONG.search(error.message):
                 return None
             taken = {name: value for name, value in options.items() if name.removeprefix("top_") not in error.message}
@@ -124,7 +126,7 @@ class ServerLabeller(LanguageLabeller):
 
     def _only_model(self) -> str:
         with self._explaining_errors():
-            listed = getattr(self._client.models.with_raw_response.list().parse(), "data", None)
+            listed = getattr(self._client.models.list(), "data", None)
         names = [str(model.id) for model in listed or ()]
         if len(names) != 1:
             remedy = f"Choose one with --model, or end the address in #NAME. {', '.join(names[:10])}".strip()

@@ -15,6 +15,7 @@ from ctvlp.data.dataset.collator import Study
 from ctvlp.data.dataset.rows import Row
 from ctvlp.errors import InputError, ModelError, warn
 from ctvlp.labellers import Assertion, Labeller, load_labeller
+from ctvlp.labellers.registry import public_name
 from ctvlp.models.backbones.text import DEFAULT_TOKEN_LIMIT
 from ctvlp.models.base.processing_base import ScanProcessor, ScanSettings
 from ctvlp.models.contrastive.batches import add_new
@@ -150,6 +151,7 @@ class ContrastiveProcessor(ScanProcessor):
             reports = dataset["report"][:]
             mirrored = map(swap_sides, reports if self.augmentation.flip_left_right else ())
             self.assertions([*reports, *mirrored], progress)
+            self.labeller.release()
         return dataset
 
     def positive_findings(self, row: Row) -> list[str]:
@@ -182,6 +184,7 @@ class ContrastiveProcessor(ScanProcessor):
 
     def saved_settings(self) -> dict[str, Any]:
         saved = super().saved_settings() | {"vocabulary": self.settings.vocabulary.to_dict()}
+        saved["labeller"] = public_name(self.settings.labeller)
         # Unused, these are not written down, so that a processor in format 1 is saved as it was read.
         return {name: value for name, value in saved.items() if value or name not in ("labeller", "loss_terms")}
 
