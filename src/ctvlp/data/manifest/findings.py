@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # `ctvlp label` starts without it
 FINDING_CLASSES = ["absent", "present"]
 UNKNOWN = -1
 _NOT_FINDINGS = (*KNOWN_COLUMNS, "thickness", "age")  # an import may fill these with nothing but 1
-_STRAY = -2
+STRAY = -2
 _STRAY_SHARE = 0.05
 
 _WORDS = {
@@ -52,8 +52,8 @@ def read_findings(
     candidates = [name for name in frame.columns if name not in _NOT_FINDINGS and not name.startswith("Unnamed: ")]
     findings, problems = {}, []
     for name in candidates if declared is None else declared:
-        values = _values(frame[name])
-        strays = np.flatnonzero(values == _STRAY)
+        values = finding_values(frame[name])
+        strays = np.flatnonzero(values == STRAY)
         labelled = np.count_nonzero(values >= 0)
         if len(strays):
             if declared is None and labelled < len(strays) and not _names_a_finding(name):
@@ -76,10 +76,11 @@ def _names_a_finding(name: str) -> bool:
     return column_key(name) in map(column_key, CT_RATE_FINDINGS)
 
 
-def _values(column: pd.Series) -> np.ndarray:
+def finding_values(column: pd.Series) -> np.ndarray:
+    """1, 0 or `UNKNOWN` for each cell, however it is spelled, and `STRAY` for any other text."""
     codes, spellings = pd.factorize(column.str.slice(0, 40))
     text = pd.Series(spellings, dtype=str).str.strip().str.lower().str.replace("[−–]", "-", regex=True)
-    values = np.full(len(text), _STRAY, dtype=np.int8)
+    values = np.full(len(text), STRAY, dtype=np.int8)
     words, numbers = text.isin(list(_WORDS)).to_numpy(), text.str.fullmatch(_NUMBER).to_numpy(dtype=bool)
     values[words] = [_WORDS[word] for word in text[words]]
     values[numbers] = [int(float(number.replace(",", "."))) for number in text[numbers]]
