@@ -15,6 +15,7 @@ from ctvlp_cli.data.check import check
 from ctvlp_cli.data.import_ import import_
 from ctvlp_cli.data.label import label
 from ctvlp_cli.data.prepare import cache_app, prepare
+from ctvlp_cli.data.review import review
 from ctvlp_cli.demo import demo
 from ctvlp_cli.fetch import fetch
 from ctvlp_cli.publish import publish
@@ -43,6 +44,7 @@ app.command("demo")(demo)
 app.command("import")(import_)
 app.command("check")(check)
 app.command("label")(label)
+app.command("review")(review)
 app.command("prepare")(prepare)
 app.command("train")(train)
 app.command("evaluate")(evaluate)
