@@ -228,3 +228,20 @@ def test_spellings_of_a_name():
         "vertebrae_T12",
     ]
     assert len(set(map(name_key, different))) == len(different)
+
+
+@pytest.mark.parametrize("kind", ["seg", "rtstruct"])
+def test_another_frame_of_reference_draws_a_warning(tmp_path, kind):
+    scan, images = scan_in(tmp_path)
+    if kind == "seg":
+        path = seg(tmp_path / "mask", images)
+    else:
+        dataset = pydicom.dcmread(rtstruct(tmp_path / "mask", scan, {"Heart": [(2, box(2, 3, 6, 9))]}))
+        dataset.StructureSetROISequence[0].ReferencedFrameOfReferenceUID = "1.2.3.99"
+        dataset.ReferencedFrameOfReferenceSequence = [item(FrameOfReferenceUID=one) for one in ("1.8", "1.2.3.99")]
+        path = save(dataset, tmp_path / "mask")
+    expected, other = load_mask(path, like=scan).array, scan_in(tmp_path / "other", FrameOfReferenceUID="1.9")[0]
+    with pytest.warns(InputWarning, match=r"frame of reference \(1.2.3.99\) is not its scan's \(1.9\)"):
+        np.testing.assert_array_equal(load_mask(path, like=other).array, expected)
+    with pytest.warns(InputWarning, match="frame of reference"):
+        organ_masks(path, ["heart"], own_grid(other))

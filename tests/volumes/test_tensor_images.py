@@ -5,9 +5,12 @@ import pytest
 import torch
 from monai.data import MetaTensor
 from monai.transforms import LoadImage, Orientation
+from transformers import pipeline
 
 from ctvlp.errors import InputWarning, VolumeError
 from ctvlp.volumes import CTVolumeProcessor, Volume, load_volume
+from tests import tiny
+from tests.heads import tiny_segmenter
 from tests.volumes.dicom_builders import body
 
 pytestmark = pytest.mark.filterwarnings("error::ctvlp.errors.InputWarning")
@@ -43,3 +46,22 @@ def test_a_meta_tensor_that_is_not_ready():
 def test_a_torchio_image():
     torchio = pytest.importorskip("torchio")
     assert_same(torchio.ToCanonical()(torchio.ScalarImage(tensor=torch.tensor(SCAN.array)[None], affine=SCAN.affine)))
+
+
+@pytest.mark.filterwarnings("ignore::ctvlp.InputWarning")
+@pytest.mark.parametrize("library", ["monai", "torchio"])
+@pytest.mark.parametrize("task", ["ct-zero-shot", "ct-feature-extraction", "ct-segmentation"])
+def test_pipelines_take_them_alone_and_in_lists(task, library):
+    turned = Orientation("SAR", labels=None)(MetaTensor(SCAN.array[None], SCAN.affine))
+    if library == "torchio":
+        turned = pytest.importorskip("torchio").ScalarImage(tensor=turned.as_tensor(), affine=turned.affine.numpy())
+    maker = tiny_segmenter if task == "ct-segmentation" else tiny
+    run = pipeline(task, model=maker.model(), processor=maker.processor())
+    options = {"candidate_labels": ["Emphysema"]} if task == "ct-zero-shot" else {}
+    same = Volume(SCAN.array.transpose(2, 1, 0)[:, ::-1, ::-1], np.asarray(turned.affine))
+    expected = run(same, **options)
+    for found in (run(turned, **options), *run([turned, turned], **options)):
+        if task == "ct-segmentation":
+            assert repr(found) == repr(expected)
+        else:
+            np.testing.assert_equal(found, expected)

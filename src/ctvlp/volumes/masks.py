@@ -58,7 +58,7 @@ def load_mask(path: Scan, like: Volume, *, names: Mapping[int, str] | None = Non
     """
     frame = Geometry.of(like.array.shape, like.affine)
     files = _structure_files(path)
-    if files is None and (segments := read_segments(path, frame)):
+    if files is None and (segments := read_segments(path, frame, like.frame_of_reference)):
         return _painted(_renumbered(segments, names) if names else segments, like, frame)
     if files is None:
         mask = _read(path, frame.centre, frame.box)
@@ -102,7 +102,7 @@ def organ_masks(mask: Scan, organs: Sequence[str], grid: Resampled, labels: Labe
         return found
     frame = Geometry.of(shape[::-1], grid.affine)
     fine = frame.affine @ np.diag([*(np.array(grid.source_spacing[::-1]) / frame.spacing), 1])
-    if segments := read_segments(mask, replace(frame, affine=fine)):
+    if segments := read_segments(mask, replace(frame, affine=fine), grid.frame_of_reference):
         _require_overlap(segments, *scan_box)
         for target, own in zip(found, _segment_ids(segments, organs, labels), strict=True):
             for label in segments.regions.keys() & own:

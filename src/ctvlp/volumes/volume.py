@@ -16,13 +16,15 @@ class Volume:
     """Voxels indexed (i, j, k), in HU for a scan, and the 4 × 4 affine from that index to RAS mm.
 
     `trusted` says that the values are known to be HU, as `load_volume`'s are, and need no second check. `names` holds
-    a label map's names by id, where its file gives them.
+    a label map's names by id, where its file gives them. `frame_of_reference` is a DICOM scan's UID for the space
+    that its positions are in, which a DICOM mask should share.
     """
 
     array: np.ndarray
     affine: np.ndarray
     trusted: bool = field(default=False, kw_only=True)
     names: dict[int, str] = field(default_factory=dict, kw_only=True)
+    frame_of_reference: str = field(default="", kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "array", np.asarray(self.array))

@@ -52,7 +52,8 @@ class Segmenter:
         ids, size = [0, *self.labels], self.processor.feature_extractor.shape
         with self.model.evaluating(), stages("Segmenting") as progress:
             found = slide(self._probabilities, whole.voxels.to(self.model.device), size, overlap, len(ids), progress)
-        return Volume(on_grid(found, whole.affine, ids, whole.source_shape, whole.source_affine), whole.source_affine)
+        mask = on_grid(found, whole.affine, ids, whole.source_shape, whole.source_affine)
+        return Volume(mask, whole.source_affine, frame_of_reference=whole.frame_of_reference)
 
     def _probabilities(self, windows: Tensor) -> Tensor:
         pixel_values = self.processor.feature_extractor.scale(windows)

@@ -41,7 +41,8 @@ def load_volume(scan: Scan, **options: Any) -> Volume:
         **options: `series`, `slope`, `intercept`, `spacing`, `orientation` and `intensity`, as in `ScanFile`.
     """
     stream = open_scan(scan, **options)
-    return Volume(gather(stream, hu_slices(stream), np.float32), stream.affine, trusted=True)
+    hu = gather(stream, hu_slices(stream), np.float32)
+    return Volume(hu, stream.affine, trusted=True, frame_of_reference=stream.frame_of_reference)
 
 
 def gather(stream: SliceStream, slices: Iterable[np.ndarray], dtype: type[np.generic]) -> np.ndarray:
@@ -99,7 +100,8 @@ def _open(scan: Any, options: dict[str, Any]) -> SliceStream:
         return _open_file(ScanFile(scan, **options))
     if isinstance(scan, Volume):
         trust: dict[str, Any] = {"intensity": "hu"} if scan.trusted and not options else {}
-        return stream_array(ScanFile("<Volume>", **options, **trust), scan.array, scan.affine)
+        stream = stream_array(ScanFile("<Volume>", **options, **trust), scan.array, scan.affine)
+        return dataclasses.replace(stream, frame_of_reference=scan.frame_of_reference)
     if isinstance(scan, SpatialImage):
         return nifti.from_nibabel(scan, ScanFile(scan.get_filename() or "<nibabel image>", **options))
     if (sitk := sys.modules.get("SimpleITK")) and isinstance(scan, sitk.Image):

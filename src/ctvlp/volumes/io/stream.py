@@ -40,6 +40,7 @@ class SliceStream:
         order: "F": a slice for each k, indexed [j, i], as in NIfTI and DICOM. "C": one for each i, indexed [j, k].
         slope, intercept: HU = stored × slope + intercept; one number, or one for each slice.
         declared_range: The HU window that a declared intensity maps to, and so where the values must lie.
+        patient, frame_of_reference: DICOM's PatientID and FrameOfReferenceUID, or blank.
     """
 
     file: ScanFile
@@ -51,6 +52,8 @@ class SliceStream:
     slope: PerSlice = 1.0
     intercept: PerSlice = 0.0
     declared_range: tuple[float, float] | None = None
+    patient: str = ""
+    frame_of_reference: str = ""
 
     @property
     def axes(self) -> Shape:

@@ -3,16 +3,20 @@
 import os
 import warnings
 from contextlib import suppress
+from typing import Any
 
-from ctvlp.errors import InputError, VolumeError
+from ctvlp.errors import InputError, VolumeError, warn
 from ctvlp.volumes.io.reading import ITK_SUFFIXES, NIFTI_SUFFIXES, Scan
 from ctvlp.volumes.io.scan_file import ScanFile
 from ctvlp.volumes.mask_formats.segments import Segments
 from ctvlp.volumes.spatial.grid import Geometry
 
 
-def read_segments(mask: Scan, scan: Geometry) -> Segments | None:
-    """None for a mask of any other format. Contours are filled on the voxels of `scan`."""
+def read_segments(mask: Scan, scan: Geometry, frame_of_reference: str = "") -> Segments | None:
+    """None for a mask of any other format. Contours are filled on the voxels of `scan`.
+
+    A DICOM mask that names another `frame_of_reference` than the scan's draws a warning.
+    """
     if not isinstance(mask, ScanFile | str | os.PathLike) or not str(mask).strip():
         return None
     file = mask if isinstance(mask, ScanFile) else ScanFile(mask)
@@ -23,10 +27,12 @@ def read_segments(mask: Scan, scan: Geometry) -> Segments | None:
         from ctvlp.volumes.mask_formats.slicer import read_slicer
 
         return read_slicer(file)
-    return None if name.endswith(NIFTI_SUFFIXES + ITK_SUFFIXES) and file.path.is_file() else _read_dicom(file, scan)
+    if name.endswith(NIFTI_SUFFIXES + ITK_SUFFIXES) and file.path.is_file():
+        return None
+    return _read_dicom(file, scan, frame_of_reference)
 
 
-def _read_dicom(file: ScanFile, scan: Geometry) -> Segments | None:
+def _read_dicom(file: ScanFile, scan: Geometry, frame_of_reference: str) -> Segments | None:
     """The one SEG or RTSTRUCT among the files, or the one that `series` names."""
     import pydicom
 
@@ -54,6 +60,13 @@ def _read_dicom(file: ScanFile, scan: Geometry) -> Segments | None:
         with entry.open() as data, warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="pydicom")  # its remarks on conformance
             dataset = pydicom.dcmread(data, force=True)
+            if frame_of_reference and (others := _frames_of_reference(dataset) - {frame_of_reference}):
+                warn(
+                    f"its frame of reference ({', '.join(sorted(others))}) is not its scan's ({frame_of_reference}), "
+                    "so it may have been drawn on another scan, and lie in the wrong place on this one. That is "
+                    "harmless only if anonymising gave the two different UIDs.",
+                    source=entry.path,
+                )
             if dataset.get("Modality") == "RTSTRUCT":
                 return read_rtstruct(dataset, entry.path, scan)
             return read_seg(dataset, entry)
@@ -61,3 +74,13 @@ def _read_dicom(file: ScanFile, scan: Geometry) -> Segments | None:
         raise
     except Exception as error:  # pydicom has no error class of its own for a damaged file
         raise VolumeError(f"cannot be read as a DICOM mask ({error})", "Export it again.", source=entry.path) from error
+
+
+def _frames_of_reference(dataset: Any) -> set[str]:
+    """An RTSTRUCT names one for each ROI, and may list further scans that it has no outlines on."""
+    of_rois = {roi.get("ReferencedFrameOfReferenceUID") for roi in dataset.get("StructureSetROISequence") or ()}
+    listed = {
+        part.get("FrameOfReferenceUID")
+        for part in (dataset, *(dataset.get("ReferencedFrameOfReferenceSequence") or ()))
+    }
+    return set(map(str, filter(None, of_rois if any(of_rois) else listed)))

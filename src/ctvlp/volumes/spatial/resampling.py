@@ -45,6 +45,7 @@ class Resampled:
         source_spacing, source_extent: Of the scan as stored, in mm, each as (depth, height, width).
         cropped: The share of the body (voxels above -500 HU) that lies outside the grid, from 0 to 1, by a sample.
         settings: The `grid_settings()` of the processor that made it, so that another can refuse it.
+        frame_of_reference: As in `Volume`.
     """
 
     voxels: torch.Tensor
@@ -54,6 +55,7 @@ class Resampled:
     _: KW_ONLY
     cropped: float = 0.0
     settings: dict[str, Any] | None = None
+    frame_of_reference: str = ""
 
 
 @dataclass
@@ -106,6 +108,7 @@ def resample_stream(stream: SliceStream, spec: GridSpec, intensity: IntensityMap
         source_spacing=tuple(frame.spacing[::-1].tolist()),
         source_extent=tuple((frame.spacing * frame.shape)[::-1].tolist()),
         cropped=body.share_outside(affine, grid.shape) if may_crop else 0.0,
+        frame_of_reference=stream.frame_of_reference,
     )
 
 

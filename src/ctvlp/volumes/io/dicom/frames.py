@@ -101,6 +101,7 @@ class DicomFrame:
     slope: float
     intercept: float
     rescale_type: str
+    frame_of_reference: str
 
 
 def is_dicom(path: Path) -> bool:
@@ -273,4 +274,5 @@ def _frame(pixels: Pixels, labels: Labels, fields: _Fields, index: int | None) -
         slope=fields.number("RescaleSlope", 1, invalid=math.nan),
         intercept=fields.number("RescaleIntercept", 0, invalid=math.nan),
         rescale_type=fields.text("RescaleType").upper(),
+        frame_of_reference=fields.text("FrameOfReferenceUID"),
     )

@@ -54,6 +54,9 @@ def stack_series(series: Series, file: ScanFile) -> tuple[SliceStream, list[Dico
         slope=[frame.slope for frame in frames],
         intercept=[frame.intercept for frame in frames],
     )
+    uids = {frame.frame_of_reference for frame in frames}  # some anonymisers give each slice its own
+    uid = uids.pop() if len(uids) == 1 else ""
+    stream = dataclasses.replace(stream, patient=series.labels.patient, frame_of_reference=uid)
     # A declared spacing says that the positions are not to be trusted.
     return stream if file.spacing or is_even(heights) else _on_even_grid(stream, heights), frames
 
