@@ -190,7 +190,7 @@ def test_commands_find_the_model_wherever_it_goes(cli, trained, phantom_manifest
     assert {hit["volume"]: hit["score"] for hit in hits} == pytest.approx(
         dict(zip(paths, scores, strict=True)), abs=1e-5
     )
-    assert [list(hit) for hit in hits] == [["volume", "score"]] * 6
+    assert [list(hit) for hit in hits] == [["volume", "score", "patient", "report"]] * 6
     (tmp_path / "a").rename(tmp_path / "b")
     (hit,) = cli("search", "b/index", "--scan", paths[2], "--top", 1, "--json").json
     assert hit == {"volume": paths[2], "score": pytest.approx(1)}
@@ -229,7 +229,7 @@ def test_bad_input(cli, scans, embedder, out, tmp_path):
     content[content.index(stored(out)[scans[3]].tobytes())] ^= 1
     (out / "scans.parquet").write_bytes(content)
     assert "scans.parquet: cannot be read" in refused("search", out, "--text", "a")
-    for record, cause in (('{"format_version": 2}', "Upgrade"), ("[]", "not the record"), ("{", "cannot be read")):
+    for record, cause in (('{"format_version": 3}', "Upgrade"), ("[]", "not the record"), ("{", "cannot be read")):
         (out / "index.json").write_text(record)
         assert cause in refused("search", out, "--text", "a")
 

@@ -44,7 +44,7 @@ def read(
     source = expanded(reports) if reports else _own_reports(context)
     if (id_column or report_column or patient_column) and (source is None or source.is_dir()):
         raise ManifestError("columns are named, but no table is", "Pass the table as --reports.")
-    scans = _scans(context, rules, all_series)
+    scans = find_scans(context, rules, all_series)
     if source is None:
         context.notes.append("There are no reports; pass --reports to pair the scans with some.")
     if source is None or scans.empty:
@@ -73,7 +73,8 @@ def _own_reports(context: ImportContext) -> Path | None:
     return tables[0] if tables else context.root if context.files(r"(?!readme|licen[cs]e).*\.txt") else None
 
 
-def _scans(context: ImportContext, rules: SeriesRules, all_series: bool) -> pd.DataFrame:
+def find_scans(context: ImportContext, rules: SeriesRules, all_series: bool) -> pd.DataFrame:
+    """A row for each scan under the root, in any format."""
     files, others, stacks = [], [], []
     for folder, names in context.folders():
         files += [f"{folder}/{name}" for name in names if _SCAN.fullmatch(name)]

@@ -17,7 +17,7 @@ from ctvlp.data.tables.io import read_table
 from ctvlp.errors import ManifestError
 
 SCAN_SUFFIX = r"\.(?:nii(?:\.gz)?|nrrd|nhdr|mh[ad]|np[yz])"
-_ACCESSION_COLUMNS = ("accession", "accession number", "accession no", "accession num", "accession id", "acc")
+ACCESSION_COLUMNS = ("accession", "accession number", "accession no", "accession num", "accession id", "acc")
 _NAME_COLUMNS = ("volume", "volume name", "file", "file name", "path", "image", "scan", "scan id", "case", "id", "name")
 _REPORT_COLUMNS = ("report", "report text", "text", "findings", "impression", "impressions")
 _PATIENT_COLUMNS = ("patient", "patient id", "mrn")
@@ -37,8 +37,8 @@ def encode_text(folder: Path, context: ImportContext) -> pd.DataFrame:
 def read_report_table(
     path: Path, id_column: str | None, report_columns: Sequence[str], patient_column: str | None, by_accession: bool
 ) -> pd.DataFrame:
-    """The table with its ids as `name`, its text as `report` and its patients as `patient`; the rest rides along."""
-    ids = (_ACCESSION_COLUMNS + _NAME_COLUMNS) if by_accession else (_NAME_COLUMNS + _ACCESSION_COLUMNS)
+    """The table with its ids as `name`, and its `report`, `patient` and `accession`; the rest rides along."""
+    ids = (ACCESSION_COLUMNS + _NAME_COLUMNS) if by_accession else (_NAME_COLUMNS + ACCESSION_COLUMNS)
     given = [name for name in (id_column, patient_column, *report_columns) if name]
     table = read_table(path, expect=[*given, *ids, *_REPORT_COLUMNS])
     require_distinct(table.columns, path)
@@ -54,11 +54,14 @@ def read_report_table(
         raise ManifestError("does not say which scan a row is for", f"Pass --id-column. {header}", source=path)
     texts = among(*report_columns) or among(*_REPORT_COLUMNS[:3])[:1] or among(*_REPORT_COLUMNS[3:])
     patient = among(patient_column, *_PATIENT_COLUMNS)[:1]
-    rest = table.drop(columns=[*key, *texts, *patient, *among("volume", "report", "patient", "name")])
+    accession = among(*ACCESSION_COLUMNS)[:1]
+    rest = table.drop(columns=[*key, *texts, *patient, *accession, *among("volume", "report", "patient", "name")])
     rest = with_absolute_paths(with_known_names(rest, str(path)), folder_of(path))
     rest["name"] = table[key[0]].str.strip()
     if patient:
         rest["patient"] = table[patient[0]].str.strip()
+    if accession:
+        rest["accession"] = table[accession[0]].str.strip()
     if texts:
         rest["report"] = ["\n".join(filter(None, map(str.strip, row))) for row in table[texts].to_numpy().tolist()]
     return rest.drop_duplicates(ignore_index=True)

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+import torch
 from datasets import Dataset
 from filelock import FileLock, Timeout
 
@@ -30,8 +32,10 @@ from ctvlp.data.dataset.studies import gather_studies
 from ctvlp.data.manifest.sources import Source
 from ctvlp.errors import InputWarning, ManifestError, OutputError, VolumeError
 from ctvlp.inference.embedding import Embedder
+from ctvlp.inference.index.details import details_of
 from ctvlp.inference.index.folder import IndexFolder
 from ctvlp.inference.index.identity import as_embedder, identity_of
+from ctvlp.inference.placement import Device, DType, choose_dtype, require_batch_size
 from ctvlp.inference.scans import batch_size_for, strangeness
 from ctvlp.inference.sharding import join_processes, map_sharded
 from ctvlp.volumes import Resampled
@@ -79,6 +83,9 @@ def build_index(
     split: str | None = None,
     prune: bool = False,
     workers: int | None = None,
+    device: Device = None,
+    dtype: DType = None,
+    batch_size: int | None = None,
     stages: Stages = unwatched,
 ) -> IndexReport:
     """Add the new and the changed scans of `data` to the index at `out`, creating it if need be.
@@ -87,11 +94,16 @@ def build_index(
 
     Args:
         model: A folder, a repo id or an `Embedder`. An index takes only the model that made it.
-        data: Whatever `load_studies` takes. Only `volume` and the reading columns are used.
+        data: Whatever `load_studies` takes. Only `volume` is needed. The index also keeps each row's
+            `patient`, `accession` and `report`, and brings them up to date without encoding the scan again.
         out: A new folder, or an index to add to.
         split: Only this split's rows.
         prune: Also remove the scans that those rows do not list.
         workers: Processes that read scans; by default one a core.
+        device, dtype: Where, and in which precision, a folder or a repo id runs. In any precision it is the same model
+            to the index, though its vectors differ by rounding.
+        batch_size: Scans that are encoded at once. By default, by their size.
+        stages: Opens a progress callback for each stage.
 
     Returns:
         How many scans were added, updated, unchanged and removed, and those that failed.
@@ -101,19 +113,25 @@ def build_index(
         build_index("ctvlp-demo/model", "manifest.csv", "index").total
         ```
     """
-    device, folder, rows = join_processes(), IndexFolder(out), _rows(data, split)
+    require_batch_size(batch_size)
+    precision = choose_dtype(dtype)
+    place, folder, rows = join_processes(device), IndexFolder(out), _rows(data, split)
     on_main(partial(_require_index_or_room, folder))
-    embedder = as_embedder(model, device)
+    embedder = as_embedder(model, torch.device("cpu") if precision else place)
+    details = details_of(data, split)
     embedder.model.warn_if_only_phantoms()
     with _locked(folder):
         on_main(partial(_claim, folder, embedder))
+        if precision:  # only now, since a model is known by its weights as they were saved
+            embedder = as_embedder(model, place, precision)
+        encode = partial(_encode, embedder=embedder, batch_size=batch_size or batch_size_for(embedder.processor))
         with stages("Looking for changes") as progress:
             entries = map_sharded(lambda some: list(map(_entry, _files(rows, some))), len(rows), 1000, progress)
         new, changed, unlisted = on_main(partial(_compare, folder, entries))
         with stages("Encoding scans") as progress:
-            failures = _encode_all(sorted(new + changed), rows, entries, embedder, folder, workers, progress)
+            failures = _encode_all(sorted(new + changed), rows, entries, encode, folder, workers, progress)
         dropped = unlisted if prune else set()
-        on_main(partial(_finish, folder, dropped, failures))
+        on_main(partial(_finish, folder, dropped, details.set_axis([entry.id for entry in entries]), failures))
         total = on_main(lambda: len(folder.states()))
     failed = {failure.row for failure in failures}
     unchanged = len({entry.id for entry in entries}) - len(new) - len(changed)
@@ -206,7 +224,7 @@ def _encode_all(
     indices: list[int],
     rows: Dataset,
     entries: Sequence[_Entry],
-    embedder: Embedder,
+    encode: Callable[..., Iterator[tuple[int, _Encoded]]],
     folder: IndexFolder,
     workers: int | None,
     progress: Progress,
@@ -218,7 +236,7 @@ def _encode_all(
 
     def encode_share(places: Sequence[int], start: int) -> list[_Encoded]:
         own, done = [indices[start + place] for place in places], {}
-        for index, encoded in _encode(zip(own, _files(rows, own), strict=True), embedder, workers):
+        for index, encoded in encode(zip(own, _files(rows, own), strict=True), workers):
             done[index] = encoded
             progress(min(start + len(done) * world, len(indices)), len(indices))
         return [done[index] for index in own]
@@ -241,10 +259,12 @@ def _encode_all(
     return failures
 
 
-def _encode(tasks: Iterator[tuple[int, Row]], embedder: Embedder, workers: int) -> Iterator[tuple[int, _Encoded]]:
+def _encode(
+    tasks: Iterator[tuple[int, Row]], workers: int, embedder: Embedder, batch_size: int
+) -> Iterator[tuple[int, _Encoded]]:
     """In the order in which the scans have been read."""
     outcomes = run_each(partial(_read, VolumeCache(embedder.processor.feature_extractor)), tasks, workers)
-    while batch := list(islice(outcomes, batch_size_for(embedder.processor))):
+    while batch := list(islice(outcomes, batch_size)):
         yield from ((one.index, _Encoded(one.failure, one.remarks)) for one in batch if one.failure)
         read = [one for one in batch if not one.failure]
         vectors = embedder.scans([one.value[1] for one in read]).numpy() if read else ()
@@ -267,8 +287,8 @@ def _read(cache: VolumeCache, row: Row) -> tuple[str, Resampled]:
     return row["volume"], dataclasses.replace(scan, voxels=voxels)
 
 
-def _finish(folder: IndexFolder, dropped: set[str], failures: Sequence[Failure]) -> None:
-    folder.merge(dropped)
+def _finish(folder: IndexFolder, dropped: set[str], details: pd.DataFrame, failures: Sequence[Failure]) -> None:
+    folder.merge(dropped, details[~details.index.duplicated()])
     record, listed = folder.read_record(), [{"volume": one.path, "error": one.message} for one in failures]
     folder.write_record(record["identity"], record["locations"], record["dimension"], failures=listed)
 

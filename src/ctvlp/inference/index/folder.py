@@ -12,15 +12,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctvlp.core.files import PARTIAL_PREFIX, StrPath, atomic_path
 from ctvlp.core.validation import require_format
 from ctvlp.errors import InputError, ModelError
+from ctvlp.inference.index.details import DETAIL_COLUMNS
 from ctvlp.inference.index.identity import Identity, difference
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 lacks the `DETAIL_COLUMNS`, which read as blank until the next run fills them in."""
 TEXT_COLUMNS = ("volume", "series", "id", "state")
 ROWS_PER_GROUP = 8192
 
@@ -100,18 +103,29 @@ class IndexFolder:
         with _writing(self.pending / f"{number:09d}.parquet", table.schema) as writer:
             writer.write_table(table, ROWS_PER_GROUP)
 
-    def merge(self, dropped: Collection[str] = ()) -> None:
-        """Fold the parts into the table, without the `dropped` ids, holding only a few thousand vectors at once."""
+    def merge(self, dropped: Collection[str] = (), details: pd.DataFrame | None = None) -> None:
+        """Fold the parts into the table, without the `dropped` ids, holding only a few thousand vectors at once.
+
+        `details` has the `DETAIL_COLUMNS` by id. Scans that it does not list keep those that they had.
+        """
         parts, files = self.parts(), self.files()
-        if not parts and not dropped:
+        known = self._details()
+        if details is None:
+            details = known
+        details = pd.concat([details, known[details.index.get_indexer(known.index) < 0]])
+        if not parts and not dropped and details.loc[known.index].equals(known):
             return
         newest = {key: file for file in files for key in _column(file, "id")}
-        schema, waiting = _schema(self.read_record()["dimension"]), []
+        schema, waiting = _schema(self.read_record()["dimension"], DETAIL_COLUMNS), []
         with _writing(self.table_path, schema) as writer:
             for file in files:
                 for batch in _batches(file):
-                    kept = [newest[key] == file and key not in dropped for key in batch["id"].to_pylist()]
-                    waiting.append((batch if all(kept) else batch.filter(pa.array(kept))).cast(schema))
+                    ids = batch["id"].to_pylist()
+                    kept = [newest[key] == file and key not in dropped for key in ids]
+                    own = details.reindex(ids, fill_value="")
+                    columns = {name: own[name].tolist() if name in own else batch[name] for name in schema.names}
+                    whole = pa.record_batch(columns).cast(schema)
+                    waiting.append(whole if all(kept) else whole.filter(pa.array(kept)))
                     if sum(map(len, waiting)) >= ROWS_PER_GROUP:
                         writer.write_table(pa.Table.from_batches(waiting))
                         waiting.clear()
@@ -121,20 +135,34 @@ class IndexFolder:
             part.unlink()
 
     def load(self) -> tuple[pa.Table, np.ndarray]:
-        """The table's `volume` and `series`, and its vectors as one float32 matrix."""
+        """The table's text, and its vectors as one float32 matrix."""
         dimension = self.read_record()["dimension"]
         with _reading(self.table_path), _opened(self.table_path) as file:
             vectors, start = np.empty((file.metadata.num_rows, dimension), np.float32), 0
             for batch in file.iter_batches(ROWS_PER_GROUP // 8, columns=["embedding"]):
                 vectors[start : start + len(batch)] = batch[0].flatten().to_numpy().reshape(len(batch), dimension)
                 start += len(batch)
-            return file.read(["volume", "series"]), vectors
+            return _text(file, "volume", "series"), vectors
+
+    def _details(self) -> pd.DataFrame:
+        if not self.table_path.exists():
+            return pd.DataFrame(columns=list(DETAIL_COLUMNS), dtype=str)
+        with _reading(self.table_path), _opened(self.table_path) as file:
+            return _text(file, "id").to_pandas().set_index("id")
 
 
-def _schema(dimension: int) -> pa.Schema:
-    return pa.schema(
-        [*((name, pa.string()) for name in TEXT_COLUMNS), ("embedding", pa.list_(pa.float32(), dimension))]
-    )
+def _schema(dimension: int, more: Sequence[str] = ()) -> pa.Schema:
+    text = [(name, pa.string()) for name in (*TEXT_COLUMNS, *more)]
+    return pa.schema([*text, ("embedding", pa.list_(pa.float32(), dimension))])
+
+
+def _text(file: pq.ParquetFile, *names: str) -> pa.Table:
+    """These columns, and the `DETAIL_COLUMNS`."""
+    table = file.read([*names, *(name for name in DETAIL_COLUMNS if name in file.schema_arrow.names)])
+    for name in DETAIL_COLUMNS:
+        if name not in table.column_names:
+            table = table.append_column(name, pa.repeat("", len(table)))
+    return table
 
 
 def _opened(path: Path) -> pq.ParquetFile:
@@ -162,7 +190,7 @@ def _reading(path: Path) -> Iterator[None]:
 @contextmanager
 def _writing(path: Path, schema: pa.Schema) -> Iterator[pq.ParquetWriter]:
     """Vectors neither compress nor repeat, so only the text is packed."""
-    compression = dict.fromkeys(TEXT_COLUMNS, "zstd")
+    compression = dict.fromkeys((*TEXT_COLUMNS, *DETAIL_COLUMNS), "zstd")
     with atomic_path(path, overwrite=True) as partial, partial.open("wb") as file:
         with pq.ParquetWriter(
             file,

@@ -9,20 +9,21 @@ from transformers import PreTrainedConfig
 
 from ctvlp.core.files import StrPath
 from ctvlp.inference.embedding import Embedder
+from ctvlp.inference.placement import DType, load_on_device
 from ctvlp.models import ContrastiveModel
-from ctvlp.models.loading import load_config, load_model, load_processor
+from ctvlp.models.loading import load_config, load_processor
 
 Identity = dict[str, Any]
 
 _PROBE = "Ground-glass opacity, 4 mm, in the LEFT lung."
 
 
-def as_embedder(model: StrPath | Embedder, device: torch.device) -> Embedder:
+def as_embedder(model: StrPath | Embedder, device: torch.device, dtype: DType = None) -> Embedder:
     """A folder or a repo id is loaded onto `device`."""
     if isinstance(model, Embedder):
         return model
     load_config(model, kind=ContrastiveModel)
-    return Embedder(load_model(model).to(device), load_processor(model))
+    return Embedder(load_on_device(model, device, dtype), load_processor(model))
 
 
 def identity_of(embedder: Embedder) -> Identity:

@@ -2,24 +2,31 @@
 
 import os
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
 
 from ctvlp.core.files import StrPath
-from ctvlp.errors import InputError, InputWarning, ModelError
+from ctvlp.data.manifest.identity import loose_ids
+from ctvlp.errors import InputError, InputWarning, ModelError, warn
 from ctvlp.inference.embedding import Embedder
+from ctvlp.inference.index.details import DETAIL_COLUMNS
 from ctvlp.inference.index.folder import IndexFolder
 from ctvlp.inference.index.identity import as_embedder, identity_of
+from ctvlp.inference.placement import Device
 from ctvlp.inference.scans import warn_if_strange
 from ctvlp.inference.sharding import join_processes
-from ctvlp.volumes import Scan
+from ctvlp.volumes import Scan, ScanFile
+from ctvlp.volumes.io.reading import open_scan
 
 Hit = dict[str, Any]
+Patients = str | int | Iterable[str | int] | None
 
 _GIVE_MODEL = "Give the model that made the index with --model (in Python, model=...)."
 
@@ -31,6 +38,7 @@ class ScanIndex:
         path: The folder that `build_index` wrote.
         model: A folder, a repo id or an `Embedder`. By default it is looked for where `build_index` last found it.
             Any other model than the one that made the index is refused.
+        device: Where a folder or a repo id runs. By default, on a GPU if there is one.
 
     Example:
         ```python
@@ -40,7 +48,8 @@ class ScanIndex:
         ```
     """
 
-    def __init__(self, path: StrPath, model: StrPath | Embedder | None = None) -> None:
+    def __init__(self, path: StrPath, model: StrPath | Embedder | None = None, *, device: Device = None) -> None:
+        self._device = device
         self.folder = IndexFolder(path)
         self._locations = self.folder.read_record()["locations"]
         remedy = "Let `ctvlp embed` finish; if it was stopped, run it again."
@@ -52,7 +61,7 @@ class ScanIndex:
         self._given = model if isinstance(model, Embedder) else None
         if model is not None:
             self.embedder = self._checked(model)
-        self._names, self.vectors = self.folder.load()
+        self._text, self.vectors = self.folder.load()
 
     def __len__(self) -> int:
         return len(self.vectors)
@@ -72,53 +81,114 @@ class ScanIndex:
         where = f"is no longer at {self._locations[0]}" if self._locations else "had never been saved"
         raise errors[0] if errors else ModelError(f"its model {where}", _GIVE_MODEL, source=self.folder.path)
 
-    def search(self, text: str | None = None, *, scan: Scan | None = None, top: int = 10, **reading: Any) -> list[Hit]:
+    def search(
+        self,
+        text: str | None = None,
+        *,
+        scan: Scan | None = None,
+        top: int = 10,
+        other_patients: bool = False,
+        exclude_patient: Patients = (),
+        **reading: Any,
+    ) -> list[Hit]:
         """The `top` best matches of a text or of a scan.
 
         Args:
             text: Words that describe a scan.
             scan: In place of `text`, anything that `load_volume` takes.
             top: How many to list.
+            other_patients: Leave out the patient of `scan`, as `patients_of` finds them.
+            exclude_patient: An id, or several, to leave out. Case, punctuation and zeros in front do not count.
             **reading: The keywords of `load_volume`.
 
         Returns:
-            `{"volume": ..., "score": ...}` for each, best first, with `series` where the scan has one.
+            `{"volume": ..., "score": ...}` for each, best first, with the `series`, `patient`, `accession` and `report`
+            of a scan that has them.
+
+        Example:
+            ```python
+            index.search(scan="export/study", other_patients=True)[0]["report"]
+            ```
         """
-        require_query(text, scan, top, reading)
+        require_query(text, scan, top, reading, other_patients)
         if self._given and self._given.fingerprint() != self._fingerprint:  # its owner may have trained it since
             self._checked(self._given)
+        patients = _listed(exclude_patient)
         if scan is None:
             self.embedder.model.warn_if_only_phantoms()
-            return self.nearest(self.embedder.texts([str(text)])[0].numpy(), top)
+            return self.nearest(self.embedder.texts([str(text)])[0].numpy(), top, patients)
         resampled = self.embedder.processor.feature_extractor.resample(scan, **reading)
         warn_if_strange(self.embedder.model, resampled, scan)
-        return self.nearest(self.embedder.scans([resampled])[0].numpy(), top)
+        if other_patients:
+            self._require_patients()
+            patients += self.patients_of(scan, **reading)
+            if not patients:
+                cause = "the query's patient is not known: the index names none for this scan, and no DICOM header does"
+                raise InputError(cause, "Give the id with --exclude-patient (in Python, exclude_patient).")
+        return self.nearest(self.embedder.scans([resampled])[0].numpy(), top, patients)
 
-    def nearest(self, vector: np.ndarray, top: int = 10) -> list[Hit]:
-        """`volume`, `score` and any `series`, best first, for a unit vector from `embedder`. Ties keep their order."""
+    def nearest(self, vector: np.ndarray, top: int = 10, exclude_patient: Patients = ()) -> list[Hit]:
+        """The hits of `search`, for a unit vector from `embedder`. Ties keep their order."""
         _require_top(top)
         vector = np.asarray(vector, np.float32)
         if vector.shape != self.vectors.shape[1:] or not np.isfinite(vector).all():
             cause = f"the query is not a vector of {self.vectors.shape[1]} finite numbers"
             raise ModelError(cause, "Embed it with the model that made the index.", source=self.folder.path)
         scores = self.vectors @ vector
+        if patients := _listed(exclude_patient):
+            scores[self._rows_of(patients)] = -np.inf
         rows = np.flatnonzero(scores >= np.partition(scores, -top)[-top]) if top < len(self) else np.arange(len(self))
+        rows = rows[np.isfinite(scores[rows])]
         hits = []
         for row in rows[np.argsort(-scores[rows], kind="stable")[:top]].tolist():
-            volume, series = (self._names[name][row].as_py() for name in ("volume", "series"))
-            hits.append(
-                {"volume": volume, "score": float(scores[row].clip(-1, 1))} | ({"series": series} if series else {})
-            )
+            cells = {name: self._text[name][row].as_py() for name in ("series", *DETAIL_COLUMNS)}
+            hit = {"volume": self._text["volume"][row].as_py(), "score": float(scores[row].clip(-1, 1))}
+            hits.append(hit | {name: cell for name, cell in cells.items() if cell})
         return hits
 
+    def patients_of(self, scan: Scan, **reading: Any) -> list[str]:
+        """The ids of a scan's patient: the index's if it holds that file, and a DICOM header's. There may be none."""
+        with warnings.catch_warnings(action="ignore"):  # they are for whoever reads its voxels
+            header = open_scan(scan, **reading)
+        ids = [header.patient]
+        if isinstance(scan, str | os.PathLike | ScanFile):
+            path = header.file.path
+            spellings = {str(form) for form in (path.absolute(), os.path.abspath(path), path.resolve())}  # noqa: PTH100
+            rows = self._text.select(["volume", "series", "patient"]).filter(pc.field("volume").isin(spellings))
+            for row in rows.to_pylist():  # one folder may hold several patients, each under a series
+                if len(set(rows["patient"].to_pylist())) == 1 or row["series"] == (header.file.series or ""):
+                    ids.append(row["patient"])
+        return list(dict.fromkeys(filter(None, ids)))
+
+    @cached_property
+    def _patient_keys(self) -> pd.Series:
+        return loose_ids(self._text["patient"].to_pandas())
+
+    def _require_patients(self) -> None:
+        if (self._patient_keys == "").all():
+            remedy = "Run `ctvlp embed` again with a manifest that has a patient column. No scan is encoded again."
+            raise InputError("holds no patient ids, so none can be left out", remedy, source=self.folder.path)
+
+    def _rows_of(self, patients: list[str]) -> np.ndarray:
+        self._require_patients()
+        unnamed = (self._patient_keys == "").to_numpy()
+        rows = self._patient_keys.isin(loose_ids(pd.Series(patients, dtype=str))).to_numpy() & ~unnamed
+        if not rows.any():
+            warn(f"holds no scan of the patient {' or '.join(patients)}, so none is left out.", source=self.folder.path)
+        if unnamed.any():
+            warn(f"{unnamed.sum():,} of its scans name no patient, and are never left out.", source=self.folder.path)
+        return rows
+
     def _checked(self, model: StrPath | Embedder) -> Embedder:
-        embedder = as_embedder(model, join_processes())
+        embedder = as_embedder(model, join_processes(self._device))
         self.folder.require_model(identity_of(embedder), embedder.model.name_or_path, _GIVE_MODEL)
         self._fingerprint: Hashable = self._given and self._given.fingerprint()
         return embedder
 
 
-def require_query(text: str | None, scan: Scan | None, top: int, reading: dict[str, Any]) -> None:
+def require_query(
+    text: str | None, scan: Scan | None, top: int, reading: dict[str, Any], other_patients: bool = False
+) -> None:
     """Refuse a query that cannot be answered. It needs no index, so it can come before a large one is loaded."""
     if (text is None) == (scan is None):
         raise InputError("a search needs one query", "Give either --text or --scan (in Python, text or scan).")
@@ -126,7 +196,18 @@ def require_query(text: str | None, scan: Scan | None, top: int, reading: dict[s
         raise InputError(f"cannot be {text!r}", "Describe the scans in words, or give a scan as scan.", source="text")
     if scan is None and (given := [name for name, value in reading.items() if value is not None]):
         raise InputError(f"{given[0]} is no option of a search by text", "Leave it out.")
+    if scan is None and other_patients:
+        raise InputError("a text has no patient to leave out", "Give an id with --exclude-patient.")
     _require_top(top)
+
+
+def _listed(patients: Patients) -> list[str]:
+    if patients is None:
+        return []
+    return [
+        str(one).strip()
+        for one in (patients if isinstance(patients, Iterable) and not isinstance(patients, str) else [patients])
+    ]
 
 
 def _require_top(top: int) -> None:
