@@ -75,7 +75,7 @@ def test_subgroups(score):
     assert own["data"] == {"scans": 80, "patients": 40}
     expected = roc_auc_score(rows.loc[chosen, NAMES], given.loc[chosen, NAMES])
     assert own["classification"]["macro"]["auroc"] == pytest.approx(expected)
-    assert list(found["by"]["site"]) == ["(blank)", "tiny", "x"]
+    assert list(found["by"]["site"]) == ["tiny", "x", "(blank)"]
     assert found["by"]["site"]["tiny"]["classification"]["macro"]["auroc"] is None
     assert list(score(rows, given, by=["site"], show_patients=False)["by"]["site"]) == ["x"]
     for column, message in (("patient", "tells individuals apart"), ("sites", "Did you mean 'site'")):

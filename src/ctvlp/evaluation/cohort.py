@@ -1,7 +1,6 @@
 """The rows that are evaluated, with their truth and their subgroups."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from ctvlp.core.files import StrPath
 from ctvlp.data import finding_names, load_studies
+from ctvlp.data.importers.folder_reports import ACCESSION_COLUMNS
 from ctvlp.data.manifest.columns import PATH_COLUMNS, column_key
 from ctvlp.data.manifest.labelling import STATUS_COLUMN
 from ctvlp.data.manifest.sidecar import read_sidecar
@@ -20,15 +20,14 @@ from ctvlp.errors import ManifestError, did_you_mean
 from ctvlp.evaluation.metrics.functional import one_hot
 from ctvlp.evaluation.metrics.retrieval import POOL_SIZES
 from ctvlp.evaluation.options import Options
-from ctvlp.inference.names import class_key, require_one_spelling
+from ctvlp.evaluation.subgroups import MAX_SUBGROUPS, OTHER, groups_of
+from ctvlp.inference.names import require_one_spelling
 from ctvlp.reports import Vocabulary
 
 EVERY_SPLIT = "all"
-MAX_SUBGROUPS = 50
 FEWEST_PATIENTS = 5
 """When patients are to be left out, nothing is shown of fewer than this."""
-_BLANK = "(blank)"
-_INDIVIDUAL = ("report", "patient", "patientid", "study", *map(column_key, PATH_COLUMNS))
+_INDIVIDUAL = ("report", "patient", "patientid", "study", *map(column_key, (*PATH_COLUMNS, *ACCESSION_COLUMNS)))
 
 
 @dataclass
@@ -53,7 +52,7 @@ class Cohort:
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        wanted = ("volume", "series", "patient", "study", "report", "class")
+        wanted = ("volume", "series", "patient", "study", "accession", "report", "class")
         return pd.DataFrame({name: self.rows[name][:] for name in wanted if name in self.rows.column_names})
 
     @cached_property
@@ -105,7 +104,10 @@ class Cohort:
         return pd.DataFrame({name: np.array(self.with_validation[name][:], np.int8) for name in self.labels})
 
 
-def load_cohort(data: Sequence[StrPath], options: Options) -> Cohort:
+def load_cohort(
+    data: Sequence[StrPath], options: Options, keep: Callable[[Dataset], Dataset] = lambda rows: rows
+) -> Cohort:
+    """`keep` chooses among a split's rows."""
     splits, source, split = (
         load_studies(list(data), findings=options.findings),
         ", ".join(map(str, data)),
@@ -114,7 +116,7 @@ def load_cohort(data: Sequence[StrPath], options: Options) -> Cohort:
     if split not in (*splits, EVERY_SPLIT):
         remedy = f"Use --split {' or '.join([*map(str, splits), EVERY_SPLIT])}."
         raise ManifestError(f"has no rows in the split {split!r}", remedy, source=source)
-    rows = concatenate_datasets(list(splits.values())) if split == EVERY_SPLIT else splits[split]
+    rows = keep(concatenate_datasets(list(splits.values())) if split == EVERY_SPLIT else splits[split])
     columns = [_column_to_divide(rows, name, source) for name in options.by]
     sidecars = [read_sidecar(manifest) for manifest in data]
     merged = {column_key(name): own for sidecar in sidecars for name, own in sidecar.get("scored_as", {}).items()}
@@ -130,8 +132,8 @@ def load_cohort(data: Sequence[StrPath], options: Options) -> Cohort:
             {str(name) for part in splits.values() for name in part["class"][:] if name not in (None, "")}
         )
         require_one_spelling(cohort.classes, ManifestError, source)
-    if labels and split not in ("validation", EVERY_SPLIT):
-        cohort.validation = splits.get("validation")
+    if labels and split not in ("validation", EVERY_SPLIT) and "validation" in splits:
+        cohort.validation = keep(splits["validation"])
     cohort.own_labels = _own_labels(cohort, sidecars)
     cohort.notes = _notes(cohort, {sidecar.get("cohort") for sidecar in sidecars})
     cohort.subgroups = {column: _subgroups(cohort, column, options.show_patients) for column in columns}
@@ -144,18 +146,22 @@ def _column_to_divide(rows: Dataset, name: str, source: str) -> str:
     if column is None:
         remedy = did_you_mean(name, rows.column_names) or f"It has {', '.join(rows.column_names)}."
         raise ManifestError(f"has no column {name!r} to break results down by", remedy, source=source)
-    if column_key(column) in _INDIVIDUAL or len(set(map(str, rows[column][:]))) > MAX_SUBGROUPS:
-        remedy = f"Give --by a column with up to {MAX_SUBGROUPS} values, such as the scanner or bands of age."
+    if column_key(column) in _INDIVIDUAL or _names_individuals(rows, column):
+        remedy = "Give --by a column whose values patients share, such as the scanner or the age."
         raise ManifestError(f"the column {column!r} tells individuals apart, not groups", remedy, source=source)
     return column
 
 
+def _names_individuals(rows: Dataset, column: str) -> bool:
+    """Text with very many values, most of which only one patient has. Numbers fall into bands instead."""
+    cells = pd.Series(list(map(str, rows[column][:])))
+    patients = pd.Series(rows["patient"][:]).groupby(cells).nunique()
+    return len(patients) > MAX_SUBGROUPS and patients.median() == 1 and OTHER in groups_of(column, cells.tolist())
+
+
 def _subgroups(cohort: Cohort, column: str, show_patients: bool) -> dict[str, NDArray[np.bool_]]:
-    blanks = (None, -1) if column in finding_names(cohort.rows) else (None,)
-    cells = [("" if cell in blanks else str(cell).strip()) or _BLANK for cell in cohort.rows[column][:]]
-    commonest = {class_key(cell): cell for cell, _ in reversed(Counter(cells).most_common())}
-    values = np.array([commonest[class_key(cell)] for cell in cells])
-    groups = {str(value): values == value for value in np.unique(values)}
+    is_finding = column in finding_names(cohort.rows)
+    groups = groups_of(column, [None if is_finding and cell == -1 else cell for cell in cohort.rows[column][:]])
     if show_patients:
         return groups
     patients = cohort.table["patient"]

@@ -10,7 +10,7 @@ import pandas as pd
 from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.generation import Generation
 from ctvlp.evaluation.metrics.bootstrap import Metrics, Sample, mean_of_defined, nested, under
-from ctvlp.evaluation.metrics.classification import BASELINES, METRICS, Scored, averaged, by_sets
+from ctvlp.evaluation.metrics.classification import BASELINES, METRICS, RATES, Scored, averaged, by_sets
 from ctvlp.evaluation.metrics.grouping import finding_sets
 from ctvlp.evaluation.metrics.neighbours import overlaps
 from ctvlp.evaluation.metrics.retrieval import Columns, Pairs, interchangeable
@@ -151,7 +151,7 @@ def _differences(system: Predictions, metrics: Metrics, earlier: list[tuple[Pred
                 # Means over different findings do not compare, so the mean is taken again over those that both have.
                 shared = {key: values for key, values in shared.items() if key[0] == "findings"}
                 names = list(dict.fromkeys(key[1] for key in shared))
-                shared |= under(("macro",), averaged(shared, names, METRICS)) if names else {}
+                shared |= under(("macro",), averaged(shared, names, METRICS + RATES)) if names else {}
             if shared:
                 found |= under((other.name, task), shared)
                 break

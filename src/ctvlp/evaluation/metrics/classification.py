@@ -13,6 +13,8 @@ from ctvlp.inference.target import DEFAULT_THRESHOLD
 
 METRICS = ("auroc", "auprc", "accuracy", "f1", "precision", "recall")
 BASELINES = ("prevalence", "majority_accuracy")
+RATES = ("sensitivity", "specificity")
+"""Each needs only one class, so a finding may have one where the rest are undefined. Means still need both."""
 
 Sets = Mapping[str, Mapping[str, Sequence[str]]]
 """For each way to group findings, such as "organs": each group's findings."""
@@ -67,10 +69,10 @@ class Scored:
             values["auroc"], values["auprc"] = np.stack([ranking.areas(weights) for ranking in rankings], axis=1)
             is_defined = (present > 0) & (absent > 0)
             metrics: Metrics = {}
-            for metric in METRICS + BASELINES:
+            for metric in METRICS + RATES + BASELINES:
                 defined = np.where(is_defined, values[metric], np.nan)
                 metrics["macro", metric] = mean_of_defined(defined)
-                shown = values[metric] if metric in BASELINES else defined
+                shown = defined if metric in METRICS else values[metric]
                 metrics |= {("findings", name, metric): own for name, own in zip(self.names, shown, strict=True)}
             if self.exclusive:
                 metrics["macro", "accuracy"] = ratio(hits.sum(0), present.sum(0))
@@ -81,14 +83,18 @@ class Scored:
 
     def counts(self, sample: Sample) -> dict[str, Any]:
         findings: dict[str, Any] = {}
-        for name, truth in zip(self.names, self.truth[sample.rows].T, strict=True):
+        for name, truth, said in zip(self.names, self.truth[sample.rows].T, self.answers()[sample.rows].T, strict=True):
             findings[name] = {"present": int((truth == 1).sum()), "absent": int((truth == 0).sum())}
             if not self.exclusive:
-                findings[name]["threshold"] = self.thresholds.get(name, DEFAULT_THRESHOLD)
+                findings[name] |= {
+                    "threshold": self.thresholds.get(name, DEFAULT_THRESHOLD),
+                    "missed": int(((truth == 1) & (said == 0)).sum()),
+                    "false_alarms": int(((truth == 0) & (said == 1)).sum()),
+                }
         return {"findings": findings}
 
 
-def averaged(metrics: Metrics, names: Sequence[str], keys: Sequence[str] = METRICS + BASELINES) -> Metrics:
+def averaged(metrics: Metrics, names: Sequence[str], keys: Sequence[str] = METRICS + RATES + BASELINES) -> Metrics:
     """Each metric's mean over those of the findings that have both classes."""
     defined = {name: np.isfinite(metrics["findings", name, "auroc"]) for name in names}
     return {
@@ -116,6 +122,8 @@ def _from_counts(present: Floats, absent: Floats, hits: Floats, alarms: Floats, 
         "f1": f1,
         "precision": ratio(hits, hits + alarms, 0),  # never answering is 0: to leave it out would raise the mean
         "recall": ratio(hits, present),
+        "sensitivity": ratio(hits, present),
+        "specificity": ratio(cleared, absent),
         "prevalence": ratio(present, total),
         "majority_accuracy": ratio(np.maximum(present, absent), total),
     }

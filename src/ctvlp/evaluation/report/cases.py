@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 from ctvlp.data import VolumeCache
 from ctvlp.errors import InputError
@@ -14,10 +14,13 @@ from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.generation import Generation
 from ctvlp.evaluation.predictions import Predictions
 from ctvlp.evaluation.report.pictures import data_uri
+from ctvlp.inference.explain.planes import VIEWS
 from ctvlp.volumes import CTVolumeProcessor, Resampled
 
 ERRORS_SHOWN, REPORTS_SHOWN = 6, 8
 TILE = 160
+WINDOWS = ((-1350, 150), (-160, 240))
+"""In HU: lung, and soft tissue."""
 _ANY_SCAN = {"depth": 96, "height": TILE, "width": TILE}
 
 
@@ -42,7 +45,8 @@ def worst_errors(system: Predictions, cohort: Cohort) -> list[Case]:
     for row, title, detail in _errors(system):
         if row not in cases:
             try:
-                image = data_uri(three_planes(cache.load(cohort.rows[row]), cache.volume_processor.window))
+                scan = cache.load(cohort.rows[row])
+                image = data_uri(Image.fromarray(np.vstack([three_planes(scan, window) for window in WINDOWS])))
             except InputError:  # predictions can be scored without their scans
                 image = None
             cases[row] = Case(title, detail, _name(cohort, row), image, cohort.table["report"][row])
@@ -69,15 +73,18 @@ def drafts(system: Predictions, generation: Generation, cohort: Cohort) -> list[
 
 
 def three_planes(scan: Resampled, window: tuple[int, int]) -> Image.Image:
-    """The central axial, coronal and sagittal slices, as a radiologist has them and in true proportion."""
+    """The central axial, coronal and sagittal slices, as a radiologist has them, in true proportion and side-marked."""
     voxels, strip = scan.voxels.numpy(), Image.new("L", (3 * TILE, TILE))
     extent = np.linalg.norm(scan.affine[:3, :3], axis=0)[::-1] * voxels.shape
-    for axis in range(3):
+    draw, font, middle = ImageDraw.Draw(strip), ImageFont.load_default(12), TILE // 2
+    for axis, sides in enumerate(VIEWS.values()):
         plane = voxels.take(voxels.shape[axis] // 2, axis)
         grey = np.interp(plane[::-1] if axis else plane, window, (0, 255))  # depth runs from the feet
         height, width = np.maximum((TILE - 4) * np.delete(extent, axis) / extent.max(), 1).astype(int).tolist()
         tile = Image.fromarray(grey.astype(np.uint8)).resize((width, height), Image.Resampling.BILINEAR)
         strip.paste(tile, (axis * TILE + (TILE - width) // 2, (TILE - height) // 2))
+        for side, x, y in zip(sides, (9, TILE - 9, middle, middle), (middle, middle, 9, TILE - 9), strict=True):
+            draw.text((axis * TILE + x, y), side, "white", font, "mm", stroke_width=1, stroke_fill="black")
     return strip
 
 
@@ -105,4 +112,6 @@ def _errors(system: Predictions) -> Iterator[tuple[int, str, str]]:
 
 
 def _name(cohort: Cohort, row: int) -> str:
-    return f"{cohort.table['patient'][row]} · {PurePath(cohort.table['volume'][row]).name}"
+    line = cohort.table.iloc[row]
+    accession = line.get("accession") and f"accession {line['accession']}"
+    return " · ".join(filter(None, [line["patient"], accession, PurePath(line["volume"]).name]))

@@ -45,6 +45,8 @@ def headline_of(result: dict[str, Any]) -> dict[str, Measure]:
             f"AUROC{suffix}": Measure((*macro, "auroc"), "0.500", True),
             f"AUPRC{suffix}": Measure((*macro, "auprc"), (*macro, "prevalence")),
             f"Accuracy{suffix}": Measure((*macro, "accuracy"), (*macro, "majority_accuracy")),
+            f"Sensitivity{suffix}": Measure((*macro, "sensitivity"), "", not exclusive),
+            f"Specificity{suffix}": Measure((*macro, "specificity"), "", not exclusive),
             f"F1{suffix}": Measure((*macro, "f1"), "", True),
             f"F1{suffix}, papers' protocol": Measure((task, "papers", "macro", "f1")),
         }

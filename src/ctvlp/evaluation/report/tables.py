@@ -26,6 +26,7 @@ _COLUMNS = {
     "f1": "F1",
     "precision": "Precision",
     "recall": "Recall",
+    "specificity": "Specificity",
 }
 _BARE = ("prevalence", "majority_accuracy", "chance", "true_ml", "predicted_ml")
 
@@ -43,7 +44,8 @@ class Table(NamedTuple):
 def result_tables(results: Results) -> list[Table]:
     tables = [_headline(results), *_aurocs(results), _differences(results)]
     for name, result in results.items():
-        tables += [_generation(name, result), _segmentation(name, result), *_subgroups(name, result)]
+        tables += [_at_threshold(name, result), _generation(name, result), _segmentation(name, result)]
+        tables += _subgroups(name, result)
     for name, result in results.items():
         details = [*_classification(result), *_retrieval(result), _burden(result)]
         tables += [table._replace(model=name) for table in details]
@@ -116,6 +118,29 @@ def _differences(results: Results) -> Table:
     ]
     note = "Both are measured on the same resamples, and on the findings that both score."
     return Table("Paired differences", ["Models", "Measure", "Difference"], rows, note)
+
+
+def _at_threshold(name: str, result: dict[str, Any]) -> Table:
+    findings = lookup(result, (scored_tasks(result).get(False, ""), "findings")) or {}
+    rows = [
+        [
+            finding,
+            f"{own['threshold']:.4g} ({own.get('threshold_from', 'default')})",
+            cell(own, ("sensitivity",)),
+            f"{own['missed']:,} of {own['present']:,}",
+            cell(own, ("specificity",)),
+            f"{own['false_alarms']:,} of {own['absent']:,}",
+        ]
+        for finding, own in findings.items()
+        if "missed" in own
+    ]
+    note = (
+        "A score at or above the threshold answers present. A threshold is the model's own, the one with the best F1 "
+        "on the validation patients, or the default. Counts are of scans. With no error in a class, resampling cannot "
+        "widen the interval: go by the count."
+    )
+    columns = ["Finding", "Threshold", "Sensitivity", "Missed", "Specificity", "False alarms"]
+    return Table(f"Sensitivity and specificity of {name}", columns, rows, note)
 
 
 def _generation(name: str, result: dict[str, Any]) -> Table:
