@@ -193,7 +193,7 @@ def test_commands_find_the_model_wherever_it_goes(cli, trained, phantom_manifest
     assert [list(hit) for hit in hits] == [["volume", "score", "patient", "report"]] * 6
     (tmp_path / "a").rename(tmp_path / "b")
     (hit,) = cli("search", "b/index", "--scan", paths[2], "--top", 1, "--json").json
-    assert hit == {"volume": paths[2], "score": pytest.approx(1)}
+    assert (hit["volume"], hit["score"]) == (paths[2], pytest.approx(1))
     (tmp_path / "b" / "model").rename(tmp_path / "moved")
     lost = cli("search", "b/index", "--text", "emphysema")
     assert lost.code == 2

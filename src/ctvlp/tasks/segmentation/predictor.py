@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ctvlp.core.files import StrPath, require_free, require_writable
 from ctvlp.core.progress import Stages, unwatched
+from ctvlp.data.dataset.rows import Row, scan_of
 from ctvlp.errors import OutputError
 from ctvlp.inference.scans import require_finite, warn_if_strange
 from ctvlp.models.loading import require_kind
@@ -22,6 +23,7 @@ from ctvlp.volumes import Scan, Volume
 from ctvlp.volumes.io.reading import NIFTI_SUFFIXES
 from ctvlp.volumes.spatial.full_fov import FullFovScan
 
+MASK_SUFFIXES = (*NIFTI_SUFFIXES, ".dcm")
 _HALF_TURNS = ((2, 3), (2, 4), (3, 4))
 
 
@@ -29,6 +31,8 @@ _HALF_TURNS = ((2, 3), (2, 4), (3, 4))
 class Segmenter:
     model: CTSegmenterModel
     processor: CTSegmenterProcessor
+    batch_size: int | None = None
+    """The windows that go through the model at once. By default, as their size allows."""
 
     def __post_init__(self) -> None:
         require_kind(self.model.config, CTSegmenterModel)
@@ -51,7 +55,8 @@ class Segmenter:
         self.model.warn_if_only_phantoms()
         ids, size = [0, *self.labels], self.processor.feature_extractor.shape
         with self.model.evaluating(), stages("Segmenting") as progress:
-            found = slide(self._probabilities, whole.voxels.to(self.model.device), size, overlap, len(ids), progress)
+            voxels = whole.voxels.to(self.model.device)
+            found = slide(self._probabilities, voxels, size, overlap, len(ids), progress, self.batch_size)
         mask = on_grid(found, whole.affine, ids, whole.source_shape, whole.source_affine)
         return Volume(mask, whole.source_affine, frame_of_reference=whole.frame_of_reference)
 
@@ -75,12 +80,24 @@ def millilitres(mask: Volume, ids: Iterable[int]) -> list[float]:
     return [voxel * int(np.count_nonzero(mask.array == label)) for label in ids]
 
 
+def save_mask(mask: Volume, labels: dict[int, str], row: Row, path: Path, *, model: str) -> None:
+    """As NIfTI, or for `.dcm` as a DICOM SEG of the row's scan. The caller has checked that `path` may be replaced."""
+    if path.suffix.lower() == ".dcm":
+        from ctvlp.volumes.io.dicom.writing import write_dicom_seg  # pydicom is slow to import
+
+        scan: Any = scan_of(row)
+        write_dicom_seg(mask, scan, path, model=model, names=labels, overwrite=True)
+    else:
+        mask.save(path, overwrite=True)
+
+
 def require_mask_path(path: StrPath, scan: StrPath, *, overwrite: bool = False) -> None:
     """Refuse, before the work is done, a path that the scan's mask could not be saved to."""
     path = Path(path)
     require_writable(path)
-    if not path.name.lower().endswith(NIFTI_SUFFIXES) or path.is_dir():
-        raise OutputError("a mask is saved as one NIfTI file", "Give a name that ends in .nii.gz or .nii.", source=path)
+    if not path.name.lower().endswith(MASK_SUFFIXES) or path.is_dir():
+        remedy = "Give a name that ends in .nii.gz, .nii or .dcm."
+        raise OutputError("a mask is saved as one NIfTI or DICOM SEG file", remedy, source=path)
     if path.exists() and os.path.exists(scan) and path.samefile(scan):  # noqa: PTH110 (it never raises)
         raise OutputError("is the scan itself", "Choose another path for the mask.", source=path)
     require_free(path, overwrite=overwrite)

@@ -61,10 +61,7 @@ def write_dicom_seg(
     """
     hd = _highdicom()
     require_free(path, overwrite=overwrite)
-    series, stream, frames, images = _source(scan, "FrameOfReferenceUID")
-    if series.rejoined:
-        cause = "each slice has its own series UID, and a SEG belongs to one series"
-        raise VolumeError(cause, "Export the series again, or save the mask as NIfTI.", source=stream.file.path)
+    series, stream, frames, images = _source(scan, for_seg=True)
     labels = load_mask(mask, like=Volume(np.broadcast_to(np.uint8(0), stream.shape), stream.affine)).array.T
     named = {int(label): name for label, name in (mask.names if names is None else names).items() if int(label)}
     present = set(np.concatenate([np.flatnonzero(np.bincount(plane.ravel())) for plane in labels]).tolist()) - {0}
@@ -181,7 +178,15 @@ def _finding(sr: Any, name: str, score: float, model: str) -> Any:
     )
 
 
-def _source(scan: StrPath | ScanFile, *needed: str) -> tuple[Series, SliceStream, list[DicomFrame], list[Dataset]]:
+def require_source(scan: StrPath | ScanFile, *, for_seg: bool = False) -> None:
+    """Refuse, from its headers alone, a scan that no SR could refer to; or with `for_seg`, no SEG."""
+    _highdicom()
+    _source(scan, for_seg)
+
+
+def _source(
+    scan: StrPath | ScanFile, for_seg: bool = False
+) -> tuple[Series, SliceStream, list[DicomFrame], list[Dataset]]:
     """The series, its grid, its slices in order, and the header of each of their files."""
     file = scan if isinstance(scan, ScanFile) else ScanFile(scan)
     if file.spacing or file.orientation:
@@ -191,6 +196,10 @@ def _source(scan: StrPath | ScanFile, *needed: str) -> tuple[Series, SliceStream
         series = choose_series(file)
     except VolumeError as error:
         raise VolumeError(f"A DICOM result needs the DICOM scan that it is of, but {error}") from error
+    if for_seg and series.rejoined:
+        cause = "each slice has its own series UID, and a SEG belongs to one series"
+        raise VolumeError(cause, "Export the series again, or save the mask as NIfTI.", source=file.path)
+    needed = ["FrameOfReferenceUID"] if for_seg else []
     stream, frames = stack_series(series, file)
     with _building(stream):
         images = [entry.header() for entry in dict.fromkeys(frame.pixels.file for frame in frames)]
