@@ -89,8 +89,12 @@ def organ_masks(mask: Scan, organs: Sequence[str], grid: Resampled, labels: Labe
         mask: Any mask that `load_mask` reads. Segments that overlap each count in full.
         organs: "lung", "heart", any TotalSegmentator structure, or a segment's name. One that the scan does not show
             is all False.
+        grid: The scan, from `CTVolumeProcessor.resample`.
         labels: The ids of each organ in a label map, or TotalSegmentator's "v1" or "v2". By default they come from the
             table in the file's header; without one they are v2's, unless the anatomy shows v1.
+
+    Example:
+        >>> lung, heart = organ_masks("organs.nii.gz", ["lung", "heart"], processor.resample("scan.nii.gz"))
     """
     shape = tuple(grid.voxels.shape)
     found = np.zeros((len(organs), *shape), bool)

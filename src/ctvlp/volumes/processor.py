@@ -76,6 +76,7 @@ class CTVolumeProcessor(FeatureExtractionMixin):
         clip: Whether values are clipped `"before"` or `"after"` resampling.
         pad_value: The HU outside the scan, or `"minimum"` for the lowest of the resampled scan.
         rounding: To whole HU: `"nearest"`; or `"truncate"` towards 0, as ITK does, for a scan stored as integer HU.
+        format_version: That of saved settings. A newer one than this ctvlp knows is refused.
 
     Example:
         ```python

@@ -13,11 +13,18 @@ from ctvlp.volumes.spatial.geometry import checked_affine, is_sheared, voxel_spa
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Volume:
-    """Voxels indexed (i, j, k), in HU for a scan, and the 4 × 4 affine from that index to RAS mm.
+    """A scan or a mask, with its place in the patient.
 
-    `trusted` says that the values are known to be HU, as `load_volume`'s are, and need no second check. `names` holds
-    a label map's names by id, where its file gives them. `frame_of_reference` is a DICOM scan's UID for the space
-    that its positions are in, which a DICOM mask should share.
+    Args:
+        array: The voxels, of shape (i, j, k). In HU for a scan.
+        affine: The 4 × 4 matrix from that index to RAS mm.
+        trusted: The values are known to be HU, as `load_volume`'s are, and need no second check.
+        names: A label map's names by id, where its file gives them.
+        frame_of_reference: A DICOM scan's UID for the space that its positions are in, which a DICOM mask should share.
+
+    Example:
+        >>> scan = load_volume("scan.nii.gz")
+        >>> Volume((scan.array > 300).astype("uint8"), scan.affine).save("bones.nii.gz")
     """
 
     array: np.ndarray

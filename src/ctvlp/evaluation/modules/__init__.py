@@ -27,6 +27,13 @@ def load_metric(name: str, **options: Any) -> Any:
     """An `evaluate.Metric`, given its own options and any of `evaluate`'s. Nothing is downloaded.
 
     In a single process it keeps its inputs in memory, so that no report is left in `evaluate`'s cache.
+
+    Args:
+        name: A module, such as "bleu", "clinical" or "dice".
+        **options: Its own, and any of `evaluate.load`'s.
+
+    Example:
+        >>> load_metric("bleu").compute(predictions=["No nodule."], references=["No nodule is seen."])
     """
     _require_known(name)
     module = getattr(import_module(f"{__name__}.{name}"), name.title().replace("_", ""))
@@ -34,7 +41,14 @@ def load_metric(name: str, **options: Any) -> Any:
 
 
 def metric_path(name: str) -> str:
-    """What `evaluate.load` and `evaluate.combine` take in place of a name on the Hub."""
+    """What `evaluate.load` and `evaluate.combine` take in place of a name on the Hub.
+
+    Args:
+        name: A module, as for `load_metric`.
+
+    Example:
+        >>> evaluate.load(metric_path("classification"))
+    """
     _require_known(name)
     return str(Path(__file__).with_name(f"{name}.py"))
 

@@ -84,6 +84,7 @@ def score_reports(
         wordnet: WordNet's folder or zip file, or False for METEOR without synonyms. By default it is looked for.
         metrics: Some of `REPORT_METRICS`, in place of `DEFAULT_METRICS`.
         device: Where a classifier and BERTScore's model run. By default a GPU, if there is one.
+        stages: Opens a progress callback for each stage.
 
     Returns:
         The scores: as a whole, for each pair and for each finding.

@@ -39,6 +39,13 @@ def load_volume(scan: Scan, **options: Any) -> Volume:
             a `Volume`, a nibabel, SimpleITK or TorchIO image, a MONAI `MetaTensor`, or a bare array with `spacing`
             and `orientation`.
         **options: `series`, `slope`, `intercept`, `spacing`, `orientation` and `intensity`, as in `ScanFile`.
+
+    Returns:
+        A `Volume`, whose array has the shape (i, j, k) in which the scan is stored.
+
+    Example:
+        >>> scan = load_volume("study/", series=3)
+        >>> scan.array.shape, scan.spacing, scan.orientation
     """
     stream = open_scan(scan, **options)
     hu = gather(stream, hu_slices(stream), np.float32)

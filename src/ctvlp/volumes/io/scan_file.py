@@ -33,6 +33,9 @@ class ScanFile:
         orientation: Where each stored axis runs to, as in nibabel: ``"LPS"``.
         intensity: ``"hu"`` trusts the values. ``"-1000:400"`` is the HU window that they were scaled from, to 0…255
             if they are integers (−128…127 if signed bytes) and to 0…1 if not. ``"-1:1=-1000:400"`` names both ranges.
+
+    Example:
+        >>> load_volume(ScanFile("scan.npy", spacing=(2.5, 0.7, 0.7), orientation="SPL", intercept=-1024))
     """
 
     path: Path
