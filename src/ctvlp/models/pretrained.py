@@ -1,5 +1,6 @@
 """The one way in which a checkpoint is opened, ctvlp's or another's: no pickle, no remote code, no Hub kernels."""
 
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ TEXT_REMEDY = (
     "Check the name and the connection, or use --set to name a folder that holds it with safetensors weights "
     "(the text tower is towers.text). `--preset small` needs only a small one."
 )
+_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 
 
 def load(loader: Any, source: StrPath, remedy: str, **options: Any) -> Any:
@@ -64,12 +66,30 @@ def load_weights(
     hf_logging.set_verbosity_error()
     try:
         model, info = load(loader, source, remedy, **weight_options(options))
+    except ModelError as error:
+        if find_file(source, "config.json") and not any(find_file(source, name) for name in _SAFETENSORS):
+            raise no_safetensors(source, loader.__name__) from error
+        raise
     finally:
         hf_logging.set_verbosity(verbosity)
     if missing := sorted(name for name in info["missing_keys"] if not name.startswith(unused(model))):
         remedy = "It would be random. Give a checkpoint that was trained for this use, with its own config."
         raise ModelError(f"has no weight for {missing[0]}", remedy, source=source)
     return model
+
+
+def no_safetensors(source: StrPath, loader: str = "AutoModel") -> ModelError:
+    """For a model that has only pytorch_model.bin, with the lines that convert it."""
+    code = (
+        f"import sys, transformers as t; [c.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2]) "
+        f"for c in (t.{loader}, t.AutoTokenizer)]"
+    )
+    command = shlex.join(["python", "-c", code, str(source), "converted"])
+    remedy = (
+        f"If it has pytorch_model.bin and you trust it, convert it where it can be downloaded:\n  {command}\n"
+        "Then name that folder in its place: --set towers.text=converted, or processor.knowledge_model=converted."
+    )
+    return ModelError("has no safetensors weights here, and pickles are never loaded", remedy, source=source)
 
 
 def weight_options(given: dict[str, Any]) -> dict[str, Any]:
