@@ -1,10 +1,10 @@
 """Random changes to a training scan that leave its report true."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ctvlp.errors import ModelError, warn
@@ -13,6 +13,39 @@ from ctvlp.reports.sides import has_unread_sides
 
 _DEPTH, _HEIGHT, _WIDTH = -3, -2, -1
 _ENGLISH = re.compile(r"\b(?:the|and|with|without|there|left|right)\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Change:
+    """One draw of an `Augmentation`, which can be carried out later and on any device. By default, none."""
+
+    flips: tuple[int, ...] = ()
+    transpose: bool = False
+    shifts: tuple[int, ...] = (0, 0, 0)
+    offset: float | None = None
+
+    def of_voxels(self, voxels: Tensor) -> Tensor:
+        return self.move(voxels) if self.offset is None else self.move(voxels) + self.offset
+
+    def move(self, volume: Tensor) -> Tensor:
+        """Flip, turn and shift the last three axes. The edge is repeated: rolling would bring in the other side."""
+        volume = volume.flip(self.flips) if self.flips else volume
+        volume = volume.transpose(_HEIGHT, _WIDTH) if self.transpose else volume
+        if not any(self.shifts):
+            return volume
+        inside = moved = volume.new_empty(volume.shape)
+        edges = []
+        for axis, shift in zip((_DEPTH, _HEIGHT, _WIDTH), self.shifts, strict=True):
+            gap = min(abs(shift), volume.shape[axis] - 1)
+            kept, is_forward = volume.shape[axis] - gap, shift > 0
+            empty = inside.narrow(axis, 0 if is_forward else kept, gap)
+            inside = inside.narrow(axis, gap if is_forward else 0, kept)
+            volume = volume.narrow(axis, 0 if is_forward else gap, kept)
+            edges.append((empty, inside.narrow(axis, 0 if is_forward else kept - 1, 1)))
+        inside.copy_(volume)
+        for empty, edge in reversed(edges):
+            empty.copy_(edge.clone())
+        return moved
 
 
 @dataclass(frozen=True)
@@ -46,29 +79,22 @@ class Augmentation:
         self, voxels: Tensor, masks: Tensor | None, report: str, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor | None, str]:
         """Change HU (depth, height, width), masks (organs, depth, height, width) and the report together."""
+        change, report = self.draw(voxels.shape, report, rng)
+        return change.of_voxels(voxels), None if masks is None else change.move(masks), report
+
+    def draw(self, shape: Sequence[int], report: str, rng: np.random.Generator) -> tuple[Change, str]:
+        """Choose the change to a scan of this (depth, height, width), and give the report that goes with it."""
         flips, transpose = [], False
         if rng.random() < self.flip_left_right and _sides_are_read(report) and not has_sided_anatomy(report):
             flips.append(_WIDTH)
             report = swap_sides(report)
         if rng.random() < self.reorient:
             flips += [axis for axis in (_DEPTH, _HEIGHT) if rng.random() < 0.5]
-            is_square = voxels.shape[_HEIGHT] == voxels.shape[_WIDTH]
+            is_square = shape[_HEIGHT] == shape[_WIDTH]
             transpose = is_square and rng.random() < 0.5 and swap_sides(report) == report and _sides_are_read(report)
-        shifts = [round(rng.uniform(-self.shift, self.shift) * length) for length in voxels.shape]
-
-        def move(volume: Tensor) -> Tensor:
-            volume = volume.flip(flips) if flips else volume
-            volume = volume.transpose(_HEIGHT, _WIDTH) if transpose else volume
-            for axis, shift in zip((_DEPTH, _HEIGHT, _WIDTH), shifts, strict=True):
-                if shift:  # the edge is repeated: rolling would bring one side in at the other
-                    length = volume.shape[axis]
-                    volume = volume.index_select(axis, (torch.arange(length) - shift).clamp(0, length - 1))
-            return volume
-
-        voxels = move(voxels)
-        if self.intensity_shift:
-            voxels = voxels + rng.uniform(-self.intensity_shift, self.intensity_shift)
-        return voxels, None if masks is None else move(masks), report
+        shifts = tuple(round(rng.uniform(-self.shift, self.shift) * length) for length in shape)
+        offset = rng.uniform(-self.intensity_shift, self.intensity_shift) if self.intensity_shift else None
+        return Change(tuple(flips), transpose, shifts, offset), report
 
 
 def _sides_are_read(report: str) -> bool:

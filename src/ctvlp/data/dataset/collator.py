@@ -1,19 +1,22 @@
 """From rows of a manifest to a training batch."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 from datasets import Dataset
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from ctvlp.core.files import StrPath
 from ctvlp.data.cache.filling import CacheReport
 from ctvlp.data.cache.store import VolumeCache
+from ctvlp.data.dataset.augmentation import Augmentation, Change
 from ctvlp.data.dataset.rows import Row
 from ctvlp.errors import ManifestError, VolumeError
 from ctvlp.volumes import CTVolumeProcessor, Resampled
@@ -21,9 +24,78 @@ from ctvlp.volumes import CTVolumeProcessor, Resampled
 _MOST_STAND_INS = 100
 
 
+@dataclass(frozen=True)
+class Packed:
+    """Scans as 16-bit HU, or masks as bits, not yet augmented or scaled.
+
+    It stands for a tensor with a row for each study. It stays on the host, and only the rows that are unpacked travel.
+
+    Attributes:
+        data: HU (rows, depth, height, width), or each row's masks as one string of bits.
+        changes: Each row's augmentation.
+        mask_shape: (organs, depth, height, width), if `data` holds bits.
+        scale: Turns a row's HU (1, depth, height, width) into a model's channels.
+        device, dtype: Those of the unpacked tensor. Masks are always booleans.
+    """
+
+    data: Tensor
+    changes: tuple[Change, ...]
+    mask_shape: tuple[int, ...] | None = None
+    scale: Callable[[Tensor], Tensor] | None = None
+    device: torch.device | str = "cpu"
+    dtype: torch.dtype | None = None
+
+    @classmethod
+    def of_masks(cls, masks: np.ndarray, change: Change) -> Self:
+        """One study's booleans (organs, depth, height, width)."""
+        return cls(torch.from_numpy(np.packbits(masks))[None], (change,), masks.shape)
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """In a loader's worker, the result is written straight into shared memory."""
+        data = default_collate([row for part in parts for row in part.data])
+        return replace(parts[0], data=data, changes=tuple(change for part in parts for change in part.changes))
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, rows: slice) -> Self:
+        return replace(self, data=self.data[rows], changes=self.changes[rows])
+
+    def numel(self) -> int:
+        """`Trainer` counts operations by this."""
+        return self.data.numel()
+
+    def to(self, device: torch.device | str, dtype: torch.dtype | None = None, **_: Any) -> Self:
+        return replace(self, device=device, dtype=dtype)
+
+    def unpack(self) -> Tensor:
+        rows = map(self._unpack_row, self.data.to(self.device), self.changes)
+        first = next(rows)
+        whole = first.new_empty((len(self), *first.shape), dtype=self.dtype)
+        whole[0] = first
+        for index, row in enumerate(rows, 1):
+            whole[index] = row
+        return whole
+
+    def _unpack_row(self, row: Tensor, change: Change) -> Tensor:
+        if self.mask_shape is None:
+            return change.of_voxels(row) if self.scale is None else self.scale(change.of_voxels(row)[None])
+        if row.device.type == "cpu":
+            bits = torch.from_numpy(np.unpackbits(row.numpy()).view(bool))
+        else:
+            bits = (row[:, None] & row.new_tensor([128, 64, 32, 16, 8, 4, 2, 1])).bool().flatten()
+        return change.move(bits[: math.prod(self.mask_shape)].view(self.mask_shape))
+
+
+def unpacked(value: Any) -> Any:
+    """The tensor that a `Packed` stands for. Anything else is given back."""
+    return value.unpack() if isinstance(value, Packed) else value
+
+
 @dataclass
 class Study:
-    """One row, loaded and augmented."""
+    """One row, loaded and augmented. `voxels` and `organ_masks` may be given as `Packed`, and are read as tensors."""
 
     row: Row
     scan: Resampled  # as cached, before augmentation
@@ -31,6 +103,47 @@ class Study:
     organ_masks: Tensor | None  # bool, (organs, depth, height, width)
     report: str
     is_training: bool
+
+    def __getattribute__(self, name: str) -> Any:
+        if isinstance(value := super().__getattribute__(name), Packed):
+            setattr(self, name, value := value.unpack()[0])
+        return value
+
+    @classmethod
+    def augmented(
+        cls,
+        row: Row,
+        scan: Resampled,
+        masks: np.ndarray | None,
+        report: str,
+        augmentation: Augmentation,
+        rng: np.random.Generator,
+    ) -> Self:
+        """A study whose augmentation, if the row is for training, is drawn now and carried out when it is read."""
+        change = Change()
+        if is_training(row):
+            change, report = augmentation.draw(scan.voxels.shape, report, rng)
+        voxels: Any = Packed(torch.as_tensor(scan.voxels)[None], (change,))
+        packed: Any = None if masks is None else Packed.of_masks(masks, change)
+        return cls(row, scan, voxels, packed, report, is_training(row))
+
+    @property
+    def has_organ_masks(self) -> bool:
+        return vars(self)["organ_masks"] is not None
+
+
+def stack_organ_masks(studies: Sequence[Study | None], organs: int) -> Any:
+    """Booleans (studies, organs, depth, height, width), packed if they still are. They are empty for a None."""
+    held = [study and vars(study)["organ_masks"] for study in studies]
+    present = [masks for masks in held if masks is not None]
+    if not present:
+        return torch.zeros(len(studies), organs, 1, 1, 1, dtype=torch.bool)
+    if all(isinstance(masks, Packed) for masks in present):
+        empty = replace(present[0], data=torch.zeros_like(present[0].data), changes=(Change(),))
+        return Packed.join([empty if masks is None else masks for masks in held])
+    own = [None if study is None else study.organ_masks for study in studies]
+    blank = next(torch.zeros_like(masks) for masks in own if masks is not None)
+    return torch.stack([blank if masks is None else masks for masks in own])
 
 
 class StudyProcessor(Protocol):
@@ -88,6 +201,10 @@ class StudyCollator:
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
         """`pixel_values` (rows, channels, depth, height, width), and the loss's inputs, with a row for each study."""
+        return {name: unpacked(value) for name, value in self.packed(rows).items()}
+
+    def packed(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """The same batch, with its scans and masks `Packed`. This is what the loaders of `ctvlp train` carry."""
         if not all("volume" in row and ("report" in row or not self.processor.needs_report) for row in rows):
             raise ManifestError(
                 "the rows reached the collator without their `volume` and `report` columns",
@@ -112,7 +229,7 @@ class StudyCollator:
         study_names = [str(study.row.get("study") or study.row["volume"]) for study in studies]
         patients = [str(study.row.get("patient") or name) for study, name in zip(studies, study_names, strict=True)]
         return {
-            "pixel_values": self.processor.feature_extractor.scale(torch.stack([s.voxels for s in studies])[:, None]),
+            "pixel_values": self._pixel_values(studies),
             **self.processor.loss_inputs(studies, rng),
             "study_ids": torch.tensor([stable_id(name) for name in study_names]),
             "patient_ids": torch.tensor([stable_id(name) for name in patients]),
@@ -122,6 +239,13 @@ class StudyCollator:
             "return_loss": True,
             **({"skipped": skipped} if skipped else {}),
         }
+
+    def _pixel_values(self, studies: Sequence[Study]) -> Packed:
+        held = (vars(study)["voxels"] for study in studies)
+        parts = [voxels if isinstance(voxels, Packed) else Packed(voxels[None], (Change(),)) for voxels in held]
+        if len({part.data.dtype for part in parts}) > 1:
+            parts = [replace(part, data=part.data.float()) for part in parts]
+        return replace(Packed.join(parts), scale=self.processor.feature_extractor.scale)
 
     def _stand_ins(self, training: bool, rng: np.random.Generator) -> Iterator[Row]:
         count = len(self.spare_rows)

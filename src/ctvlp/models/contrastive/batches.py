@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +10,29 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from ctvlp.core.distributed import all_gather, rank_and_world
+from ctvlp.data.dataset.collator import Packed, unpacked
 from ctvlp.errors import ModelError
 from ctvlp.models.backbones.base import fixed_statistics
 
 
 class Rows(dict[str, Tensor]):
-    """Named tensors with one row per study. Asking for one that is absent says how to get it."""
+    """Named tensors with one row per study. Asking for one that is absent says how to get it.
+
+    Scans and masks may be held `Packed`, and are unpacked when they are asked for.
+    """
+
+    @classmethod
+    def of(cls, inputs: Mapping[str, Any]) -> "Rows":
+        """The tensors among a model's inputs."""
+        rows: dict[str, Any] = {name: value for name, value in inputs.items() if isinstance(value, Tensor | Packed)}
+        return cls(rows)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return unpacked(super().__getitem__(name))
+
+    def count(self, name: str) -> int:
+        """The number of rows under a name, without unpacking them."""
+        return len(super().__getitem__(name))
 
     def __missing__(self, name: str) -> Tensor:
         raise ModelError(
@@ -32,18 +50,16 @@ def add_new(tensors: dict[str, Tensor], more: Mapping[str, Tensor], term: str) -
 
 def in_micro_batches(encode: Callable[[Rows], Rows], batch: Rows, size: int | None, model: nn.Module) -> Rows:
     """Run `encode` on `size` studies at a time, and again in the backward pass, so that the gradient is exact."""
-    if size is None:
-        return encode(batch)
-    pixel_values = batch["pixel_values"]
-    count = longest = len(pixel_values)
-    if rank_and_world()[1] > 1 and torch.is_grad_enabled():
-        longest = max(_counts(pixel_values))
-    if longest <= size:
-        return encode(batch)
 
     # Tensors go in as arguments: that is how `checkpoint` finds the device whose dropout it must replay.
     def encode_tensors(*tensors: Tensor) -> Rows:
-        return encode(Rows(zip(batch, tensors, strict=True)))
+        return encode(Rows(zip(batch, map(unpacked, tensors), strict=True)))
+
+    count = longest = batch.count("pixel_values")
+    if size is not None and rank_and_world()[1] > 1 and torch.is_grad_enabled():
+        longest = max(_counts(batch["input_ids"]))
+    if size is None or longest <= size:
+        return encode_tensors(*batch.values())
 
     def encode_part(start: int, stop: int) -> Rows:
         return checkpoint(

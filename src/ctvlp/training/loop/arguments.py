@@ -20,6 +20,7 @@ from ctvlp.errors import InputWarning, RecipeError, warn
 from ctvlp.inference.launch import is_set, launched_processes
 from ctvlp.inference.sharding import confirm_joined
 from ctvlp.training.loop.overrides import use_one_gpu
+from ctvlp.training.loop.resources import LOADER_GB, MOST_WORKERS, cores_per_process, job_memory
 from ctvlp.training.loop.zero import requested_config, with_deepspeed
 from ctvlp.training.settings import Settings
 
@@ -45,7 +46,7 @@ _REFUSED = {
 _POSITIVE = must_be("above 0", lambda value: value > 0)
 _RANGES = {
     **dict.fromkeys(("global_batch_size", "per_device_train_batch_size", "per_device_eval_batch_size"), _POSITIVE),
-    **dict.fromkeys(("gradient_accumulation_steps", "save_minutes", "ddp_timeout"), _POSITIVE),
+    **dict.fromkeys(("gradient_accumulation_steps", "save_minutes", "ddp_timeout", "dataloader_memory_gb"), _POSITIVE),
     **dict.fromkeys(
         (
             *("learning_rate", "text_learning_rate", "weight_decay", "warmup_steps", "dataloader_num_workers"),
@@ -61,15 +62,17 @@ _SPOILS_RESUMING = {"save_only_model": True, "ignore_data_skip": True, "dataload
 
 @dataclass
 class StudyArguments(TrainingArguments):
-    """`TrainingArguments`, and two more.
+    """`TrainingArguments`, and three more.
 
     Args:
         global_batch_size: The studies of one optimiser step, over all processes and accumulation steps.
         save_minutes: Also save a checkpoint whenever the last one is this old.
+        dataloader_memory_gb: What the loaders of one node may hold together. Workers and prefetch are cut to fit.
     """
 
     global_batch_size: int | None = None
     save_minutes: float | None = 30.0
+    dataloader_memory_gb: float | None = None
 
 
 def global_batch_size(args: TrainingArguments) -> int:
@@ -83,9 +86,10 @@ def training_arguments(settings: Settings, checkpoints: StrPath) -> StudyArgumen
     processes = launched_processes()
     use_cpu = settings.setdefault("use_cpu", is_set("ACCELERATE_USE_CPU") or not torch.accelerator.is_available())
     settings |= _precision(settings, use_cpu) | _batch_share(settings, processes) | _keeping_the_best(settings)
-    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     settings.setdefault("dataloader_pin_memory", not use_cpu)
-    settings.setdefault("dataloader_num_workers", 0 if use_cpu else min(8, max(cores - 1, 0)))
+    if "dataloader_num_workers" not in settings:
+        settings["dataloader_num_workers"] = 0 if use_cpu else min(MOST_WORKERS, cores_per_process() - 1)
+        settings.setdefault("dataloader_memory_gb", min(LOADER_GB, job_memory() / 2e9))
     settings.setdefault("per_device_eval_batch_size", settings["per_device_train_batch_size"])
     if deepspeed := requested_config(settings.get("deepspeed")):
         settings = with_deepspeed(settings, deepspeed)

@@ -12,6 +12,7 @@ from transformers import TrainingArguments
 
 from ctvlp.core.distributed import all_gather_object
 from ctvlp.core.files import writing
+from ctvlp.data.dataset.collator import Packed
 from ctvlp.errors import InputError, RecipeError
 
 NAMED_AT_MOST = 16
@@ -53,7 +54,8 @@ def suspects(names: Sequence[str], inputs: Mapping[str, Any], outputs: Mapping[s
 
 
 def _not_finite(names: Sequence[str], values: Any) -> list[str]:
-    per_study = [value for value in values if torch.is_tensor(value) and value.ndim and len(value) == len(names)]
+    held = (value.data if isinstance(value, Packed) else value for value in values)
+    per_study = [value for value in held if torch.is_tensor(value) and value.ndim and len(value) == len(names)]
     return [name for row, name in enumerate(names) if not all(value[row].isfinite().all() for value in per_study)]
 
 

@@ -15,8 +15,12 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from transformers import TrainingArguments
 
 from ctvlp.core.distributed import barrier
+from ctvlp.data.dataset.collator import StudyCollator
 from ctvlp.errors import InputError, InputWarning, RecipeError
 from ctvlp.training.loop.arguments import global_batch_size
+from ctvlp.training.loop.resources import LoaderPlan
+
+_UNPACKING_CALL = StudyCollator.__call__  # a call that has been overridden must not be passed over
 
 
 class Shard(NamedTuple):
@@ -96,8 +100,10 @@ class _Collated(Dataset[Any]):
             self.collator.epoch_seed = shard.epoch_seed
         if hasattr(self.collator, "spare_rows"):
             self.collator.spare_rows = self.rows
+        is_ours = type(self.collator).__call__ is _UNPACKING_CALL
+        collate = self.collator.packed if is_ours else self.collator
         try:
-            return shard, dict(self.collator([self.rows[index] for index in shard.rows]))
+            return shard, dict(collate([self.rows[index] for index in shard.rows]))
         except InputError as error:  # raised in a worker, it would arrive inside a traceback
             return shard, error
 
@@ -105,7 +111,10 @@ class _Collated(Dataset[Any]):
 class ShardLoader(DataLoader[Any]):
     """Yields this process's `Batch`es. A bad scan stops all processes at the same batch."""
 
-    def __init__(self, rows: Any, collator: Any, shards: Iterable[Shard], args: TrainingArguments) -> None:
+    def __init__(
+        self, rows: Any, collator: Any, shards: Iterable[Shard], args: TrainingArguments, plan: LoaderPlan | None = None
+    ) -> None:
+        workers, prefetch = plan[:2] if plan else (args.dataloader_num_workers, args.dataloader_prefetch_factor)
         super().__init__(
             _Collated(rows, collator),
             batch_size=None,
@@ -113,11 +122,11 @@ class ShardLoader(DataLoader[Any]):
             collate_fn=tuple,
             generator=torch.Generator().manual_seed(args.seed),
             worker_init_fn=_outlive_sigterm,
-            num_workers=args.dataloader_num_workers,
+            num_workers=workers,
             pin_memory=args.dataloader_pin_memory,
-            persistent_workers=args.dataloader_persistent_workers,
-            multiprocessing_context=args.dataloader_multiprocessing_context,
-            prefetch_factor=args.dataloader_prefetch_factor,
+            persistent_workers=args.dataloader_persistent_workers and workers > 0,
+            multiprocessing_context=args.dataloader_multiprocessing_context if workers else None,
+            prefetch_factor=prefetch if workers else None,
             in_order=args.dataloader_in_order,
         )
 

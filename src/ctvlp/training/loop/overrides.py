@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.state import AcceleratorState
 from accelerate.utils import send_to_device
 from torch.optim.lr_scheduler import LRScheduler
@@ -15,7 +16,9 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import rotate_checkpoints
 
 from ctvlp.core.distributed import barrier
+from ctvlp.data.dataset.collator import Packed, unpacked
 from ctvlp.errors import OutputError
+from ctvlp.models import ContrastiveModel
 from ctvlp.training.checkpoints import INCOMPLETE, saving, seal
 
 
@@ -40,7 +43,11 @@ class TrainerOverrides(Trainer):
         """Under DeepSpeed's 16-bit weights, Trainer would also round scores and labels."""
         is_pinned = self.args.dataloader_pin_memory and self.args.device.type == "cuda"
         inputs = send_to_device(dict(inputs), self.args.device, non_blocking=is_pinned)
-        return inputs | {name: self._prepare_input(inputs[name]) for name in inputs.keys() & {"pixel_values"}}
+        if isinstance(scans := inputs.get("pixel_values"), Packed):
+            inputs["pixel_values"] = scans.to(scans.device, self._prepare_input(torch.zeros(())).dtype)
+        elif scans is not None:
+            inputs["pixel_values"] = self._prepare_input(scans)
+        return inputs if takes_packed(self.model) else {name: unpacked(value) for name, value in inputs.items()}
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         """Resumed from its very last checkpoint, Trainer would take one step more."""
@@ -76,6 +83,12 @@ class TrainerOverrides(Trainer):
                 seal(folder)
                 rotate_checkpoints(str(folder.parent), limit, self.state.best_model_checkpoint)
         self.saved_step = self.state.global_step
+
+
+def takes_packed(model: Any) -> bool:
+    """The methods' shared `forward` unpacks one micro-batch at a time. Any other is given tensors."""
+    is_shared = type(model).forward is ContrastiveModel.forward
+    return is_shared and not (model.config.output_hidden_states or model.config.output_attentions)
 
 
 def use_one_gpu(args: TrainingArguments) -> None:

@@ -29,6 +29,7 @@ from ctvlp.training.loop.arguments import global_batch_size
 from ctvlp.training.loop.failures import explained_out_of_memory, not_finite_error, suspects
 from ctvlp.training.loop.loader import Batch, Shard, ShardLoader, TrainingShards, evaluation_shards
 from ctvlp.training.loop.logs import Meter, Watcher
+from ctvlp.training.loop.resources import LoaderPlan, cores_per_process, plan_loader, study_bytes
 from ctvlp.training.loop.resumable import ResumableTrainer
 from ctvlp.training.loop.validation import evaluate_shards
 from ctvlp.training.settings import Settings
@@ -124,11 +125,27 @@ class StudyTrainer(GuardedUploads, ResumableTrainer):
         if type(order) is RandomSampler:
             seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
             order = SeedableRandomSampler(self.train_dataset, data_seed=seed)
-        return ShardLoader(self.train_dataset, self.data_collator, TrainingShards(order, self.args), self.args)
+        shards, plan = TrainingShards(order, self.args), self.loader_plan()
+        if plan.workers or self.args.device.type != "cpu":
+            message = "Loading with %d workers a process (of %d cores), %d batches ahead each: up to %.1f GB a node."
+            logger.info(message, plan.workers, cores_per_process(), plan.prefetch, plan.peak_bytes / 1e9)
+        if plan.workers < min(self.args.dataloader_num_workers, 1):
+            remedy = "Give the job more memory and a larger /dev/shm, or raise training.dataloader_memory_gb."
+            logger.warning("There is no room to read batches ahead, so each step waits for its scans. %s", remedy)
+        return ShardLoader(self.train_dataset, self.data_collator, shards, self.args, plan)
+
+    def loader_plan(self, evaluating: bool = False) -> LoaderPlan:
+        """An evaluation within an epoch gets the memory that the waiting training batches leave."""
+        args, each = self.args, study_bytes(getattr(self.data_collator, "processor", None))
+        plan = plan_loader(args, each * args.train_batch_size, args.gradient_accumulation_steps)
+        if not evaluating:
+            return plan
+        is_within = self.is_in_train and (args.eval_strategy == "steps" or args.dataloader_persistent_workers)
+        return plan_loader(args, each * args.eval_batch_size, taken=plan.waiting_bytes if is_within else 0)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> DataLoader[Any]:
         rest = TrainingShards(dataloader.sampler.order, self.args, skip=num_batches)
-        return ShardLoader(self.train_dataset, self.data_collator, rest, self.args)
+        return ShardLoader(self.train_dataset, self.data_collator, rest, self.args, self.loader_plan())
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         self._shards = []
@@ -221,7 +238,8 @@ class StudyTrainer(GuardedUploads, ResumableTrainer):
         is_unusual = self.args.batch_eval_metrics or self.args.include_for_metrics
         if rows is None or is_unusual or (self.is_deepspeed_enabled and self.model_wrapped is self.model):
             return super().get_eval_dataloader(eval_dataset)
-        return ShardLoader(rows, self.data_collator, evaluation_shards(len(rows), self.args), self.args)
+        shards = evaluation_shards(len(rows), self.args)
+        return ShardLoader(rows, self.data_collator, shards, self.args, self.loader_plan(evaluating=True))
 
     def evaluation_loop(self, dataloader: DataLoader[Any], description: str, **options: Any) -> Any:
         if isinstance(dataloader, ShardLoader):
