@@ -123,7 +123,7 @@ def desk(trained, phantom_manifest, phantoms, text_encoder, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("tutorial", "last_output"), [("use", "score"), ("adapt", "Pleural effusion"), ("research", "two-crops")]
+    ("tutorial", "last_output"), [("use", "Score"), ("adapt", "Pleural effusion"), ("research", "two-crops")]
 )
 def test_the_tutorials_commands_run(tutorial, last_output, desk, cli, phantoms, text_encoder):
     rows = [row for split in phantoms.values() for row in split]
