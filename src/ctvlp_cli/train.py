@@ -34,6 +34,8 @@ def train(
     else:
         skipped = f" Skipped scans: {result['skipped_scans']}." if result["skipped_scans"] else ""
         print(f"Trained {result['steps']} steps, and saved the model to {out}.{skipped}")
+        for line in result.get("adaptation", {}).get("summary", ()):
+            print(line)
 
 
 def script_arguments(default_recipe: str) -> list[str]:

@@ -37,6 +37,7 @@ def write_run_card(
     metrics: Mapping[str, Any],
     start: StrPath | None = None,
     local_towers: Mapping[str, str] | None = None,
+    notice: str = "",
 ) -> None:
     """Write README.md beside a saved model. It holds no path, report or id.
 
@@ -45,6 +46,7 @@ def write_run_card(
         metrics: What `Trainer.evaluate` returned.
         start: The checkpoint that the run began from, whose licence terms carry on.
         local_towers: Folders that hold copies of the recipe's towers.
+        notice: Markdown that goes first.
     """
     config, processor = load_config(folder), load_processor(folder)
     data = terms.data_sources(manifests)
@@ -58,7 +60,7 @@ def write_run_card(
     }
     dataset = " + ".join(dict.fromkeys(source.name for source in data))
     results = validation_results(metrics, task_of(config), dataset)
-    card = new_card(config, processor, sources, recipe=recipe, counts=counts, results=results)
+    card = new_card(config, processor, sources, recipe=recipe, counts=counts, results=results, notice=notice)
     (Path(folder) / CARD_FILE).write_text(str(card), encoding="utf-8")
 
 

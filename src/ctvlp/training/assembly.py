@@ -30,7 +30,12 @@ def build_grid(recipe: Recipe) -> CTVolumeProcessor:
 
 
 def continued_grid(saved: ContrastiveProcessor, changes: Settings) -> CTVolumeProcessor:
-    return CTVolumeProcessor(**merge(saved.feature_extractor.settings(), _only(changes, list(SETTING_TYPES))))
+    grid = CTVolumeProcessor(**merge(saved.feature_extractor.settings(), _only(changes, list(SETTING_TYPES))))
+    if grid.num_channels != (channels := saved.feature_extractor.num_channels):
+        remedy = "Leave it out, or train a new model on that one's tower, with --set towers.vision=MODEL."
+        cause = f"has {grid.num_channels} windows, and the model of --from takes {channels}"
+        raise RecipeError(cause, remedy, source="processor.window")
+    return grid
 
 
 def build_processor(recipe: Recipe, findings: Sequence[str], needs_text: bool = True) -> ContrastiveProcessor:

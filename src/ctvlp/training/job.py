@@ -38,12 +38,15 @@ class TrainingJob:
 
     model: Any
     processor: Any
+    resumed: Any = None
+    """The config in the checkpoint that the run resumes from, if it does."""
 
     def __init__(self, recipe: Recipe, start: StrPath | None, stages: Stages, local_towers: dict[str, str]) -> None:
         self.recipe, self.start, self.stages = recipe, start, stages
         self.towers = recipe.towers | local_towers
         self.manifests: Sequence[StrPath] = ()
         self.skipped = 0
+        self.results: Settings = {}  # added to what `train` returns
         if start is not None:
             load_config(start, ContrastiveModel)
 
@@ -90,6 +93,9 @@ class TrainingJob:
         self.skipped += len(failures)
         return readable
 
+    def begin(self, args: TrainingArguments, studies: DatasetDict) -> None:
+        """Whatever needs the model as it was built, even in a resumed run. Every process calls this."""
+
     def trainer(self, args: TrainingArguments, studies: DatasetDict, progress: Progress, **more: Any) -> StudyTrainer:
         options = {
             "train_dataset": studies["train"],
@@ -110,8 +116,8 @@ class TrainingJob:
         self.processor.save_pretrained(folder)
         self.write_records(folder, studies, {})
 
-    def write_records(self, folder: Path, studies: DatasetDict, metrics: Settings) -> None:
-        """Write what lies beside the saved model."""
+    def write_records(self, folder: Path, studies: DatasetDict, metrics: Settings, notice: str = "") -> None:
+        """Write what lies beside the saved model. `notice` opens its card."""
         (folder / RECIPE_FILE).write_text(self.as_trained().to_yaml(), encoding="utf-8")
         record_patients(folder, studies["train"], self.start)
         write_run_card(
@@ -122,6 +128,7 @@ class TrainingJob:
             metrics=metrics,
             start=self.start,
             local_towers=self.towers,
+            notice=notice,
         )
 
     def as_trained(self) -> Recipe:

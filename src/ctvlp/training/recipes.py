@@ -36,6 +36,9 @@ _TRAINING_TYPES = {
     "text_learning_rate": float | None,
     "bf16": bool | str,
 }
+ADAPT_PRESET = "adapt"
+ADAPTING_TYPES = {"freeze_early_layers": float, "freeze_batch_norm": bool, "compare_with_start": bool}
+"""The `training` settings of a method that goes on from a trained model. The job reads them, and not the trainer."""
 _BATCH_SIZES = ("global_batch_size", "per_device_train_batch_size")
 _FILE_KEYS = ("method", "extends", "preset", "presets", "format_version", *SECTIONS)
 
@@ -89,6 +92,10 @@ class Recipe:
     def classes(self) -> Classes:
         return (METHODS | HEADS)[self.method]
 
+    @property
+    def trainer_settings(self) -> Settings:
+        return {name: value for name, value in self.training.items() if name not in ADAPTING_TYPES}
+
     def to_yaml(self) -> str:
         settings = {name: value for name, value in asdict(self).items() if name != "own"}
         return yaml.safe_dump({"format_version": FORMAT_VERSION, **settings}, sort_keys=False, allow_unicode=True)
@@ -101,6 +108,8 @@ def load_recipe(
     files = _lineage(_locate(str(name), Path()))
     stated = [settings["preset"] for _, settings in files if "preset" in settings]
     shared = {path.stem: path for path in sorted((CONFIGS / "presets").glob("*.yaml"))}
+    if files[0][1].get("method") in HEADS:
+        del shared[ADAPT_PRESET]
     known = list(dict.fromkeys([*shared, *(key for _, settings in files for key in settings.get("presets", {}))]))
     if "format_version" in files[0][1]:  # a resolved recipe holds all that its preset set, whatever that was called
         known += stated[:1]
@@ -202,7 +211,10 @@ def _check(settings: Settings, source: str) -> None:
     require_types(settings["processor"], processor | SETTING_TYPES, "processor")
     require_types(settings["processor"].get("augmentation", {}), field_types(Augmentation), "processor.augmentation")
     require_types(settings["data"], field_types(DataSettings), "data")
-    require_types(settings["training"], field_types(TrainingArguments) | _TRAINING_TYPES, "training")
+    adapting = ADAPTING_TYPES if settings["method"] in METHODS else {}
+    require_types(settings["training"], field_types(TrainingArguments) | _TRAINING_TYPES | adapting, "training")
+    if not 0 <= (share := settings["training"].get("freeze_early_layers", 0)) <= 1:
+        raise RecipeError(f"cannot be {share}", "Give a share from 0 to 1.", source="training.freeze_early_layers")
     if settings["training"].get("hub_token"):
         remedy = "Set HF_TOKEN, or run `hf auth login`."
         raise RecipeError("would be saved in the run's recipe, as plain text", remedy, source="training.hub_token")

@@ -53,7 +53,7 @@ def train(
     """
     folder = RunFolder(Path(out))
     with blamed_on_settings(recipe.own):
-        args = training_arguments(recipe.training, folder.checkpoints)
+        args = training_arguments(recipe.trainer_settings, folder.checkpoints)
     stages = stages if args.process_index == 0 else unwatched
     with folder.held():
         with barrier():
@@ -67,10 +67,11 @@ def train(
         with blamed_on_settings(recipe.own):
             with barrier():
                 set_seed(args.seed)
+                job.resumed = checkpoint and load_config(checkpoint)
                 job.build(studies)
                 if checkpoint:
                     logger.info("Resuming from %s.", checkpoint.name)
-                    job.model.config.trained_on = load_config(checkpoint).trained_on
+                    job.model.config.trained_on = job.resumed.trained_on
             folder.rehearse(job.model, lambda staging: job.rehearse_saving(staging, studies))
             prepared = _prepared(job, studies)
         with _resumable_after_a_bad_scan(job, folder, identity):
@@ -88,6 +89,8 @@ def _fit(
     identity: Identity,
     checkpoint: Path | None,
 ) -> tuple[StudyTrainer, dict[str, Any]]:
+    with blamed_on_settings(job.recipe.own):
+        job.begin(args, studies)
     with job.stages("Training") as progress:
         with blamed_on_settings(job.recipe.own):
             trainer = job.trainer(args, studies, progress)
@@ -110,6 +113,7 @@ def _fit(
         "eval_loss": None,
         **{name: value for name, value in metrics.items() if is_shown(name) and math.isfinite(value)},
         "skipped_scans": job.skipped + len(set().union(*all_gather_object(trainer.skipped))),
+        **job.results,
     }
     folder.finish(trainer, lambda staging: job.write_records(staging, studies, metrics), result)
     return trainer, result

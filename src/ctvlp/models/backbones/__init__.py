@@ -3,6 +3,7 @@
 from ctvlp.core.registry import Registry
 from ctvlp.models.backbones.base import FeatureInfo, VisionBackbone, VisionConfig, VisionFeatures
 from ctvlp.models.backbones.i3d import I3D, I3DConfig
+from ctvlp.models.backbones.monai_networks import MonaiBackbone, MonaiConfig
 from ctvlp.models.backbones.primus import Primus, PrimusConfig
 from ctvlp.models.backbones.resnet import ResNet3D, ResNet3DConfig
 from ctvlp.models.backbones.vit import ViT3D, ViT3DConfig
@@ -36,11 +37,13 @@ register_backbone(ResNet3D)
 register_backbone(ViT3D)
 register_backbone(Primus)
 register_backbone(I3D)
+register_backbone(MonaiBackbone)
 
 __all__ = [
     "BACKBONES",
     "FeatureInfo",
     "I3DConfig",
+    "MonaiConfig",
     "PrimusConfig",
     "ResNet3DConfig",
     "ViT3DConfig",

@@ -178,9 +178,15 @@ class VisionBackbone(nn.Module):
         return weights
 
     def load_pretrained(self, checkpoint: Checkpoint) -> None:
-        """Fill every weight from a 2D or 3D checkpoint. One that is missing or misshapen is an error."""
+        """Fill every weight from a 2D or 3D checkpoint. One that is missing or misshapen is an error.
+
+        A first convolution of one channel is shared out between several windows.
+        """
         weights = self.convert(checkpoint) | {"is_trained": torch.tensor(True)}
-        own = self.state_dict()
+        own, channels = self.state_dict(), self.config.num_channels
+        stem = next((name for name, tensor in own.items() if tensor.ndim == 5), None)
+        if stem in weights and weights[stem].ndim == 5 and weights[stem].shape[1] == 1:
+            weights[stem] = weights[stem].expand(-1, channels, -1, -1, -1) / channels  # it sees the windows' mean
         for name, tensor in own.items():
             if name not in weights and not name.endswith("num_batches_tracked"):
                 raise checkpoint.misfit(f"it has no weight for {name}")

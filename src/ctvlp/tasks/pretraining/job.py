@@ -1,26 +1,54 @@
 """Pretraining a method on scans and reports, from its towers or from its own checkpoint."""
 
+import json
+import logging
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from datasets import Dataset, DatasetDict
 from transformers import TrainingArguments
 
+from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Progress
 from ctvlp.data import finding_names
 from ctvlp.data.dataset.sampler import SharedFindingSampler
-from ctvlp.errors import RecipeError, warn
+from ctvlp.errors import ManifestError, RecipeError, warn
 from ctvlp.evaluation.monitoring import watch_zero_shot
+from ctvlp.inference import Embedder
+from ctvlp.tasks.pretraining.comparison import Comparison, describe
+from ctvlp.tasks.pretraining.freezing import freeze
 from ctvlp.training.assembly import build_continued, build_new
 from ctvlp.training.job import TrainingJob
 from ctvlp.training.loop.arguments import global_batch_size
 from ctvlp.training.loop.trainer import StudyTrainer
-from ctvlp.training.recipes import Recipe
+from ctvlp.training.recipes import ADAPT_PRESET, Recipe
+from ctvlp.training.settings import Settings
 from ctvlp.training.studies import findings_to_train
 from ctvlp.volumes.processor import SETTING_TYPES
 
+logger = logging.getLogger(__name__)
+
+COMPARISON_FILE = "adaptation.json"
+
 
 class PretrainingJob(TrainingJob):
+    @property
+    def compares(self) -> bool:
+        return self.recipe.training.get("compare_with_start", False)
+
+    def studies(self, manifests: Sequence[StrPath], seed: int) -> DatasetDict:
+        if self.start is None and (self.compares or self.recipe.preset == ADAPT_PRESET):
+            remedy = "Add --from MODEL, such as the folder that `ctvlp convert colipri` writes."
+            raise RecipeError("there is no model to adapt", remedy)
+        studies = super().studies(manifests, seed)
+        if self.compares and "validation" not in studies:
+            remedy = "Give some patients the split `validation`, or add --set training.compare_with_start=false."
+            cause = "has no validation rows, so nothing could tell whether adapting helped"
+            raise ManifestError(cause, remedy, source=", ".join(map(str, manifests)))
+        return studies
+
     def build(self, studies: DatasetDict) -> None:
         findings = findings_to_train(studies, self.recipe.data)
         if self.start is None:
@@ -28,6 +56,25 @@ class PretrainingJob(TrainingJob):
         else:
             self.model, self.processor = build_continued(self.recipe, findings, self.start)
         self.model.check_data(studies["train"], self.processor)
+        training = self.recipe.training
+        freeze(self.model, training.get("freeze_early_layers", 0), training.get("freeze_batch_norm", False))
+
+    def begin(self, args: TrainingArguments, studies: DatasetDict) -> None:
+        if self.compares:
+            self.comparison = Comparison.of(self.model, self.processor, studies["validation"], args.seed)
+            self.before = self.comparison.measure(Embedder(self.model.to(args.device), self.processor), self.stages)
+            logger.info("Before adapting: %s.", describe(self.before))
+
+    def finish(self, trainer: StudyTrainer, studies: DatasetDict) -> None:
+        if self.compares:
+            after = self.comparison.measure(Embedder(self.model, self.processor), self.stages)
+            self.results["adaptation"] = self.comparison.judge(self.before, after, trainer.args.load_best_model_at_end)
+
+    def write_records(self, folder: Path, studies: DatasetDict, metrics: Settings, notice: str = "") -> None:
+        if judged := self.results.get("adaptation"):
+            (folder / COMPARISON_FILE).write_text(json.dumps(judged, indent=2), encoding="utf-8")
+            notice = " ".join(["This model was adapted from an earlier one.", *judged["summary"]])
+        super().write_records(folder, studies, metrics, notice)
 
     def trainer(self, args: TrainingArguments, studies: DatasetDict, progress: Progress, **more: Any) -> StudyTrainer:
         self._check_negatives(args, studies)

@@ -1,6 +1,6 @@
 from dataclasses import dataclass, field
 
-from ctvlp.models.methods.colipri.processing_colipri import TruncatingProcessor, TruncatingSettings
+from ctvlp.models.contrastive.truncating import TruncatingProcessor, TruncatingSettings
 
 FINDINGS = (
     *("Submucosal edema", "Renal hypodensities", "Aortic valve calcification", "Coronary calcification", "Thrombosis"),
