@@ -18,7 +18,14 @@ from tests.heads import tiny_classifier, tiny_reporter, tiny_segmenter
 pytestmark = pytest.mark.filterwarnings("ignore::ctvlp.InputWarning")
 
 DENSENET = {"init_features": 4, "growth_rate": 2, "block_config": [1, 1], "bn_size": 1}
-SENET = {"block": "se_resnet_bottleneck", "layers": [1, 1, 1, 1], "groups": 1, "reduction": 16, "input_3x3": False}
+SENET = {
+    "block": "se_resnet_bottleneck",
+    "layers": [1, 1, 1, 1],
+    "inplanes": 4,
+    "groups": 1,
+    "reduction": 16,
+    "input_3x3": False,
+}
 RESNET = {"block": "basic", "layers": [1, 1, 1, 1], "block_inplanes": [2, 4, 4, 4], "conv1_t_stride": [2, 2, 1]}
 ONE = {"in_channels": 1}
 NETWORKS = {  # the arguments; what MONAI needs besides; and the layer whose input is the encoder's last map
@@ -114,13 +121,15 @@ def test_windows_and_a_spacing_serve_every_command(
         text_encoder,
         model__vision_config=vision,
         processor__window=WINDOWS,
+        processor__clip="after",
         processor__spacing=spacing,
         processor__augmentation={"shift": 0.1, "intensity_shift": 20, "flip_left_right": 0.5},
     )
     run("train", recipe, "--preset", "small", *data, "--out", model, *settings)
     pixels = AutoProcessor.from_pretrained(model)(scan, return_tensors="pt")["pixel_values"]
     assert torch.equal(
-        pixels[:, 1], ctvlp.CTVolumeProcessor(tiny.SIZE, spacing, WINDOWS[1])(scan, "pt").pixel_values[:, 0]
+        pixels[:, 1],
+        ctvlp.CTVolumeProcessor(tiny.SIZE, spacing, WINDOWS[1], clip="after")(scan, "pt").pixel_values[:, 0],
     )
     expected = AutoModel.from_pretrained(model).get_image_features(pixels).pooler_output[0].detach()
     found = torch.as_tensor(pipeline("ct-feature-extraction", str(model))(scan)).flatten().float()

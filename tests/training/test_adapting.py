@@ -40,8 +40,10 @@ def adapt(train):
 def test_every_method_adapts_its_late_layers_from_scans_and_reports_alone(
     recipe, stored, adapt, table, tmp_path, text_encoder
 ):
+    patients = [f"p{number}" for number in range(len(table))]
+    bare = table[["volume", "report"]].assign(patient=patients)
     more = {"processor__knowledge_model": text_encoder} if recipe == "scale-vlp" else {}
-    ran = adapt(f"{STORED}/{stored}", recipe, frame=table[["volume", "report", "patient"]], **more)
+    ran = adapt(f"{STORED}/{stored}", recipe, frame=bare, **more)
     assert ran.code == 0, ran.stderr
     assert "Scan-to-report AUROC" in ran.stdout and "unclear whether adapting helped" in ran.stdout
     assert json.loads((tmp_path / "out" / "adaptation.json").read_text())["verdict"] == "too_few"
