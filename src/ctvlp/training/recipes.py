@@ -32,6 +32,7 @@ DEFAULT_PRESET = "paper"
 SECTIONS = ("towers", "model", "processor", "data", "training")
 _TRAINING_TYPES = {
     "global_batch_size": int | None,
+    "dataloader_memory_gb": float | None,
     "save_minutes": float | None,
     "text_learning_rate": float | None,
     "bf16": bool | str,

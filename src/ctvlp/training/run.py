@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from ctvlp.training.job import TrainingJob, job_for
 from ctvlp.training.loop.arguments import StudyArguments, training_arguments
 from ctvlp.training.loop.failures import blamed_on_settings
 from ctvlp.training.loop.logs import is_shown
+from ctvlp.training.loop.resources import fill_own_share
 from ctvlp.training.loop.trainer import StudyTrainer
 from ctvlp.training.recipes import RECIPE_FILE, Recipe, load_recipe
 from ctvlp.training.settings import read_settings
@@ -137,6 +139,10 @@ def _resumable_after_a_bad_scan(job: TrainingJob, folder: RunFolder, identity: I
 
 
 def _prepared(job: TrainingJob, studies: DatasetDict) -> DatasetDict:
+    cache = VolumeCache(job.processor.feature_extractor)
+    for split, rows in studies.items():
+        if job.reads_ahead(split):
+            fill_own_share(rows, partial(job.processor.fill_cache, cache=cache))
     prepared = main_first(lambda: job.prepare(studies))
     if len(set(all_gather_object(tuple(len(rows) for rows in prepared.values())))) > 1:
         remedy = "Check that every node sees the same manifests and scans, and run `ctvlp check` on them."

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
 
@@ -18,7 +17,7 @@ from ctvlp.core.validation import require_format
 from ctvlp.data.cache.filling import CacheReport, fill_cache
 from ctvlp.data.cache.store import VolumeCache
 from ctvlp.data.dataset.augmentation import Augmentation
-from ctvlp.data.dataset.collator import Study, is_training
+from ctvlp.data.dataset.collator import Study
 from ctvlp.data.dataset.rows import Row
 from ctvlp.data.manifest.columns import READING_COLUMNS
 from ctvlp.errors import InputError, ManifestError, ModelError
@@ -114,10 +113,7 @@ class ScanProcessor(InstalledCode, ProcessorMixin):
             raise ManifestError("has no report to train on", remedy, source=str(row["volume"]))
         scan = cache.load(row)
         found = cache.load_organs(row, self.organs) if self.organs else None
-        voxels, masks = torch.as_tensor(scan.voxels), None if found is None else torch.from_numpy(found)
-        if is_training(row):
-            voxels, masks, report = self.augmentation.apply(voxels, masks, report, rng)
-        return Study(row, scan, voxels, masks, report, is_training(row))
+        return Study.augmented(row, scan, found, report, self.augmentation, rng)
 
     def loss_inputs(self, studies: Sequence[Study], rng: np.random.Generator) -> dict[str, Tensor]:
         """What the loss needs beside the scans: tensors with one row per study."""

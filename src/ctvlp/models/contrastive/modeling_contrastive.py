@@ -293,7 +293,7 @@ class ContrastiveModel(ScanModel):
         loss = terms = None
         mask, flags, towers = _mask_for(input_ids, attention_mask), self._output_flags(inputs), {}
         if return_loss:
-            batch = Rows({name: value for name, value in inputs.items() if isinstance(value, Tensor)})
+            batch = Rows.of(inputs)
             batch.update(pixel_values=pixel_values, input_ids=input_ids, attention_mask=mask)
             rows = self.encode_batch(batch)
             terms = self._all_losses(gather(rows))
@@ -369,7 +369,7 @@ class ContrastiveModel(ScanModel):
 
     def encode_batch(self, batch: Rows) -> Rows:
         """Everything the losses need from this process's studies."""
-        count = len(batch["pixel_values"])
+        count = batch.count("pixel_values")
         if len(batch["input_ids"]) != count:
             cause = f"a loss needs one report per scan, and got {len(batch['input_ids'])} for {count}"
             raise ModelError(cause, "Pass pairs, or leave out return_loss.")

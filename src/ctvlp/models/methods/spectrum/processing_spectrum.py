@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase
 
 from ctvlp.core.progress import Progress
-from ctvlp.data.dataset.collator import Study
+from ctvlp.data.dataset.collator import Study, stack_organ_masks
 from ctvlp.data.dataset.rows import Row
 from ctvlp.data.manifest.columns import READING_COLUMNS, column_key
 from ctvlp.errors import InputError
@@ -122,19 +122,12 @@ class SpectrumProcessor(ContrastiveProcessor):
 
     def loss_inputs(self, studies: Sequence[Study], rng: np.random.Generator) -> dict[str, Tensor]:
         # A report that the parser cannot read has no snippets, so its organs have nothing to be aligned with.
-        masks = [study.organ_masks if self.parse(study.report).recognised else None for study in studies]
-        empty = next((torch.zeros_like(mask) for mask in masks if mask is not None), None)
-        if empty is None:
-            empty = torch.zeros(len(self.organs), 1, 1, 1, dtype=torch.bool)
-        snippets = [
-            "" if mask is None else self._snippet(study, organ, rng)
-            for study, mask in zip(studies, masks, strict=True)
-            for organ in self.organs
-        ]
+        masked = [study if study.has_organ_masks and self.parse(study.report).recognised else None for study in studies]
+        snippets = [self._snippet(study, organ, rng) if study else "" for study in masked for organ in self.organs]
         snippet_ids, snippet_mask = self.encode_per_study(snippets, len(studies))
         scores = torch.tensor([list(self.burdens(study.row, study.report).values()) for study in studies])
         return super().loss_inputs(studies, rng) | {
-            "organ_masks": torch.stack([empty if mask is None else mask for mask in masks]),
+            "organ_masks": stack_organ_masks(masked, len(self.organs)),
             "snippet_ids": snippet_ids,
             "snippet_mask": snippet_mask,
             "burden_scores": scores.view(len(studies), len(self.settings.finding_organs), 2),
