@@ -27,6 +27,8 @@ class HeadOutput(ModelOutput):
 
     Args:
         loss: The sum of the terms in `losses`, if there were labels.
+        logits: (batch, labels) for a classifier; (batch, classes, depth, height, width) for a segmenter.
+        losses: Each weighted term, by name.
         statistics: Counts worth logging.
         hidden_states, attentions: The vision tower's, on request, as from `get_image_features`.
     """
@@ -46,6 +48,12 @@ class HeadConfig(ScanConfig):
         encoder_config: the config of the method's model, or a dict of it with its `model_type`.
         freeze_vision: hold the image side fixed, normalisation statistics included.
         from_scratch: take only the architecture from the pretrained model, as a control.
+
+    Example:
+        >>> class AgeConfig(HeadConfig):
+        ...     model_type = "ct_age"
+        ...     recipe: ClassVar = "age"
+        ...     pipeline: ClassVar = "ct-age"
     """
 
     sub_configs: ClassVar = {"encoder_config": AutoConfig}
@@ -67,6 +75,13 @@ class HeadModel(ScanModel):
     """`encoder` is the method's model without its text tower and its loss's layers.
 
     It offers `vision_model` and `encode_image`; and with `pools_image`, the method's own `project_image`.
+
+    Args:
+        config: A `HeadConfig`. The image side starts at random; `on_encoder` copies a pretrained model's.
+
+    Example:
+        >>> model = AgeModel.on_encoder(AutoModel.from_pretrained("runs/t3d"))
+        >>> model.encoder.encode_image(pixel_values).pooled  # (batch, channels)
     """
 
     config_class = HeadConfig

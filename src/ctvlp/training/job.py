@@ -139,6 +139,12 @@ class TrainingJob:
 class HeadJob(TrainingJob):
     """Trains a head on the method's checkpoint `start`. A subclass supplies `build`, and often `usable`.
 
+    Args:
+        recipe: The resolved recipe.
+        start: The pretrained model's folder or repo id.
+        stages: Opens a progress callback for each stage.
+        local_towers: Folders that hold copies of the recipe's towers.
+
     Example:
         >>> class AgeJob(HeadJob):
         ...     def build(self, studies):

@@ -35,6 +35,11 @@ class VisionConfig(CheckedConfig):
         num_channels: The input's channels: one for each of the processor's windows.
         input_mean, input_std: The tower sees `(pixel_values - input_mean) / input_std`. Inflating a 2D checkpoint
             sets both.
+
+    Example:
+        >>> class PlainConvNetConfig(VisionConfig):
+        ...     model_type = "plain_convnet"
+        ...     width: int = 16
     """
 
     num_channels: int = 1
@@ -47,15 +52,27 @@ class VisionConfig(CheckedConfig):
 
 
 class FeatureInfo(NamedTuple):
-    """The shape of one stage's feature map."""
+    """The shape of one stage's feature map.
+
+    Attributes:
+        channels: The feature map's channels.
+        stride: Input voxels to a cell, along (depth, height, width).
+    """
 
     channels: int
-    stride: tuple[int, ...]  # input voxels to a cell, along (depth, height, width)
+    stride: tuple[int, ...]
 
 
 class VisionFeatures(NamedTuple):
-    feature_map: Tensor  # (batch, channels, depth, height, width)
-    pooled: Tensor  # (batch, channels): a ResNet's spatial mean, a ViT's class token
+    """A vision tower's output.
+
+    Attributes:
+        feature_map: (batch, channels, depth, height, width).
+        pooled: (batch, channels): a ResNet's spatial mean, a ViT's class token.
+    """
+
+    feature_map: Tensor
+    pooled: Tensor
 
     @property
     def tokens(self) -> Tensor:

@@ -33,6 +33,8 @@ class ResNet3DConfig(VisionConfig):
     The feature map is 8 times coarser than the input, times `stem_stride`, times 2 with `max_pool`.
 
     Args:
+        depth: 18, 34 or 50 layers.
+        width: A multiple of the usual number of channels.
         stem_kernel, stem_stride: The first convolution's size and stride, along each axis.
         max_pool: Halve the resolution after it.
 

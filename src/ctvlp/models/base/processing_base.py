@@ -44,7 +44,16 @@ class ScanSettings:
 
 
 class ScanProcessor(InstalledCode, ProcessorMixin):
-    """Turns scans into a model's inputs. Keyword arguments are the fields of `settings_class`."""
+    """Turns scans into a model's inputs.
+
+    Args:
+        feature_extractor: The `CTVolumeProcessor` that makes `pixel_values`, (batch, channels, depth, height, width).
+        *parts: Further parts, such as a tokenizer.
+        **settings: The fields of `settings_class`.
+
+    Example:
+        >>> ScanProcessor(CTVolumeProcessor())("scan.nii.gz", return_tensors="pt")["pixel_values"]
+    """
 
     settings_class: ClassVar[type[ScanSettings]] = ScanSettings
     shared_with_config: ClassVar[tuple[str, ...]] = ()

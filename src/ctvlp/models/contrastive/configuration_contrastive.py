@@ -24,6 +24,7 @@ class ContrastiveConfig(ScanConfig):
             makes all scans look alike at first and slows a short run.
         text_pooling: a text's vector is its first token's state ("cls"), the "mean" state or the "last".
         temperature: logits are cosines over this. With `learn_temperature` it is only the starting value.
+        learn_temperature: train the temperature. Otherwise it stays fixed.
         statement_weight: the weight of the statement loss. 0 switches it off.
         overlap_weight: the weight, relative to the statement loss, of keeping findings' statements distinct.
         loss_terms: registered `LossTerm`s to add, by name: each a weight, or a dict of its settings.

@@ -14,6 +14,9 @@ class CTCLIPConfig(ContrastiveConfig):
 class CTSigLIPConfig(ContrastiveConfig):
     """SigLIP's objective. `temperature` and `initial_bias` start where its authors start them.
 
+    Args:
+        initial_bias: The starting value of the learned bias that is added to every logit.
+
     Example:
         >>> model = CTSigLIPModel(CTSigLIPConfig(initial_bias=-5.0))
     """
