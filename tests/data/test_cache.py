@@ -41,7 +41,11 @@ def rows_of(folder, count):
 
 
 def files(cache):
-    return sorted(path for path in cache.directory.rglob("*") if path.is_file())
+    return sorted(path for path in cache.directory.rglob("*") if path.is_file() and not is_note(path))
+
+
+def is_note(path):
+    return path.suffix == ".crash" or not {"by-content", "unreadable"}.isdisjoint(path.parts)
 
 
 def is_true(cache, row):
@@ -60,7 +64,7 @@ def test_an_entry_is_the_decoded_scan_at_two_bytes_a_voxel(tmp_path, cache, deco
     assert len(decoded) == 1
     assert second.voxels.equal(first.voxels) and np.array_equal(second.affine, first.affine)
     assert (second.source_spacing, second.source_extent) == (first.source_spacing, first.source_extent)
-    assert 0 < files(cache)[0].stat().st_size - 2 * first.voxels.numel() < 600
+    assert 0 < files(cache)[0].stat().st_size - 2 * first.voxels.numel() < 800
 
 
 def test_the_default_folder(monkeypatch, tmp_path):

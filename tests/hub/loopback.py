@@ -46,12 +46,16 @@ class Repo:
 
 
 class Hub(ThreadingHTTPServer):
-    """`requests` lists what was asked. The connection is dropped on each request that `cut` matches."""
+    """`requests` lists what was asked. The connection is dropped on each request that `cut` matches.
+
+    `faults` holds what the next downloads of a file meet, by the end of its name: a status, or "half" of the content.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.large_files, self.requests, self.cut = {}, {}, [], None
+        self.faults = {}
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def host(self, repo_id, folder=None, private=False, **files):
@@ -83,12 +87,16 @@ class _Handler(BaseHTTPRequestHandler):
         except Refusal as refusal:
             self.status, self.sent, content = refusal.status, {"X-Error-Code": refusal.code}, {"error": "refused"}
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
+        faults = next((own for end, own in hub.faults.items() if self.command == "GET" and request.endswith(end)), [])
+        fault = faults.pop(0) if faults else None
+        if isinstance(fault, int):
+            self.status, content = fault, b"{}"
         self.send_response(self.status)
         for name, value in (self.sent | {"Content-Length": len(content)}).items():
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(content)
+            self.wfile.write(content[: len(content) // 2] if fault == "half" else content)
 
     do_GET = do_HEAD = do_POST = do_PUT = handle_any
 
@@ -203,11 +211,11 @@ def _oid(data):
 _ROUTES = {
     "POST /api/repos/create": _Handler.create,
     "POST /api/validate-yaml": _Handler.validate,
-    f"GET /api/models/{_REPO}(?:/revision/(.+))?": _Handler.info,
+    f"GET /api/(?:models|datasets)/{_REPO}(?:/revision/(.+))?": _Handler.info,
     f"GET /api/models/{_REPO}/tree/([^/]+)(/.+)?": _Handler.tree,
     f"GET /api/models/{_REPO}/commits/(.+)": _Handler.history,
     f"GET /api/models/{_REPO}/discussions": _Handler.discussions,
-    f"(?:GET|HEAD) /{_REPO}/resolve/([^/]+)/(.+)": _Handler.resolve,
+    f"(?:GET|HEAD) (?:/datasets)?/{_REPO}/resolve/([^/]+)/(.+)": _Handler.resolve,
     f"POST /api/models/{_REPO}/branch/(.+)": _Handler.branch,
     f"POST /api/models/{_REPO}/preupload/(.+)": _Handler.preupload,
     rf"POST /{_REPO}\.git/info/lfs/objects/batch": _Handler.batch,

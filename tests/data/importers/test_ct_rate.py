@@ -179,3 +179,11 @@ def test_bad_requests_name_their_cause(tmp_path):
     with pytest.raises(OutputError):
         import_dataset("ct-rate", tmp_path, tmp_path / "m.txt")
     assert not list(tmp_path.glob("m.*"))
+
+
+def test_volumes_that_are_no_chests_can_be_kept_as_in_the_papers(tmp_path):
+    download(tmp_path, [*NAMES])
+    (tmp_path / "dataset/metadata/no_chest_valid.txt").write_text("valid_1_a_1.nii.gz")
+    dropped, kept = (import_dataset("ct-rate", tmp_path, keep_non_chest=keep) for keep in (False, True))
+    assert (len(dropped.frame), len(kept.frame)) == (len(NAMES) - 2, len(NAMES))
+    assert "1 volumes" in dropped.sidecar["test_set_note"] and "test_set_note" not in kept.sidecar

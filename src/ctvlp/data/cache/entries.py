@@ -27,8 +27,8 @@ def write_entry(path: Path, header: Header, payload: np.ndarray, staging: Path) 
         file.writelines([prefix, text, data])
 
 
-def read_header(path: Path, state: str) -> Header | None:
-    """An entry's header, if the entry is there, of full length, and made from a source in this `state`."""
+def read_header(path: Path, state: str | None) -> Header | None:
+    """An entry's header, if the entry is there, of full length, and made from a source in this `state` (or any)."""
     try:
         with path.open("rb") as file:
             return _header(file, state)[0]
@@ -36,7 +36,7 @@ def read_header(path: Path, state: str) -> Header | None:
         return None
 
 
-def read_entry(path: Path, state: str) -> Entry | None:
+def read_entry(path: Path, state: str | None) -> Entry | None:
     """As `read_header`, with the payload's bytes, if they match their checksum."""
     try:
         with path.open("rb") as file:
@@ -48,7 +48,14 @@ def read_entry(path: Path, state: str) -> Entry | None:
     return (header, payload) if whole else None
 
 
-def _header(file: BinaryIO, state: str) -> tuple[Header, int, int]:
+def format_of(path: Path) -> int | None:
+    """The format that a file says it is an entry in, even a damaged one; None for any other file."""
+    with path.open("rb") as file:
+        start = file.read(8)
+    return int.from_bytes(start[4:], "little") if start.startswith(_MAGIC) else None
+
+
+def _header(file: BinaryIO, state: str | None) -> tuple[Header, int, int]:
     magic, version, header_length, header_checksum, length, checksum = _PREFIX.unpack(file.read(_PREFIX.size))
     if (magic, version) != (_MAGIC, FORMAT_VERSION) or header_length > _LONGEST_HEADER:
         raise ValueError("another format")
@@ -56,6 +63,6 @@ def _header(file: BinaryIO, state: str) -> tuple[Header, int, int]:
     if crc32(text) != header_checksum or os.fstat(file.fileno()).st_size != _PREFIX.size + header_length + length:
         raise ValueError("damaged")
     header = json.loads(text)
-    if header["state"] != state:
+    if state not in (None, header["state"]):
         raise ValueError("stale")
     return header, length, checksum

@@ -33,7 +33,13 @@ _MARK = "ctvlp int8 1"
 
 @dataclass
 class ExportReport:
-    """`manifest` lists every row but the failures; it is None if every row failed."""
+    """What `export_int8` did.
+
+    Attributes:
+        manifest: The table of every row but the failures. None if every row failed.
+        written, reused: How many files were made, and how many were there already.
+        failures: Each scan that could not be exported.
+    """
 
     manifest: Path | None
     written: int
@@ -56,6 +62,18 @@ def export_int8(
     The processor's window is spread over −128…127, and the header scales that back, so any NIfTI reader gets HU.
     The same scan always gives the same bytes. Running it again continues an export; a file that is there with other
     content is a failure unless `overwrite` is set.
+
+    Args:
+        rows: Studies from `load_studies`.
+        cache: Its processor gives the grid and the window.
+        out: The folder to write.
+        origins: The cohorts and licences of the rows, for the sidecar.
+        overwrite: Replace files that have other content.
+        workers: Processes that decode.
+        progress: Told (done, total).
+
+    Example:
+        >>> export_int8(load_studies("manifest.csv"), VolumeCache(processor), "out").manifest
     """
     rows = concatenate_datasets(list(rows.values())) if isinstance(rows, DatasetDict) else rows
     if embedded := [column for column in MASK_COLUMNS if bytes_column(column) in rows.column_names]:

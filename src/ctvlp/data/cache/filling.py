@@ -10,10 +10,12 @@ from datasets import Dataset
 from ctvlp.core.files import sweep
 from ctvlp.core.progress import Progress
 from ctvlp.data.cache.diagnostics import Diagnostics, capture_warnings
-from ctvlp.data.cache.entries import Entry, read_entry
-from ctvlp.data.cache.store import Slot, VolumeCache, packed_organs, packed_scan, stored_remarks, unpacked_scan
+from ctvlp.data.cache.entries import Entry
+from ctvlp.data.cache.refusals import note_crash, remember
+from ctvlp.data.cache.slots import Slot
+from ctvlp.data.cache.store import VolumeCache, packed_organs, packed_scan, stored_remarks, unpacked_scan
 from ctvlp.data.cache.workers import Failure, Task, file_rows, run_each
-from ctvlp.data.dataset.rows import Row, has_organ_mask, organs_of, scan_of
+from ctvlp.data.dataset.rows import Row, has_organ_mask, organs_of
 from ctvlp.errors import InputError, OutputError
 
 
@@ -88,6 +90,8 @@ def fill_rows(
     """`fill_cache` for any kind of entry. Workers `fill` the rows that this process cannot `look_up`."""
     report, remarks, done = CacheReport(), Diagnostics(), count(1)
 
+    waiting: dict[int, Row] = {}
+
     def record(filled: Filled) -> None:
         report.written += filled.is_written
         report.reused += filled.is_reused
@@ -108,14 +112,19 @@ def fill_rows(
             if filled := look_up(row):
                 record(filled)
             else:
+                waiting[index] = row
                 yield index, row
 
     sweep(cache.staging)
     if progress:
         progress(0, len(rows))
     for outcome in run_each(fill, lacking(), workers):
+        crash = outcome.failure.message if outcome.failure and outcome.is_crash else None
+        note_crash(waiting.pop(outcome.index), crash, cache)
         if outcome.failure:
             report.failures.append(outcome.failure)
+            if must_store:  # at once, as the run may be cut short
+                remember([outcome.failure.path], cache)
         record(outcome.value or Filled(Diagnostics()))
     sweep(cache.staging)
     remarks.tell()
@@ -143,7 +152,7 @@ def _fill(cache: VolumeCache, organs: Sequence[str], row: Row) -> Filled:
     if filled := _look_up(cache, organs, row):  # another run may have been here meanwhile
         return filled
     slot = cache.scan_slot(row)
-    entry, filled = fill_entry(cache, slot, lambda: packed_scan(cache.volume_processor.resample(scan_of(row))))
+    entry, filled = fill_entry(cache, slot, lambda: packed_scan(cache.decode(row)))
     if not (organs and has_organ_mask(row)):
         return filled
     scan = unpacked_scan(*entry)
@@ -157,7 +166,7 @@ def _fill(cache: VolumeCache, organs: Sequence[str], row: Row) -> Filled:
 
 def fill_entry(cache: VolumeCache, slot: Slot | None, make: Callable[[], Entry]) -> tuple[Entry, Filled]:
     """The slot's entry if it is sound, or else a new one, which is stored with whatever its readers had to say."""
-    if slot and (entry := read_entry(*slot)):
+    if entry := cache.find(slot):
         return entry, Filled(stored_remarks(entry[0]), is_reused=True, label_ids=entry[0].get("ids", ()))
     with capture_warnings() as remarks:
         header, payload = make()

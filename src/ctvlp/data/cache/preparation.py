@@ -15,7 +15,7 @@ from ctvlp.data.cache.store import VolumeCache
 from ctvlp.data.cache.workers import Failure, file_rows
 from ctvlp.data.dataset.collator import StudyProcessor
 from ctvlp.data.dataset.rows import scan_of
-from ctvlp.data.manifest.columns import bytes_column
+from ctvlp.data.manifest.columns import bytes_column, is_on_hub, is_prepared
 from ctvlp.errors import VolumeError, warn
 from ctvlp.volumes.io.probing import probe_scan
 
@@ -25,6 +25,7 @@ DECODE_ALL_UP_TO = 2000
 """More scans than this are not decoded before training starts: the cache fills as it goes."""
 PROBE_SECONDS = 5.0
 _LISTED = 5
+_SAMPLED = 200
 
 Studies = TypeVar("Studies", Dataset, DatasetDict)
 
@@ -74,16 +75,24 @@ def find_bad_scans(
         return fill_cache(rows, cache, organs=organs, progress=progress).failures
     paths = rows["volume"][:]
     missing = {index for index, path in enumerate(paths) if not os.path.exists(path)}  # noqa: PTH110 (it is faster)
+    if on_hub := [index for index in missing if is_on_hub(paths[index])]:
+        scan_of({"volume": paths[on_hub[0]]})  # raises, with the remedy
     failures, deadline, probed = [], time.monotonic() + PROBE_SECONDS, 0
     for index in missing:
         error = VolumeError("does not exist", "Correct the manifest's path.", source=paths[index])
         failures.append(Failure(index, paths[index], str(error)))
+    if prepared := [index for index, path in enumerate(paths) if is_prepared(path) and index not in missing]:
+        # One folder serves the same models throughout, so a sample shows whether this is one of them.
+        sample = prepared[:: max(1, len(prepared) // _SAMPLED)]
+        found = fill_cache(rows.select(sample), cache, organs=organs, workers=1).failures
+        if len(found) > len(sample) // 2:
+            raise VolumeError(found[0].message)
     for index, row in enumerate(file_rows(rows) if probe else ()):
         if time.monotonic() > deadline:
             break
         probed += 1
         try:
-            if index not in missing:
+            if index not in missing and not is_prepared(row["volume"]):
                 probe_scan(scan_of(row))
         except VolumeError as error:
             failures.append(Failure(index, row["volume"], str(error)))

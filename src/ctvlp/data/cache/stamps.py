@@ -1,32 +1,84 @@
-"""Telling whether a source has changed, without reading it."""
+"""Telling whether a source has changed: by its sizes and dates, and where those differ, by its content."""
 
 import hashlib
+import json
 import os
 import time
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from ctvlp.data.dataset.rows import Row
-from ctvlp.data.manifest.columns import bytes_column
+from ctvlp.core.validation import require_format
+from ctvlp.data.dataset.rows import PREPARE_AGAIN, Row
+from ctvlp.data.manifest.columns import bytes_column, is_prepared
 from ctvlp.errors import VolumeError
 from ctvlp.volumes.io.dicom.files import is_dicomdir, walk_files
 
+STUB_FORMAT_VERSION = 1
+EMBEDDED = "embedded"
+_LARGEST_HASHED = 2**31  # more is an archive of many scans, and reading it all for each would cost more than decoding
 _SECOND = 1_000_000_000
 _CLOCK_TICK = _SECOND // 50
 
 
-def source_of(row: Row, column: str) -> tuple[str, str] | None:
-    """Which source a path column means, and its present state. None for an image in memory, or one that is missing."""
+class Source(NamedTuple):
+    """A path with its present state. An embedded image has a digest for its name."""
+
+    name: str
+    state: str
+
+
+def source_of(row: Row, column: str) -> Source | None:
+    """Which source a path column means. None for an image in memory, or one that is missing."""
     if (content := row.get(bytes_column(column))) is not None:
-        return hashlib.sha256(content).hexdigest(), "embedded"
+        return Source(hashlib.sha256(content).hexdigest(), EMBEDDED)
     path = row.get(column)
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         return None
     path = Path(path).absolute()
     try:
-        return str(path), _state(path)
-    except (OSError, ValueError, VolumeError):  # the reader will say what is wrong
+        return Source(str(path), read_stub(path)["content"] if is_prepared(path) else _state(path))
+    except (OSError, ValueError):  # the reader will say what is wrong
         return None
+
+
+def read_stub(path: Path) -> dict[str, Any]:
+    """What a prepared folder records of a source: its `content`, as a digest, and the `state` that it was in."""
+    try:
+        stub = json.loads(path.read_bytes())
+        require_format(stub["format_version"], STUB_FORMAT_VERSION, path, VolumeError)
+        return {"content": str(stub["content"]), "state": stub["state"]}
+    except VolumeError:
+        raise
+    except OSError as error:
+        raise VolumeError(
+            f"cannot be read ({error.strerror})", "Copy the whole prepared folder.", source=path
+        ) from None
+    except (ValueError, KeyError, TypeError):
+        raise VolumeError("is damaged", PREPARE_AGAIN, source=path) from None
+
+
+def content_of(source: Source) -> str | None:
+    """A digest of all that a reader would see, wherever it lies. None if it is huge, or no longer in that state."""
+    try:
+        content = _content(source)
+        return content if _state(Path(source.name)) == source.state else None
+    except (OSError, ValueError):
+        return None
+
+
+@lru_cache(64)
+def _content(source: Source) -> str | None:
+    path, digest = Path(source.name), hashlib.sha256()
+    files = list(_files(path))
+    if sum(file.stat().st_size for file in files) > _LARGEST_HASHED or not all(map(Path.is_file, files)):
+        return None
+    for file in files:  # names choose the reader, and order the pictures in a folder
+        name = os.path.relpath(file, path) if file != path else path.with_suffix("").suffix + path.suffix
+        with file.open("rb") as opened:
+            digest.update(os.fsencode(f"{name}\0") + hashlib.file_digest(opened, "sha256").digest())
+    return digest.hexdigest()[:32]
 
 
 def _files(path: Path) -> Iterable[Path]:

@@ -43,6 +43,8 @@ class Outcome:
     value: Any
     failure: Failure | None
     remarks: Diagnostics
+    is_crash: bool = False
+    """Whether the failure is no `InputError`, which a caller could have caught."""
 
 
 RowFn = Callable[[Row], Any]
@@ -61,8 +63,9 @@ def file_rows(rows: Dataset | Iterable[Row]) -> Iterator[Row]:
 
 
 def default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, _MOST_WORKERS, psutil.virtual_memory().available // _BYTES_A_WORKER))
+    from joblib import cpu_count  # it heeds affinity and a container's quota
+
+    return max(1, min(cpu_count(), _MOST_WORKERS, psutil.virtual_memory().available // _BYTES_A_WORKER))
 
 
 def run_each(job: RowFn, tasks: Iterable[Task], workers: int | None) -> Iterator[Outcome]:
@@ -80,7 +83,7 @@ def run_each(job: RowFn, tasks: Iterable[Task], workers: int | None) -> Iterator
         for index, row in suspects:
             if (yield from _run_pool(job, iter([(index, row)]), 1)):
                 message = f"{name_of(row)}: reading it crashed the process or ran out of memory. Check the file."
-                yield Outcome(index, None, Failure(index, name_of(row), message), Diagnostics())
+                yield Outcome(index, None, Failure(index, name_of(row), message), Diagnostics(), is_crash=True)
 
 
 def _attempt(job: RowFn, task: Task) -> Outcome:
@@ -95,7 +98,7 @@ def _attempt(job: RowFn, task: Task) -> Outcome:
             failure = Failure(index, name_of(row), str(error))
         except Exception as error:  # one odd file among thousands must not end the run
             message = f"{name_of(row)}: could not be read ({type(error).__name__}: {error}). Check the file."
-            failure = Failure(index, name_of(row), message)
+            return Outcome(index, None, Failure(index, name_of(row), message), remarks, is_crash=True)
     return Outcome(index, value, failure, remarks)
 
 

@@ -13,12 +13,13 @@ from datasets import Dataset
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Progress
 from ctvlp.data.cache.diagnostics import capture_warnings
+from ctvlp.data.cache.folder import resampled
 from ctvlp.data.cache.workers import file_rows, run_each
 from ctvlp.data.checks.contact_sheet import require_sheet_path, write_contact_sheet
 from ctvlp.data.checks.problems import Problem, problem
-from ctvlp.data.dataset.rows import Row, has_organ_mask, organs_in, organs_of, scan_of, segmentation_of
+from ctvlp.data.dataset.rows import Row, has_organ_mask, organs_in, organs_of, segmentation_of
 from ctvlp.data.dataset.studies import gather_studies
-from ctvlp.data.manifest.columns import MISSING, SPLITS, printable
+from ctvlp.data.manifest.columns import MISSING, SPLITS, is_prepared, printable
 from ctvlp.data.manifest.identity import spelled_twice
 from ctvlp.data.manifest.sources import Source
 from ctvlp.data.manifest.splits import conflicts, disagreeing
@@ -192,11 +193,11 @@ def _read_files(
 
 
 def _inspect(processor: CTVolumeProcessor, row: Row) -> tuple[_Seen, list[str]]:
-    scan = processor.resample(scan_of(row))
+    scan = resampled(row, processor)
     voxels = np.ascontiguousarray(scan.voxels.numpy())
     digest = hashlib.sha256(voxels.data).hexdigest() if voxels.min() < voxels.max() else ""
     bad_masks = []
-    for read in (_read_organs, segmentation_of):
+    for read in () if is_prepared(row["volume"]) else (_read_organs, segmentation_of):
         try:
             read(row, scan)
         except InputError as error:

@@ -9,8 +9,9 @@ from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
 from ctvlp.core.files import StrPath, atomic_path, require_free
+from ctvlp.data.cache.folder import resampled
 from ctvlp.data.cache.workers import file_rows, run_each
-from ctvlp.data.dataset.rows import Row, has_organ_mask, name_of, organs_in, organs_of, scan_of, segmentation_of
+from ctvlp.data.dataset.rows import Row, has_organ_mask, name_of, organs_in, organs_of, segmentation_of
 from ctvlp.errors import InputError, OutputError
 from ctvlp.volumes import CTVolumeProcessor, Resampled
 
@@ -43,7 +44,7 @@ def write_contact_sheet(
 
 
 def _panel(processor: CTVolumeProcessor, row: Row) -> Image.Image:
-    scan = processor.resample(scan_of(row))
+    scan = resampled(row, processor)
     masks = _masks(row, scan)
     steps = np.linalg.norm(scan.affine[:3, :3], axis=0)[::-1]
     panel = Image.new("RGB", (3 * TILE, TILE + CAPTION), (24, 24, 24))

@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 from datasets import Nifti
 
-from ctvlp.data.manifest.columns import READING_COLUMNS, bytes_column
+from ctvlp.data.manifest.columns import READING_COLUMNS, bytes_column, is_on_hub, is_prepared
 from ctvlp.errors import ManifestError, VolumeError
 from ctvlp.volumes import Resampled, Scan, ScanFile, Volume, load_mask, load_volume, organ_masks
 from ctvlp.volumes.io.scan_file import is_blank
 
 Row = Mapping[str, Any]
+
+FETCH = "<fetch>"
+"""While a folder is being prepared, a row holds under this key a function from a path column to its source file."""
+PREPARE_AGAIN = "Run `ctvlp prepare` for this model, with the original manifest and this --out. Or use the originals."
 
 _CHEST_ORGANS = ("lung", "heart", "aorta", "esophagus")
 
@@ -60,6 +64,14 @@ def image_of(row: Row, column: str) -> Scan | None:
             raise VolumeError(f"is not a readable NIfTI ({error})", remedy, source=value) from error
         image.file_map["image"].filename = value  # so that messages name the row
         return image
+    if is_prepared(value):
+        if FETCH in row:
+            return row[FETCH](column)
+        cause = "is in a prepared folder, which holds neither the original nor a sound copy on this grid"
+        raise VolumeError(cause, PREPARE_AGAIN, source=value)
+    if is_on_hub(value):
+        remedy = "Download it with `ctvlp prepare RECIPE --data MANIFEST --out DIR`, then use DIR/manifest.csv."
+        raise VolumeError("is on the Hub", remedy, source=value)
     return None if is_blank(value) else value
 
 
@@ -113,7 +125,7 @@ def segmentation_of(row: Row, grid: Resampled) -> np.ndarray | None:
     mask = image_of(row, "segmentation")
     if mask is None:
         return None
-    like = Volume(grid.voxels.numpy().T, grid.affine)
+    like = Volume(grid.voxels.numpy().T, grid.affine, frame_of_reference=grid.frame_of_reference)
     return load_mask(mask, like, names=labels_of(row, "segmentation_labels")).array.T
 
 

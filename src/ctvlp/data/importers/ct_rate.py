@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from ctvlp.core.progress import Progress
+from ctvlp.data.cache.downloads import HubPath
 from ctvlp.data.importers.context import NIFTI, ImportContext, base_names, is_in, read_columns
 from ctvlp.data.importers.nifti_headers import header_spacing
 from ctvlp.data.tables.delimited import read_utf8
@@ -22,6 +25,32 @@ SECTIONS = {
 }
 _PARTS = {"train": "train", "valid": "valid(?:ation)?"}
 _METADATA = ("XYSpacing", "ZSpacing", "RescaleSlope", "RescaleIntercept")
+_TABLES = [
+    f"dataset/{table}"
+    for part, long in (("train", "train"), ("valid", "validation"))
+    for table in (
+        f"radiology_text_reports/{long}_reports.csv",
+        f"multi_abnormality_labels/{part}_predicted_labels.csv",
+        f"metadata/no_chest_{part}.txt",
+    )
+]
+
+
+@dataclass(kw_only=True)
+class HubContext(ImportContext):
+    """An import from the Hub. Only the tables are downloaded, to `root`; the manifest holds the scans' addresses."""
+
+    repo: HubPath
+
+
+def open_hub(layout: str, address: str, progress: Progress | None) -> HubContext:
+    if layout != "ct-rate":
+        raise ManifestError("only ct-rate can be imported from the Hub", "Download the dataset.", source=address)
+    repo = HubPath.parse(address).pinned()
+    tables = [table for name in _TABLES if (table := repo._replace(file=name).download(missing_ok=True))]
+    if not tables:
+        raise ManifestError(f"has no {_TABLES[0]}", "Give the address of CT-RATE or of a copy of it.", source=address)
+    return HubContext(tables[0].parents[2], progress, repo=repo)
 
 
 def read(
@@ -30,17 +59,28 @@ def read(
     sections: Sequence[str] = ("findings",),
     edition: str | None = None,
     validation: float = 0.05,
+    keep_non_chest: bool = False,
 ) -> pd.DataFrame:
-    """`edition` says what the volumes outside a *_fixed folder are, for a copy that was moved or mended in place."""
+    """`edition` says what the volumes outside a *_fixed folder are, for a copy that was moved or mended in place.
+
+    `keep_non_chest` keeps the volumes that the dataset lists as no chest, as the papers' test set of 3,039 does.
+    """
     columns = _section_columns(sections)
     if edition not in (None, "fixed", "original"):
         raise ManifestError(f"there is no edition {edition!r}", "Choose fixed or original.")
-    scans = _scans(context, edition)
+    scans = _listed_scans(context, edition) if isinstance(context, HubContext) else _scans(context, edition)
     parts = [part for part in _PARTS if scans["name"].str.startswith(part).any()]
     if not parts:
         return scans
     rows = context.join(pd.concat([_reports(context, part, columns) for part in parts]), scans)
-    rows = context.drop(rows, is_in(rows["name"], _not_chests(context, parts)), "not a chest scan")
+    if not keep_non_chest:
+        other = is_in(rows["name"], _not_chests(context, parts))
+        if tested := int(rows["name"][other].str.startswith("valid").sum()):
+            context.sidecar["test_set_note"] = (
+                f"CT-RATE: {tested} volumes that are not of the chest are left out of the test set. The papers test on "
+                "all; `ctvlp import --keep-non-chest` keeps them."
+            )
+        rows = context.drop(rows, other, "not a chest scan")
     rows = _with_geometry(context, rows)
     rows = _with_labels(context, rows, parts)
 
@@ -91,6 +131,20 @@ def _scans(context: ImportContext, edition: str | None) -> pd.DataFrame:
     if (scans["organ_mask"] != "").any():
         context.sidecar["organ_labels"] = "v2"
     return scans
+
+
+def _listed_scans(context: HubContext, edition: str | None) -> pd.DataFrame:
+    """The address of each volume in the tables, and of its mask. Listing the repository would take far longer."""
+    if edition == "original":
+        raise ManifestError("only the fixed edition is read from the Hub", "Leave out --edition.")
+    names = pd.concat([_reports(context, part, [SECTIONS["findings"]])["name"] for part in _PARTS]).drop_duplicates()
+    names = names[names.str.fullmatch(r"(?:train|valid)_\d+_[a-z]+_\d+")]
+    files = names.str.replace(r"^((([a-z]+)_\d+)_[a-z]+)_\d+$", r"\3_fixed/\2/\1/", regex=True) + names + ".nii.gz"
+    top = context.repo._replace(file="dataset")
+    context.sidecar["organ_labels"] = "v2"
+    context.notes.append("The scans are still on the Hub: `ctvlp prepare RECIPE --data MANIFEST --out DIR` reads them.")
+    paths = {"volume": f"{top}/" + files, "organ_mask": f"{top}/ts_seg/ts_total/" + files}
+    return pd.DataFrame({"name": names, "fixed": True, **paths}).reset_index(drop=True)
 
 
 def _table(path: str, *required: str, optional: Sequence[str] = ()) -> pd.DataFrame:

@@ -16,6 +16,8 @@ LABEL_COLUMNS = ("organ_labels", "segmentation_labels")
 """What the masks' values mean, as JSON. They come from the sidecar and travel in each row."""
 KNOWN_COLUMNS = ("report", "patient", "study", "split", "class", *PATH_COLUMNS, *READING_COLUMNS, *LABEL_COLUMNS)
 SPLITS = ("train", "validation", "test")
+HUB_PREFIX = "hf://"
+PREPARED_SUFFIX = ".ctvlp"
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
 """How programs spell an empty cell, in lower case."""
@@ -24,6 +26,15 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
 def bytes_column(column: str) -> str:
     """Where the file itself lies, for a `datasets` dataset that embeds what a path column would point to."""
     return f"{column}_bytes"
+
+
+def is_prepared(path: object) -> bool:
+    """Whether a path column names the stub that stands for a scan or mask in a prepared folder."""
+    return isinstance(path, str | os.PathLike) and os.fspath(path).endswith(PREPARED_SUFFIX)
+
+
+def is_on_hub(path: object) -> bool:
+    return isinstance(path, str) and path.startswith(HUB_PREFIX)
 
 
 def tidy_name(name: object) -> str:

@@ -1,6 +1,7 @@
 """Whole scans at a fixed spacing with their label maps, cached so that a patch is read without the rest."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,12 @@ from datasets import Dataset
 from ctvlp.core.files import StrPath
 from ctvlp.data.cache.entries import Header
 from ctvlp.data.cache.filling import CacheReport, Filled, fill_entry, fill_rows
+from ctvlp.data.cache.slots import Slot, slot_for
 from ctvlp.data.cache.stamps import source_of
-from ctvlp.data.cache.store import Slot, VolumeCache, packed_scan, unpacked_scan
+from ctvlp.data.cache.store import VolumeCache, packed_scan, stored_remarks, unpacked_scan
 from ctvlp.data.dataset.rows import Row, labels_of, name_of, scan_of, segmentation_of
 from ctvlp.data.manifest.segmentation_labels import has_segmentation
-from ctvlp.errors import ManifestError
+from ctvlp.errors import InputError, ManifestError
 from ctvlp.volumes import CTVolumeProcessor, Resampled
 from ctvlp.volumes.io.reading import NIFTI_SUFFIXES
 from ctvlp.volumes.processor import AXES
@@ -48,13 +50,17 @@ class FullFovCache:
         if slot and (header := self.entries.header(slot)):
             offset = slot.path.stat().st_size - sum(header["lengths"])
             return _unpacked(header, np.asarray(np.memmap(slot.path, np.uint8, "c", offset)))
-        header, payload = self._read(row)
-        self.entries.warn_once(self.entries.store(slot, header, payload))
-        return _unpacked(header, payload)
+        return _unpacked(*self.entries.entry(slot, lambda: self._read(row)))
 
-    def fill(self, rows: Dataset | Sequence[Row], **options: Any) -> CacheReport:
-        """As `fill_cache`, with its options."""
-        return fill_rows(rows, self.entries, self._fill, **options)
+    def fill(self, rows: Dataset | Sequence[Row], *, verify: bool = True, **options: Any) -> CacheReport:
+        """As `fill_cache`, with its options. Unless `verify`, only the headers of existing entries are read."""
+        return fill_rows(rows, self.entries, self._fill, lambda row: None if verify else self._look_up(row), **options)
+
+    def _look_up(self, row: Row) -> Filled | None:
+        with suppress(InputError):  # `_fill` meets it again, where it is reported
+            if header := self.entries.header(self._slot(row)):
+                return Filled(stored_remarks(header), is_reused=True, label_ids=header["ids"])
+        return None
 
     def _fill(self, row: Row) -> Filled:
         return fill_entry(self.entries, self._slot(row), lambda: self._read(row))[1]
@@ -65,7 +71,7 @@ class FullFovCache:
             return None
         # Outside NIfTI, segments may be numbered by the sidecar's names.
         names = "" if mask[0].lower().endswith(NIFTI_SUFFIXES) else str(labels_of(row, "segmentation_labels") or "")
-        return self.entries.slot("labelled", [scan.path.name, mask[0]], scan.state + mask[1] + names)
+        return slot_for(self.entries.staging, "labelled", mask, [], scan, names)
 
     def _read(self, row: Row) -> tuple[Header, np.ndarray]:
         if not has_segmentation(row):
