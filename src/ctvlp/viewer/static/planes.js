@@ -1,0 +1,174 @@
+// NiiVue, set up for CT, and the controls around it. Every image arrives with its axes in RAS order.
+import { $, element, markCurrent } from "./elements.js";
+import { Niivue } from "./niivue.js";
+
+const WINDOWS = { Lung: [-600, 1500], "Soft tissue": [40, 400], Liver: [60, 160], Bone: [400, 1800], Brain: [40, 80] };
+const [AXIAL, CORONAL, SAGITTAL] = [0, 1, 2];
+const AXES = { Axial: 2, Coronal: 1, Sagittal: 0 };
+const LAYOUTS = {
+  "Three planes": [[AXIAL, 0, 0, 0.62, 1], [CORONAL, 0.62, 0, 0.38, 0.5], [SAGITTAL, 0.62, 0.5, 0.38, 0.5]],
+  Axial: [[AXIAL, 0, 0, 1, 1]],
+  Coronal: [[CORONAL, 0, 0, 1, 1]],
+  Sagittal: [[SAGITTAL, 0, 0, 1, 1]],
+};
+const PAN_AND_ZOOM = 3;
+const HEAT = { I: [0, 1, 128, 255], R: [0, 190, 255, 255], G: [0, 20, 90, 240], B: [0, 20, 0, 60], A: [0, 255, 255, 255] };
+const FROM_ZERO_WITH_FADING = 2;
+
+const canvas = document.querySelector("canvas");
+export const nv = new Niivue({
+  isRadiologicalConvention: true,
+  sagittalNoseLeft: true,
+  showAllOrientationMarkers: true,
+  fontColor: [0.35, 0.72, 1, 1],
+  fontMinPx: 15,
+  fontSizeScaling: 0,
+  crosshairColor: [0.35, 0.72, 1, 0.5],
+  crosshairWidth: 0.15,
+  crosshairWidthUnit: "percent",
+  crosshairGap: 10,
+  dragAndDropEnabled: false, // a dropped file goes to the server, which knows its Hounsfield units
+  dragMode: 0,
+  mouseEventConfig: { leftButton: { primary: 8 }, rightButton: 4, centerButton: PAN_AND_ZOOM },
+  viewModeHotKey: "",
+  showLegend: false,
+  loadingText: "",
+  logLevel: "error",
+});
+let pointer = null;
+let structures = [];
+
+const attached = nv.attachToCanvas(canvas, false).then(
+  () => {
+    nv.addColormap("heat", HEAT);
+    nv.overlayAlphaShader = $("opacity").valueAsNumber;
+    setLayout();
+    return true;
+  },
+  () => false,
+);
+
+export async function showScan(buffer) {
+  if (!(await attached)) throw new Error("This browser cannot draw scans, as WebGL 2 is off. Turn it on, or use another.");
+  const most = nv.gl.getParameter(nv.gl.MAX_3D_TEXTURE_SIZE);
+  if (Math.max(...new Int16Array(buffer, 42, 3)) > most) {
+    throw new Error(`This browser draws at most ${most} voxels along a side. Crop the scan to see it.`);
+  }
+  clear();
+  nv.scene.crosshairPos = [0.5, 0.5, 0.5];
+  nv.scene.pan2Dxyzmm = [0, 0, 0, 1];
+  await add(buffer, { colormap: "gray", ...windowRange() });
+  $("blank").hidden = true;
+  showPosition();
+}
+
+export function clear(message = "") {
+  nv.volumes = [];
+  $("overlay").hidden = true;
+  Object.assign($("blank"), { hidden: false, textContent: message });
+  showPosition();
+}
+
+export async function showHeatMap(buffer, label) {
+  const options = { colormap: "heat", cal_min: 110, cal_max: 255, colormapType: FROM_ZERO_WITH_FADING };
+  await showOverlay(buffer, options, `Heat map: ${label}`, []);
+}
+
+/** `names` and `colours` belong to the mask's values from 1 on. */
+export async function showMask(buffer, names, colours) {
+  const lut = new Uint8ClampedArray([0, 0, 0, 0, ...colours.flatMap((colour) => [...colour, 255])]);
+  await showOverlay(buffer, { colormapLabel: { lut, min: 0, max: names.length } }, "Masks", names);
+}
+
+export function hideOverlay() {
+  $("overlay").hidden = true;
+  if (nv.volumes.length > 1) nv.removeVolume(nv.volumes[1]);
+}
+
+export function goTo(mm) {
+  if (nv.volumes.length) moveTo(nv.volumes[0].mm2vox(mm));
+}
+
+async function showOverlay(buffer, options, title, names) {
+  if (!nv.volumes.length) return;
+  nv.volumes = [nv.volumes[0]];
+  await add(buffer, options);
+  structures = names;
+  $("overlay-name").textContent = title;
+  $("legend").hidden = names.length > 0;
+  $("overlay").hidden = false;
+}
+
+/** NiiVue colours the whole volume when one is added, so the settings must be in place before that. */
+async function add(buffer, settings) {
+  nv.addVolume = (volume) => Niivue.prototype.addVolume.call(nv, Object.assign(volume, settings));
+  await nv.loadFromArrayBuffer(buffer, "image.nii");
+  nv.mediaUrlMap.clear(); // it would keep every scan in memory
+}
+
+function moveTo(voxel) {
+  nv.scene.crosshairPos = nv.vox2frac(voxel);
+  nv.drawScene();
+  showPosition();
+}
+
+function showPosition() {
+  const scan = nv.volumes[0];
+  const voxel = scan && nv.frac2vox(nv.scene.crosshairPos);
+  for (const [name, axis] of Object.entries(AXES)) {
+    const count = scan ? scan.dimsRAS[axis + 1] : 1;
+    Object.assign($(name), { max: count - 1, value: scan ? voxel[axis] : 0, disabled: !scan });
+    $(name).nextSibling.textContent = scan ? `${$(name).valueAsNumber + 1}/${count}` : "";
+  }
+  showValue();
+}
+
+function showValue() {
+  const [scan, overlay] = nv.volumes;
+  const scale = canvas.width / canvas.clientWidth;
+  const fraction = scan && pointer && nv.canvasPos2frac(pointer.map((place) => place * scale));
+  if (!fraction || fraction.some((part) => part < 0 || part >= 1)) return $("pointer").replaceChildren();
+  const voxel = nv.frac2vox(fraction);
+  const structure = overlay && structures.length && structures[overlay.getValue(...voxel) - 1];
+  $("pointer").textContent = `${structure ? `${structure} · ` : ""}${scan.getValue(...voxel)} HU`;
+}
+
+function windowRange() {
+  const [level, width] = [$("level").valueAsNumber || 0, Math.max($("width").valueAsNumber || 1, 1)];
+  return { cal_min: level - width / 2, cal_max: level + width / 2 };
+}
+
+function setWindow(level, width) {
+  [$("level").value, $("width").value] = [level, width];
+  markCurrent($("windows"), (button) => String(WINDOWS[button.textContent]) === String([level, width]));
+  if (!nv.volumes.length) return;
+  Object.assign(nv.volumes[0], windowRange());
+  nv.updateGLVolume();
+}
+
+function setLayout() {
+  nv.scene.pan2Dxyzmm = [0, 0, 0, 1];
+  nv.setCustomLayout(LAYOUTS[$("layout").value].map(([sliceType, ...position]) => ({ sliceType, position })));
+}
+
+for (const [name, values] of Object.entries(WINDOWS)) {
+  $("windows").append(element("button", { onclick: () => setWindow(...values) }, name));
+}
+for (const [name, axis] of Object.entries(AXES)) {
+  const oninput = () => moveTo(Array.from(nv.frac2vox(nv.scene.crosshairPos)).with(axis, $(name).valueAsNumber));
+  const slider = element("input", { id: name, type: "range", disabled: true, oninput });
+  $("sliders").append(element("label", { className: "line" }, name, slider, element("span", { className: "quiet" })));
+}
+$("layout").append(...Object.keys(LAYOUTS).map((name) => element("option", {}, name)));
+$("layout").onchange = setLayout;
+$("level").onchange = $("width").onchange = () => setWindow($("level").value, $("width").value);
+$("opacity").oninput = () => {
+  nv.overlayAlphaShader = $("opacity").valueAsNumber;
+  nv.drawScene();
+};
+nv.onLocationChange = showPosition;
+canvas.onpointermove = canvas.onpointerleave = (event) => {
+  pointer = event.type === "pointermove" ? [event.offsetX, event.offsetY] : null;
+  showValue();
+};
+setWindow(...WINDOWS.Lung);
