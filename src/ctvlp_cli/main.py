@@ -26,6 +26,7 @@ from ctvlp_cli.use.explain import explain
 from ctvlp_cli.use.index import embed, search
 from ctvlp_cli.use.report import report
 from ctvlp_cli.use.segment import segment
+from ctvlp_cli.use.view import view
 
 app = typer.Typer(
     help="Train, evaluate and use CT vision-language models.",
@@ -52,6 +53,7 @@ app.command("classify")(classify)
 app.command("report")(report)
 app.command("segment")(segment)
 app.command("explain")(explain)
+app.command("view")(view)
 app.command("embed")(embed)
 app.command("search")(search)
 app.command("publish")(publish)
