@@ -43,9 +43,7 @@ def heat_map(heat: HeatMap, offer: Offer) -> dict[str, Any]:
     return {"image": offer(image), "peak": apply_affine(heat.affine, heat.peak).tolist()}
 
 
-def _structures(
-    mask: Volume, labels: Mapping[int, str], volumes: Mapping[str, float], offer: Offer
-) -> dict[str, Any]:
+def _structures(mask: Volume, labels: Mapping[int, str], volumes: Mapping[str, float], offer: Offer) -> dict[str, Any]:
     """The image numbers the structures from 1, in their order. `inside` is a voxel of each, near its middle."""
     numbers = np.zeros(max(labels) + 1, np.min_scalar_type(len(labels)))
     numbers[list(labels)] = range(1, len(labels) + 1)

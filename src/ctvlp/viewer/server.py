@@ -23,6 +23,8 @@ from ctvlp.volumes import ScanFile
 
 HOST = "127.0.0.1"
 MOST_UPLOADED_BYTES = 4 * 2**30
+UPLOADS = (".nii", ".nii.gz", ".zip", ".dcm")
+"""Not NRRD or MetaImage, whose headers can point to any other file on the disk."""
 LONGEST_TEXT = 10_000
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; connect-src 'self' data: blob:; "
@@ -93,10 +95,12 @@ def _routes(viewer: Viewer, uploads: Path) -> FastAPI:
         return stream(viewer.search, text=text, scan=scan, other_patients=other_patients)
 
     @app.post("/upload")
-    async def upload(request: Request, name: Annotated[str, Query(pattern=r"^[^/\\:\x00]*[^/\\:\x00.]$")]) -> Response:
+    async def upload(request: Request, name: Annotated[str, Query(pattern=r"^[^\x00]+$")]) -> Response:
         if not 0 <= int(request.headers.get("content-length", -1)) <= MOST_UPLOADED_BYTES:
             raise HTTPException(413, f"{name}: is larger than 4 GB. Give its path to ctvlp view.")
-        path = Path(tempfile.mkdtemp(dir=uploads), name)
+        if not name.lower().endswith(UPLOADS):
+            raise HTTPException(415, f"{name}: the page takes {', '.join(UPLOADS)}. Give its path to ctvlp view.")
+        path = Path(tempfile.mkdtemp(dir=uploads), Path(name).name)
         try:
             with path.open("wb") as file:
                 async for chunk in request.stream():

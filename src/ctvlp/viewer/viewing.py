@@ -45,15 +45,15 @@ class Viewer:
         self.index = None if index is None else self._open_index(index)
         self.images: dict[str, bytes] = {}
         self._scans: list[ScanFile] = []
-        self._listed: list[int] = []
+        self._numbers: dict[ScanFile, int] = {}
+        self._listed: set[int] = set()
         self._held: tuple[int, Volume] | None = None
         for scan in scans:
             self.add(scan)
 
     def add(self, scan: ScanFile) -> int:
         """List a scan, and give its number."""
-        if (number := self._number(scan)) not in self._listed:
-            self._listed.append(number)
+        self._listed.add(number := self._number(scan))
         return number
 
     def describe(self) -> dict[str, Any]:
@@ -63,7 +63,7 @@ class Viewer:
             "task": self.task.name,
             "explains": self.explainer is not None,
             "indexed": None if self.index is None else len(self.index),
-            "scans": [self._entry(number) for number in self._listed],
+            "scans": [self._entry(number) for number in sorted(self._listed)],
         }
 
     def open(self, stages: Stages, scan: int) -> dict[str, Any]:
@@ -123,9 +123,10 @@ class Viewer:
             warn(f"does not read as it did when it was indexed. {cause}", source=self._file(scan).path)
 
     def _number(self, scan: Any) -> int:
-        if scan not in self._scans:
+        if scan not in self._numbers:
+            self._numbers[scan] = len(self._scans)
             self._scans.append(scan)
-        return self._scans.index(scan)
+        return self._numbers[scan]
 
     def _entry(self, number: int) -> dict[str, Any]:
         scan = self._scans[number]

@@ -3,15 +3,17 @@ import { $, element, markCurrent } from "./elements.js";
 import { Niivue } from "./niivue.js";
 
 const WINDOWS = { Lung: [-600, 1500], "Soft tissue": [40, 400], Liver: [60, 160], Bone: [400, 1800], Brain: [40, 80] };
-const [AXIAL, CORONAL, SAGITTAL] = [0, 1, 2];
-const AXES = { Axial: 2, Coronal: 1, Sagittal: 0 };
-const LAYOUTS = {
-  "Three planes": [[AXIAL, 0, 0, 0.62, 1], [CORONAL, 0.62, 0, 0.38, 0.5], [SAGITTAL, 0.62, 0.5, 0.38, 0.5]],
-  Axial: [[AXIAL, 0, 0, 1, 1]],
-  Coronal: [[CORONAL, 0, 0, 1, 1]],
-  Sagittal: [[SAGITTAL, 0, 0, 1, 1]],
+// `sides` are the patient's, at the left, the right, the top and the bottom.
+const PLANES = {
+  Axial: { sliceType: 0, axis: 2, sides: "RLAP" },
+  Coronal: { sliceType: 1, axis: 1, sides: "RLSI" },
+  Sagittal: { sliceType: 2, axis: 0, sides: "APSI" },
 };
-const PAN_AND_ZOOM = 3;
+const LAYOUTS = {
+  "Three planes": { Axial: [0, 0, 0.615, 1], Coronal: [0.62, 0, 0.38, 0.495], Sagittal: [0.62, 0.505, 0.38, 0.495] },
+  ...Object.fromEntries(Object.keys(PLANES).map((name) => [name, { [name]: [0, 0, 1, 1] }])),
+};
+const DRAG = { none: 0, pan: 3, zoom: 4, crosshair: 8 };
 const HEAT = { I: [0, 1, 128, 255], R: [0, 190, 255, 255], G: [0, 20, 90, 240], B: [0, 20, 0, 60], A: [0, 255, 255, 255] };
 const FROM_ZERO_WITH_FADING = 2;
 
@@ -19,17 +21,14 @@ const canvas = document.querySelector("canvas");
 export const nv = new Niivue({
   isRadiologicalConvention: true,
   sagittalNoseLeft: true,
-  showAllOrientationMarkers: true,
-  fontColor: [0.35, 0.72, 1, 1],
-  fontMinPx: 15,
-  fontSizeScaling: 0,
+  isOrientationTextVisible: false, // in a custom layout, its letters stray into the picture
   crosshairColor: [0.35, 0.72, 1, 0.5],
-  crosshairWidth: 0.15,
+  crosshairWidth: 0.4,
   crosshairWidthUnit: "percent",
   crosshairGap: 10,
   dragAndDropEnabled: false, // a dropped file goes to the server, which knows its Hounsfield units
-  dragMode: 0,
-  mouseEventConfig: { leftButton: { primary: 8 }, rightButton: 4, centerButton: PAN_AND_ZOOM },
+  dragMode: DRAG.none,
+  mouseEventConfig: { leftButton: { primary: DRAG.crosshair }, rightButton: DRAG.zoom, centerButton: DRAG.pan },
   viewModeHotKey: "",
   showLegend: false,
   loadingText: "",
@@ -63,7 +62,7 @@ export async function showScan(buffer) {
 }
 
 export function clear(message = "") {
-  nv.volumes = [];
+  nv.volumes = nv.overlays = [];
   $("overlay").hidden = true;
   Object.assign($("blank"), { hidden: false, textContent: message });
   showPosition();
@@ -115,7 +114,7 @@ function moveTo(voxel) {
 function showPosition() {
   const scan = nv.volumes[0];
   const voxel = scan && nv.frac2vox(nv.scene.crosshairPos);
-  for (const [name, axis] of Object.entries(AXES)) {
+  for (const [name, { axis }] of Object.entries(PLANES)) {
     const count = scan ? scan.dimsRAS[axis + 1] : 1;
     Object.assign($(name), { max: count - 1, value: scan ? voxel[axis] : 0, disabled: !scan });
     $(name).nextSibling.textContent = scan ? `${$(name).valueAsNumber + 1}/${count}` : "";
@@ -148,13 +147,20 @@ function setWindow(level, width) {
 
 function setLayout() {
   nv.scene.pan2Dxyzmm = [0, 0, 0, 1];
-  nv.setCustomLayout(LAYOUTS[$("layout").value].map(([sliceType, ...position]) => ({ sliceType, position })));
+  const panes = Object.entries(LAYOUTS[$("layout").value]);
+  nv.setCustomLayout(panes.map(([name, position]) => ({ sliceType: PLANES[name].sliceType, position })));
+  $("markers").replaceChildren(...panes.map(([name, position]) => {
+    const pane = element("div", { id: `${name}-pane` }, ...[...PLANES[name].sides].map((side) => element("b", {}, side)));
+    const [left, top, width, height] = position.map((share) => `${100 * share}%`);
+    Object.assign(pane.style, { left, top, width, height });
+    return pane;
+  }));
 }
 
 for (const [name, values] of Object.entries(WINDOWS)) {
   $("windows").append(element("button", { onclick: () => setWindow(...values) }, name));
 }
-for (const [name, axis] of Object.entries(AXES)) {
+for (const [name, { axis }] of Object.entries(PLANES)) {
   const oninput = () => moveTo(Array.from(nv.frac2vox(nv.scene.crosshairPos)).with(axis, $(name).valueAsNumber));
   const slider = element("input", { id: name, type: "range", disabled: true, oninput });
   $("sliders").append(element("label", { className: "line" }, name, slider, element("span", { className: "quiet" })));

@@ -1,0 +1,241 @@
+"""The page, in a real browser."""
+
+from contextlib import ExitStack
+
+import nibabel
+import numpy as np
+import pandas as pd
+import pytest
+from nibabel.orientations import axcodes2ornt, ornt_transform
+from transformers import pipeline
+
+import ctvlp
+from ctvlp.inference import load_model
+from ctvlp.inference.explain.heat_maps import Explainer
+from ctvlp.inference.index.building import build_index
+from ctvlp.viewer.viewing import Viewer
+from ctvlp.volumes import ScanFile
+from tests.stored import outputs
+from tests.viewer.browsing import in_planes, pixels, serving, settle
+
+pytestmark = pytest.mark.filterwarnings("ignore::ctvlp.InputWarning")
+
+MARKUP = "<b id=markup>bold & co"
+STORED = ("RAS", "LPI", "PIL", "SRA")
+
+
+@pytest.fixture
+def visit(browser):
+    """Open a viewer's page. Afterwards, it must have asked no other server for anything, and had no script fail."""
+    asked, failures, addresses = [], [], []
+    with ExitStack() as stack:
+
+        def run(model, scans=(), index=None):
+            viewer = Viewer(load_model(model), [ScanFile(scan) for scan in scans], index)
+            addresses.append(stack.enter_context(serving(viewer)))
+            page = stack.enter_context(browser.new_page(viewport={"width": 1200, "height": 520}))
+            page.set_default_timeout(120_000)
+            page.on("request", lambda request: asked.append(request.url))
+            page.on("pageerror", lambda error: failures.append(str(error)))
+            page.on("console", lambda line: "Security Policy" in line.text and failures.append(line.text))
+            page.goto(addresses[-1])
+            settle(page)
+            return page
+
+        yield run
+    assert asked
+    assert [url for url in asked if not url.startswith((*addresses, "data:", "blob:"))] == []
+    assert failures == []
+
+
+def press(page, selector):
+    page.click(selector)
+    settle(page)
+
+
+def marked_scan(path, stored="RAS"):
+    """Tissue of -800 HU in air, with three rods of 1234 HU that meet to the patient's left, front and head."""
+    hu = np.full((40, 36, 30), -1000, np.int16)
+    hu[2:-2, 2:-2, 2:-2] = -800
+    x, y, z = slice(6, 10), slice(26, 30), slice(21, 25)
+    hu[x, y, :] = hu[x, :, z] = hu[:, y, z] = 1234
+    image = nibabel.Nifti1Image(hu, np.diag([5.0, 6.0, 7.0, 1.0]))
+    image.as_reoriented(ornt_transform(axcodes2ornt("RAS"), axcodes2ornt(stored))).to_filename(path)
+    return path
+
+
+def middle(box):
+    return np.array([box["x"] + box["width"] / 2, box["y"] + box["height"] / 2])
+
+
+def spot(page, plane, mask):
+    """The middle, on the page, of the canvas's pixels in `mask` that lie within a plane's pane."""
+    canvas, pane = page.locator("canvas").bounding_box(), page.locator(f"#{plane}-pane").bounding_box()
+    points = np.argwhere(mask)[:, ::-1] + [canvas["x"], canvas["y"]]
+    points = points[(np.abs(points - middle(pane)) < [pane["width"] / 2, pane["height"] / 2]).all(1)]
+    assert len(points), plane
+    return points.mean(0)
+
+
+def rows(page, selector):
+    return [row.split("\n")[:2] for row in page.locator(f"{selector} button").all_inner_texts()]
+
+
+def crosshair(page):
+    return in_planes(page, "return [...nv.frac2mm(nv.scene.crosshairPos, 0, true)].slice(0, 3)")
+
+
+def test_sides_and_hounsfield_units_are_right_however_the_scan_is_stored(visit, tmp_path):
+    page = visit(outputs.FOLDER / "t3d", [marked_scan(tmp_path / f"{code}.nii.gz", code) for code in STORED])
+    for code in STORED:
+        press(page, f"#scans button:has-text('{code}')")
+        assert page.inner_text("#grid").endswith(f"stored {code}")
+        bright = (pixels(page) > 250).all(-1)
+        for plane, sides in {"Axial": "LA", "Coronal": "LS", "Sagittal": "AS"}.items():
+            rod, centre = spot(page, plane, bright), middle(page.locator(f"#{plane}-pane").bounding_box())
+            letters = page.locator(f"#{plane}-pane b").all()
+            towards = {
+                one.inner_text() for one in letters if (middle(one.bounding_box()) - centre) @ (rod - centre) > 500
+            }
+            assert towards == set(sides), (code, plane)
+            page.mouse.move(*rod)
+            assert page.inner_text("#pointer") == "1234 HU", (code, plane)
+        page.mouse.move(*centre)
+        assert page.inner_text("#pointer") == "-800 HU"
+
+
+def test_windows_and_scrolling(visit, tmp_path):
+    page = visit(outputs.FOLDER / "t3d", [marked_scan(tmp_path / "scan.nii")])
+    page.select_option("#layout", "Axial")
+
+    def grey():
+        picture = pixels(page)
+        return picture[picture.shape[0] // 2 + 30, picture.shape[1] // 2 - 30, 0]
+
+    assert grey() == pytest.approx(255 * (-800 + 1350) / 1500, abs=2)
+    page.click("#windows button:has-text('Soft tissue')")
+    assert grey() == 0
+    page.fill("#level", "-900")
+    page.press("#level", "Enter")
+    assert grey() == pytest.approx(255 * 0.75, abs=2)
+
+    before = int(page.input_value("#Axial"))
+    page.hover("canvas")
+    page.mouse.wheel(0, 100)
+    page.locator(f"#Axial + span:not(:text-is('{before + 1}/30'))").wait_for()
+    assert abs(int(page.input_value("#Axial")) - before) == 1
+    page.fill("#Axial", "0")
+    assert (grey(), page.inner_text("#pointer")) == (pytest.approx(255 * 0.25, abs=2), "-1000 HU")
+
+
+def test_findings_and_a_typed_label_with_its_heat_map(visit, trained, phantoms):
+    scan = phantoms["test"][0]["volume"]
+    page = visit(trained, [scan])
+    expected = pipeline("ct-zero-shot", str(trained))(scan)
+    assert rows(page, "#result") == [[one["label"], f"{one['score']:.2f}"] for one in expected]
+    assert "synthetic phantoms" in page.inner_text("#scan-notes")
+
+    page.evaluate("""() => {
+        window.stages = [];
+        new MutationObserver(() => stages.push(document.querySelector("progress").position))
+            .observe(document.querySelector("progress"), { attributes: true });
+    }""")
+    page.fill("#label", MARKUP)
+    press(page, "#explain")
+    found = Explainer.from_pretrained(trained).explain(scan, MARKUP)
+    assert rows(page, "#asked") == [[MARKUP, f"{found.score:.2f}"]]
+    assert page.locator("#markup").count() == 0
+    assert max(page.evaluate("stages")) > 0
+    assert crosshair(page) == pytest.approx(found.peak_mm, abs=0.1)
+    at = in_planes(page, "return [...nv.frac2canvasPosWithTile(nv.scene.crosshairPos, 0).pos].map(Math.round)")
+    red, _, blue = pixels(page)[at[1], at[0]]
+    assert red - blue > 80
+
+    press(page, "#asked button")
+    red, _, blue = np.moveaxis(pixels(page), -1, 0)
+    assert (red - blue).max() < 5
+    page.fill("#label", "  ")
+    press(page, "#explain")
+    assert "Name a finding in words" in page.inner_text("#label-notes")
+
+
+def test_a_bad_file_shows_its_cause_and_the_page_goes_on(visit, tmp_path):
+    (bad := tmp_path / f"{MARKUP}.nii.gz").write_bytes(b"not a scan")
+    with pytest.raises(ctvlp.InputError) as cause:
+        ctvlp.load_volume(bad)
+    page = visit(outputs.FOLDER / "ct_classifier", [bad])
+    assert page.text_content("#scan-notes .error") == str(cause.value)
+    assert page.locator("#markup").count() == 0
+
+    with page.expect_response("**/predict"):
+        page.set_input_files("#file", marked_scan(tmp_path / "good.nii.gz"))
+    settle(page)
+    expected = pipeline("ct-classification", str(outputs.FOLDER / "ct_classifier"))(tmp_path / "good.nii.gz")
+    assert [(label, score[-4:]) for label, score in rows(page, "#result")] == [
+        (one["label"], f"{one['score']:.2f}") for one in expected
+    ]
+    assert (page.locator(".error").count(), page.is_hidden("#blank")) == (0, True)
+    page.fill("#label", "Gout")
+    press(page, "#explain")
+    assert "has no label 'Gout'" in page.inner_text("#label-notes")
+
+    press(page, "#scans button >> nth=0")
+    assert (rows(page, "#result"), page.is_visible("#blank"), page.is_disabled("#explain")) == ([], True, True)
+
+
+def test_a_segmenters_masks(visit, tmp_path):
+    outputs.scan().save(scan := tmp_path / "scan.nii")
+    page = visit(outputs.FOLDER / "ct_segmenter", [scan])
+    expected = pipeline("ct-segmentation", str(outputs.FOLDER / "ct_segmenter"))(scan)
+    assert [name for name, _ in rows(page, "#result")] == list(expected["labels"].values())
+    assert page.is_hidden("#asking")
+    page.fill("#opacity", "1")
+    present = {id_: name for id_, name in expected["labels"].items() if expected["volumes_ml"][name]}
+    assert present
+    for id_, name in present.items():
+        button = page.locator("#result button", has=page.get_by_text(name, exact=True))
+        assert float(button.inner_text().split()[-2]) == pytest.approx(expected["volumes_ml"][name], abs=0.5)
+        button.click()
+        voxel = nibabel.affines.apply_affine(np.linalg.inv(expected["mask"].affine), crosshair(page))
+        assert expected["mask"].array[tuple(voxel.round().astype(int))] == id_
+        x, y = in_planes(page, "return [...nv.frac2canvasPosWithTile(nv.scene.crosshairPos, 0).pos].map(Math.round)")
+        page.hover("canvas", position={"x": x, "y": y})
+        assert page.inner_text("#pointer").startswith(f"{name} · ")
+        swatch = button.evaluate("button => button.style.getPropertyValue('--colour')")[4:-1].split(",")
+        assert pixels(page)[y, x] == pytest.approx(np.array(swatch, int), abs=40)
+
+
+def test_a_reporters_draft(visit, tmp_path):
+    outputs.scan().save(scan := tmp_path / "scan.nii")
+    page = visit(outputs.FOLDER / "ct_reporter", [scan])
+    expected = pipeline("ct-report-generation", str(outputs.FOLDER / "ct_reporter"))(scan)
+    assert page.text_content("#result .text") == expected[0]["generated_text"]
+
+
+def test_searching_and_opening_a_hit(visit, trained, tmp_path):
+    scans = [tmp_path / f"{name}.nii" for name in "abc"]
+    for number, path in enumerate(scans):
+        ctvlp.Volume(outputs.scan().array + 150 * number, outputs.scan().affine).save(path)
+    table = {"volume": scans, "patient": ["p1", "p1", "p2"], "accession": ["A1", "A2", "A3"], "report": MARKUP}
+    pd.DataFrame(table).to_csv(tmp_path / "manifest.csv", index=False)
+    build_index(trained, tmp_path / "manifest.csv", tmp_path / "index", workers=1)
+    page = visit(trained, index=tmp_path / "index")
+
+    page.fill("#query", "Emphysema.")
+    press(page, "#by-text button")
+    expected = ctvlp.ScanIndex(tmp_path / "index").search("Emphysema.")
+    assert rows(page, "#hits") == [[hit["volume"][-5:], f"{hit['score']:.2f}"] for hit in expected]
+    press(page, "#hits button:has-text('Accession A2')")
+    assert (page.inner_text("#name"), page.inner_text("#report .text")) == ("b.nii", MARKUP)
+    assert page.locator("#markup").count() == 0
+    assert "indexed" not in page.inner_text("#scan-notes")
+
+    press(page, "#by-scan")
+    assert rows(page, "#hits")[0] == ["b.nii", "1.00"]
+    page.check("#other-patients")
+    press(page, "#by-scan")
+    assert [name for name, _ in rows(page, "#hits")] == ["c.nii"]
+
+    marked_scan(scans[2])
+    press(page, "#hits button")
+    assert "does not read as it did when it was indexed" in page.inner_text("#scan-notes")
