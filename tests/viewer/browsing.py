@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 CHROMIUM = os.environ.get("CTVLP_CHROMIUM") or shutil.which("chromium")
-FLAGS = ["--use-angle=swiftshader", "--enable-unsafe-swiftshader", "--disable-quic"]
+FLAGS = ["--use-angle=swiftshader", "--enable-unsafe-swiftshader", "--disable-gpu-compositing", "--disable-quic"]
 """WebGL without a GPU."""
 
 

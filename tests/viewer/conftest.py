@@ -16,5 +16,5 @@ def browser():
     playwright = pytest.importorskip("playwright.sync_api")
     if not CHROMIUM:
         pytest.skip("chromium is not on PATH, and CTVLP_CHROMIUM is unset")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
+    with playwright.sync_playwright() as run, run.chromium.launch(executable_path=CHROMIUM, args=FLAGS) as browser:
+        yield browser

@@ -177,7 +177,7 @@ def test_a_bad_file_shows_its_cause_and_the_page_goes_on(visit, tmp_path):
     assert (page.locator(".error").count(), page.is_hidden("#blank")) == (0, True)
     page.fill("#label", "Gout")
     press(page, "#explain")
-    assert "has no label 'Gout'" in page.inner_text("#label-notes")
+    assert "not trained on 'Gout'" in page.inner_text("#label-notes")
 
     press(page, "#scans button >> nth=0")
     assert (rows(page, "#result"), page.is_visible("#blank"), page.is_disabled("#explain")) == ([], True, True)
