@@ -21,7 +21,8 @@ from ctvlp.volumes import ScanFile, load_volume
 from tests.viewer.browsing import CHROMIUM, FLAGS, in_planes, serving, settle
 
 SCROLL = """
-const slider = document.getElementById("Axial"), row = new Uint8Array(4 * nv.canvas.width), times = [], seen = new Set();
+const slider = document.getElementById("Axial"), row = new Uint8Array(4 * nv.canvas.width);
+const times = [], seen = new Set();
 for (let step = 1; step <= COUNT; step++) {
     const began = performance.now();
     slider.value = Math.round((step * slider.max) / (COUNT + 1));
