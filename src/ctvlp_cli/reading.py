@@ -6,7 +6,6 @@ import typer
 
 _PANEL = "Reading a file that does not say so itself"
 
-Scans = Annotated[list[str], typer.Argument(metavar="SCAN...", help="Files, or DICOM folders or zip files.")]
 Series = Annotated[str | None, typer.Option(help="The DICOM series.", rich_help_panel=_PANEL)]
 Spacing = Annotated[str | None, typer.Option(help='In mm: "0.7 0.7 1.5".', rich_help_panel=_PANEL)]
 Orientation = Annotated[str | None, typer.Option(help="Such as LPS.", rich_help_panel=_PANEL)]

@@ -15,11 +15,12 @@ from torch.utils.data import Dataset as TorchDataset
 from transformers import Pipeline, PreTrainedModel
 
 from ctvlp.core.files import StrPath
-from ctvlp.data import scan_of
+from ctvlp.data import VolumeCache, scan_of
+from ctvlp.data.dataset.rows import Row
 from ctvlp.data.manifest.columns import READING_COLUMNS
 from ctvlp.errors import InputError, ModelError, did_you_mean, warn
 from ctvlp.inference import Embedder, load_config, load_processor
-from ctvlp.inference.scans import warn_if_strange
+from ctvlp.inference.scans import read_row, warn_if_strange
 from ctvlp.models import ContrastiveModel
 from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor
@@ -46,11 +47,20 @@ class ScanPipeline(Pipeline):
 
     `batch_size` scans go through the model together, while `num_workers` threads read ahead. The keywords of
     `load_volume` say how to read them.
+
+    Args:
+        model: An instance of `model_class`.
+        processor: Its processor, or that one's folder. By default it is loaded from the model's.
+
+    Example:
+        >>> pipeline("ct-zero-shot", model="runs/t3d")(["a.nii.gz", "b.nii.gz"], batch_size=2)
     """
 
     model_class: type[ScanModel] = ContrastiveModel
     options: tuple[str, ...] = ()
     """The keywords of `_forward`."""
+    default_batch_size: int | None = None
+    """For a command that writes a table. If None, it follows from the size of the grid."""
 
     _load_processor: Any = _UnlessBareModel()
     _load_tokenizer = _load_feature_extractor = _load_image_processor = _load_video_processor = False
@@ -98,6 +108,25 @@ class ScanPipeline(Pipeline):
         scan = self.processor.feature_extractor.resample(item, **reading)
         warn_if_strange(self.model, scan, item)
         return scan
+
+    def row_reader(self) -> Callable[[Row], Resampled]:
+        """`preprocess` for a manifest's row in another process: it pickles without the model, and does not judge."""
+        return partial(read_row, VolumeCache(self.processor.feature_extractor))
+
+    @property
+    def forward_options(self) -> dict[str, Any]:
+        """The `options` that the pipeline was built with."""
+        return self._forward_params
+
+    def run_resampled(self, scans: Sequence[Resampled]) -> list[Any]:
+        """The results for one batch from `row_reader`."""
+        return list(self._in_batches(iter(scans), len(scans), self.forward_options))
+
+    def labels(self, given: Sequence[str] | None = None) -> list[str]:
+        """For a pipeline that scores labels: those that its results hold, if `candidate_labels` is `given`."""
+        return list(
+            dict.fromkeys(given or getattr(self.model.config, "labels", None) or self.processor.settings.findings)
+        )
 
     def postprocess(self, model_outputs: Any) -> Any:
         return model_outputs

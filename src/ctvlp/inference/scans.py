@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -12,13 +13,15 @@ from torch import Tensor
 
 from ctvlp.core.distributed import barrier
 from ctvlp.core.progress import Stages, unwatched
-from ctvlp.data import VolumeCache, fill_cache
+from ctvlp.data import VolumeCache, fill_cache, scan_of
 from ctvlp.data.cache.preparation import without_failures
+from ctvlp.data.cache.store import stored_remarks
+from ctvlp.data.dataset.rows import Row
 from ctvlp.errors import InputWarning, ModelError
 from ctvlp.inference.sharding import map_sharded, own_indices
 from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor
-from ctvlp.models.base.training_stats import unfamiliar
+from ctvlp.models.base.training_stats import unfamiliar, unsuited
 from ctvlp.volumes import Resampled, Scan
 from ctvlp.volumes.spatial.geometry import voxel_spacing
 
@@ -35,6 +38,15 @@ def pixel_values_of(scans: Sequence[Resampled], model: ScanModel, processor: Sca
     return grid.scale(voxels.to(model.device)[:, None])
 
 
+def read_row(cache: VolumeCache, row: Row) -> Resampled:
+    """A row's scan on the cache's grid. The cache is read but not written, since the scan is needed only once."""
+    slot, grid = cache.scan_slot(row), cache.volume_processor
+    if scan := cache.stored_scan(slot):
+        stored_remarks(cache.header(slot)).tell()
+        return replace(scan, settings=grid.grid_settings())
+    return grid.resample(scan_of(row))
+
+
 def strangeness(model: ScanModel, scan: Resampled) -> str | None:
     """How a scan lies far outside what the model was trained on, if it does: blank, or of another size."""
     record = model.trained_on
@@ -44,7 +56,10 @@ def strangeness(model: ScanModel, scan: Resampled) -> str | None:
     is_larger = np.any(np.divide(scan.source_extent, 1.1) > record.get("field_of_view", {}).get("max", 0))
     if scan.cropped > MOST_CROPPED and is_larger:
         return f"{scan.cropped:.0%} of the body lies outside the model's grid, and is not seen"
-    return None
+    if "spacing" in record or (scan.settings and not scan.settings["spacing"]):
+        return None
+    steps = voxel_spacing(scan.affine)[::-1]
+    return unsuited(steps.tolist(), (steps * scan.voxels.shape).tolist(), scan.source_spacing, scan.source_extent)
 
 
 def _blankness(scan: Resampled) -> str | None:

@@ -78,7 +78,9 @@ def register_task(task: Task) -> None:
         task: Its parts.
 
     Example:
-        `examples/task.py` adds one that estimates a number from a scan.
+        >>> register_task(Task(pipeline=AgePipeline, processor=AgeProcessor, job=AgeJob, evaluator=AgeEvaluator))
+
+        `examples/task.py` has these parts, for a task that estimates a number from a scan.
     """
     model = task.pipeline.model_class
     if task.name in TASKS and TASKS[task.name].pipeline.model_class.__name__ != model.__name__:

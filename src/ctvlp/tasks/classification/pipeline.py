@@ -37,6 +37,9 @@ class CTClassificationPipeline(ScanPipeline):
     def classifier(self) -> Classifier:
         return Classifier(self.model, self.processor)
 
+    def labels(self, given: Sequence[str] | None = None) -> list[str]:
+        return list(dict.fromkeys(self._own_labels(given)))
+
     def _sanitize_parameters(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         for name in CTZeroShotPipeline.options:
             if name in kwargs and name not in self.options:

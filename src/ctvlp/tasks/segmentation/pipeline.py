@@ -1,11 +1,14 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from ctvlp.core.progress import Stages, unwatched
+from ctvlp.data.dataset.rows import Row, scan_of
 from ctvlp.inference.pipeline import ScanPipeline, as_scan
 from ctvlp.tasks.segmentation.modeling_segmenter import CTSegmenterModel
 from ctvlp.tasks.segmentation.predictor import Segmenter, millilitres
-from ctvlp.volumes.spatial.full_fov import FullFovScan
+from ctvlp.volumes import CTVolumeProcessor
+from ctvlp.volumes.spatial.full_fov import FullFovScan, resample_full_fov
 
 
 class CTSegmentationPipeline(ScanPipeline):
@@ -23,13 +26,18 @@ class CTSegmentationPipeline(ScanPipeline):
 
     model_class = CTSegmenterModel
     options = ("overlap", "stages")
+    windows_at_once: int | None = None
+    """How many of a scan's windows go through the model together. By default, as their size allows."""
 
     @property
     def segmenter(self) -> Segmenter:
-        return Segmenter(self.model, self.processor)
+        return Segmenter(self.model, self.processor, self.windows_at_once)
 
     def preprocess(self, item: Any, **reading: Any) -> FullFovScan:
         return self.segmenter.read(as_scan(item), **reading)
+
+    def row_reader(self) -> Callable[[Row], FullFovScan]:
+        return partial(_read_row, self.processor.feature_extractor)
 
     def _forward(
         self, scans: Sequence[FullFovScan], overlap: float | None = None, stages: Stages = unwatched
@@ -40,3 +48,7 @@ class CTSegmentationPipeline(ScanPipeline):
             volumes = dict(zip(labels.values(), millilitres(mask, labels), strict=True))
             results.append({"mask": mask, "labels": labels, "volumes_ml": volumes})
         return results
+
+
+def _read_row(grid: CTVolumeProcessor, row: Row) -> FullFovScan:
+    return resample_full_fov(scan_of(row), grid)

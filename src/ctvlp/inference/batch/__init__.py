@@ -1,0 +1,1 @@
+"""A folder in, a table out: running any pipeline over many scans, past bad ones, and resumably."""
