@@ -25,7 +25,19 @@ from ctvlp.volumes import Resampled
 
 @dataclass
 class Classifier:
-    """Results are on the CPU, wherever the model is, with a column for each of `labels`."""
+    """Scores scans with a trained classifier, and calibrates it.
+
+    Results have the shape (scans, labels), and are on the CPU wherever the model is.
+
+    Args:
+        model: The classifier.
+        processor: Its processor.
+
+    Example:
+        >>> classifier = Classifier(model, processor)
+        >>> classifier.calibrate(studies["validation"])
+        >>> classifier.scores([processor.feature_extractor.resample("scan.nii.gz")])
+    """
 
     model: CTClassifierModel
     processor: CTClassifierProcessor
