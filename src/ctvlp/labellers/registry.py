@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 from typing import Any, TypeAlias
 
 from ctvlp.core.files import StrPath
-from ctvlp.core.registry import Registry
+from ctvlp.core.registry import Registry, load_plugins
 from ctvlp.errors import ModelError, did_you_mean
 from ctvlp.labellers.base import Labeller
 from ctvlp.reports import Vocabulary
@@ -71,6 +71,7 @@ def load_labeller(source: LabellerSource = None, **options: Any) -> Labeller:
         cause = "the model was trained with a labeller whose path or address is not saved with it"
         raise ModelError(cause, "Name it again with processor.labeller, or set that to rules.")
     if source not in LABELLERS:
+        load_plugins()
         for entry in entry_points(group=ENTRY_POINTS):
             if entry.name not in LABELLERS:
                 LABELLERS.add(entry.name, entry.value)
