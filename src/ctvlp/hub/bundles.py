@@ -21,6 +21,7 @@ from ctvlp.core.validation import require_format, validate
 from ctvlp.errors import InputWarning, ModelError, OutputError
 from ctvlp.evaluation.text import HOW_TO_GET_WORDNET, copy_wordnet
 from ctvlp.hub.repos import CARD_FILE, SETTINGS, WEIGHTS, cached_repo, hub_errors, matches
+from ctvlp.models.pretrained import no_safetensors
 
 logger = logging.getLogger(__name__)
 
@@ -141,8 +142,7 @@ def _converted_weights(api: HfApi, repo_id: str, revision: str) -> dict[str, str
             names = api.list_repo_files(repo_id, revision=commits[0].commit_id)
             if weights := {name: commits[0].commit_id for name in names if matches(name, WEIGHTS)}:
                 return weights
-    remedy = "Pickles are never loaded. Choose another model, or convert it and name its folder with --set."
-    raise ModelError("has no safetensors weights", remedy, source=repo_id)
+    raise no_safetensors(repo_id)
 
 
 def _add(out: Path, held: dict[str, Any], downloads: Mapping[str, _Download]) -> dict[str, Any]:

@@ -57,6 +57,20 @@ class RunFolder:
             on_main(hold)
             yield
 
+    def require_usable(self) -> None:
+        """What `held` would refuse, but for another run's lock. Only the main process calls this."""
+        with writing(self.path):
+            self._require_unfinished()
+        require_writable(self.checkpoints)
+
+    def require_same_run(self, identity: Callable[[], Identity]) -> None:
+        """Refuse checkpoints of another recipe or other data. Only the main process calls this."""
+        if complete_checkpoints(self.checkpoints) and (differences := self._compare(identity())[0]):
+            listed = ", ".join(differences[:4]) + (f" and {len(differences) - 4} more" if differences[4:] else "")
+            cause = f"holds an unfinished run with other settings or data. What differs: {listed}"
+            remedy = "Run the earlier command on the earlier data to finish it, or choose another --out."
+            raise OutputError(cause, remedy, source=self.path)
+
     def _require_unfinished(self) -> None:
         if self._record.exists() or not self.path.exists():
             return
@@ -87,11 +101,7 @@ class RunFolder:
 
     def _last_checkpoint(self, identity: Identity, args: TrainingArguments) -> Path | None:
         complete = complete_checkpoints(self.checkpoints)
-        if complete and (differences := self._compare(identity)[0]):
-            listed = ", ".join(differences[:4]) + (f" and {len(differences) - 4} more" if differences[4:] else "")
-            cause = f"holds an unfinished run with other settings or data. What differs: {listed}"
-            remedy = "Run the earlier command on the earlier data to finish it, or choose another --out."
-            raise OutputError(cause, remedy, source=self.path)
+        self.require_same_run(lambda: identity)
         for checkpoint in reversed(complete):
             then = "the one before it" if checkpoint != complete[0] else "the start"
             if self._is_sound(checkpoint, args, f"Training goes on from {then}."):

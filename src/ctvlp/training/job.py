@@ -1,5 +1,6 @@
 """The steps of a run, which `train` calls in the order that they stand here."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -69,17 +70,30 @@ class TrainingJob:
         prepared, cache = DatasetDict(), VolumeCache(self.processor.feature_extractor)
         for split, rows in studies.items():
             with self.stages(f"Reading {split} scans") as progress:
-                failures = self._failures(rows, split, cache, progress)
+                failures = self._failures(rows, self.reads_ahead(split), cache, progress)
                 prepared[split] = self.processor.prepare(self.without(rows, failures), self.model.config, progress)
         return prepared
+
+    def checked(self, studies: DatasetDict) -> DatasetDict:
+        """As `prepare`, for a dry run: it computes nothing, and decodes no large split. No process may wait here."""
+        checked, cache = DatasetDict(), VolumeCache(self.processor.feature_extractor)
+        for split, rows in studies.items():
+            with self.stages(f"Checking {split} scans") as progress:
+                checked[split] = self.without(rows, self._failures(rows, False, cache, progress))
+        return checked
+
+    def cache_bytes(self, studies: DatasetDict) -> int:
+        """What the scans and organ masks take in the cache."""
+        voxels = math.prod(self.processor.feature_extractor.shape) * sum(map(len, studies.values()))
+        return 2 * voxels + len(self.processor.organs) * voxels // 8
 
     def reads_ahead(self, split: str) -> bool:
         """Whether even a large split is decoded before the first step, so that it cannot fail after the last."""
         return split == "validation"
 
-    def _failures(self, rows: Dataset, split: str, cache: VolumeCache, progress: Progress) -> list[Failure]:
+    def _failures(self, rows: Dataset, reads_all: bool, cache: VolumeCache, progress: Progress) -> list[Failure]:
         organs, skips = self.processor.organs, self.recipe.data.skip_bad_scans
-        if self.reads_ahead(split):
+        if reads_all:
             return fill_cache(rows, cache, organs=organs, progress=progress).failures
         failures = find_bad_scans(rows, cache, organs, progress, not skips)
         if len(rows) > DECODE_ALL_UP_TO and not skips:  # which rows are dropped must not depend on the cache

@@ -61,7 +61,7 @@ def train(
         with barrier():
             job = job_for(recipe, start, stages, local_towers)
             studies = job.studies(data, args.seed)
-            _require_validation(args, studies, data)
+            require_validation(args, studies, data)
         identity = on_main(lambda: identify(recipe, args, studies, start))
         if result := folder.earlier_result(identity):
             return result
@@ -121,7 +121,7 @@ def _fit(
     return trainer, result
 
 
-def _require_validation(args: StudyArguments, studies: DatasetDict, data: Sequence[StrPath]) -> None:
+def require_validation(args: StudyArguments, studies: DatasetDict, data: Sequence[StrPath]) -> None:
     if (args.eval_strategy != "no" or args.eval_on_start) and "validation" not in studies:
         remedy = "Give some rows the split `validation`, or leave out eval_strategy and metric_for_best_model."
         raise ManifestError("has no rows to evaluate on", remedy, source=", ".join(map(str, data)))
