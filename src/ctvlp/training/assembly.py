@@ -41,6 +41,7 @@ def continued_grid(saved: ContrastiveProcessor, changes: Settings) -> CTVolumePr
 def build_processor(recipe: Recipe, findings: Sequence[str], needs_text: bool = True) -> ContrastiveProcessor:
     """Without `needs_text` it has an empty tokenizer, so that scans can be prepared where nothing can be downloaded."""
     settings = _processor_settings(recipe, recipe.processor, recipe.model, findings)
+    settings = recipe.classes.processor.recipe_defaults | settings
     if not needs_text:
         return recipe.classes.processor(build_grid(recipe), BertTokenizer(), **settings)
     if not (text := recipe.towers.get("text")):
@@ -51,9 +52,14 @@ def build_processor(recipe: Recipe, findings: Sequence[str], needs_text: bool = 
     return recipe.classes.processor(build_grid(recipe), tokenizer, **settings)
 
 
+def model_settings(recipe: Recipe, processor: ContrastiveProcessor) -> Settings:
+    """The recipe's `model` section, with what the processor has worked out."""
+    return recipe.model | _shared(processor)
+
+
 def build_new(recipe: Recipe, findings: Sequence[str]) -> tuple[ContrastiveModel, ContrastiveProcessor]:
     processor = build_processor(recipe, findings)
-    settings = recipe.model | _shared(processor)
+    settings = model_settings(recipe, processor)
     vision = recipe.classes.config.vision_settings(settings.get("vision_config"))
     grid = processor.feature_extractor
     settings["vision_config"] = backbone_class(vision["model_type"]).for_grid(grid.shape, grid.num_channels) | vision

@@ -73,6 +73,8 @@ class ContrastiveProcessor(ScanProcessor):
     settings_class: ClassVar[type[ScanSettings]] = ProcessorSettings
     shared_with_config: ClassVar[tuple[str, ...]] = ("loss_terms",)
     needs_report = True
+    recipe_defaults: ClassVar[dict[str, Any]] = {}
+    """Settings whose default is another when a recipe builds a new model."""
     derived_from_findings: ClassVar[tuple[str, ...]] = ()
     """Settings that are worked out afresh when a checkpoint goes on with other findings."""
 

@@ -52,7 +52,10 @@ class PretrainingJob(TrainingJob):
     def build(self, studies: DatasetDict) -> None:
         findings = findings_to_train(studies, self.recipe.data)
         if self.start is None:
-            self.model, self.processor = build_new(replace(self.recipe, towers=self.towers), findings)
+            # A resumed run keeps the defaults that it began with, which an earlier ctvlp may have chosen otherwise.
+            names = self.recipe.classes.processor.recipe_defaults if self.resumed else ()
+            model = self.recipe.model | {name: getattr(self.resumed, name) for name in names}
+            self.model, self.processor = build_new(replace(self.recipe, towers=self.towers, model=model), findings)
         else:
             self.model, self.processor = build_continued(self.recipe, findings, self.start)
         self.model.check_data(studies["train"], self.processor)

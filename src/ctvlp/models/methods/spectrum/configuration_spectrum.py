@@ -1,14 +1,22 @@
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import field
 
 from ctvlp.data.dataset.collator import stable_id
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
 from ctvlp.reports import CT_RATE_FINDINGS, Vocabulary
+from ctvlp.volumes.mask_formats.totalsegmentator import LABEL_NAMES, structures_of
 
 ORGANS = ("lung", "heart", "esophagus", "aorta")
 BURDEN_TERMS = ("delta", "direction", "endpoint", "composition")
 SCOPES = ("study", "organ")
+
+
+def default_organs(of_findings: Iterable[str | None]) -> list[str]:
+    """The findings' organs that TotalSegmentator outlines; or the chest's four, if none lies outside those."""
+    outlined = LABEL_NAMES["v2"].values()
+    organs = {organ for organ in of_findings if organ and not structures_of(organ).isdisjoint(outlined)}
+    return list(ORGANS) if organs <= set(ORGANS) else sorted(organs)
 
 
 def map_to_organs(findings: Sequence[str], organs: Sequence[str], vocabulary: Vocabulary) -> dict[str, str]:
@@ -27,7 +35,7 @@ class SpectrumConfig(ContrastiveConfig):
     """Spectrum's settings, beside those of `ContrastiveConfig`. The paper states none of their values.
 
     Args:
-        organs: the organs that get a feature of their own.
+        organs: the organs that get a feature of their own. In a recipe they follow from the findings by default.
         finding_organs: the findings whose burden is ordered, and the organ of each.
         global_weight, organ_weight: the weights of the two correspondence losses.
         study_burden_weight, organ_burden_weight: the weights of burden-direction alignment at each scope.

@@ -1,7 +1,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from ctvlp.data.manifest.columns import READING_COLUMNS, column_key
 from ctvlp.errors import InputError
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
 from ctvlp.models.contrastive.processing_contrastive import ContrastiveProcessor, ProcessorSettings
-from ctvlp.models.methods.spectrum.configuration_spectrum import ORGANS, layout_id, map_to_organs
+from ctvlp.models.methods.spectrum.configuration_spectrum import ORGANS, default_organs, layout_id, map_to_organs
 from ctvlp.reports import Finding, Report
 from ctvlp.reports.burden import PLAIN_BURDEN
 from ctvlp.volumes import CTVolumeProcessor, organ_masks
@@ -31,9 +31,9 @@ LABEL_ONLY_CONFIDENCE = 0.5
 
 @dataclass
 class SpectrumSettings(ProcessorSettings):
-    """`organs` and `finding_organs` must equal the model's. By default the vocabulary maps findings to organs."""
+    """`organs` and `finding_organs` must equal the model's. Where None, they follow from the findings."""
 
-    organs: list[str] = field(default_factory=lambda: list(ORGANS))
+    organs: list[str] | None = field(default_factory=lambda: list(ORGANS))
     finding_organs: dict[str, str] | None = None
 
 
@@ -61,12 +61,18 @@ class SpectrumProcessor(ContrastiveProcessor):
 
     settings_class = SpectrumSettings
     shared_with_config = (*ContrastiveProcessor.shared_with_config, "organs", "finding_organs")
+    recipe_defaults: ClassVar = {"organs": None}
     derived_from_findings = ("finding_organs",)
 
     def __init__(
         self, feature_extractor: CTVolumeProcessor, tokenizer: PreTrainedTokenizerBase, **settings: Any
     ) -> None:
         super().__init__(feature_extractor, tokenizer, **settings)
+        if self.settings.organs is None:
+            mapped = (self.settings.finding_organs or {}).values()
+            self.settings.organs = default_organs(
+                mapped or map(self.settings.vocabulary.organ_of, self.settings.findings)
+            )
         if self.settings.finding_organs is None:
             self.settings.finding_organs = map_to_organs(self.settings.findings, self.organs, self.settings.vocabulary)
 
