@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from ctvlp.training.settings import Settings
 FORMAT_VERSION = 2
 READ_ALL_UP_TO = 4 * 2**30
 """Bytes. Of files that hold more than this in all, only the sizes and evenly spaced blocks are compared."""
+OPEN_ALL_UP_TO = 100_000
+"""Of more scans and masks than this, 10,000 are opened. Other files are compared by size, and folders not at all."""
 _BLOCK, _BLOCKS = 4096, 8
 
 # How the `training` settings begin that say how a run is carried out, not what it learns.
@@ -95,7 +98,7 @@ def identify(recipe: Recipe, args: StudyArguments, studies: DatasetDict, start: 
         embedded = (row[name] or b"" for rows in splits for row in rows.select_columns(name))
         parts[f"the {name} column"] = _digest([hashlib.sha256(content).hexdigest() for content in embedded])
     distinct = list(dict.fromkeys(paths))
-    digests = dict(zip(distinct, _contents([_source_files(path) for path in distinct]), strict=True))
+    digests = dict(zip(distinct, _source_digests(distinct), strict=True))
     return Identity(parts, [digests[path] for path in paths], paths, format_1(recipe, args, studies["train"], start))
 
 
@@ -154,6 +157,12 @@ def _columns(rows: Dataset) -> Iterator[str]:
     return (name for name in (*names, *finding_names(rows)) if name in rows.column_names)
 
 
+def _source_digests(paths: list[str]) -> list[str | None]:
+    opened = paths if len(paths) <= OPEN_ALL_UP_TO else paths[:: -(-len(paths) // 10_000)]
+    read = dict(zip(opened, _contents(list(map(_source_files, opened))), strict=True))
+    return [read.get(path) or (str(os.path.getsize(path)) if os.path.isfile(path) else None) for path in paths]  # noqa: PTH113, PTH202
+
+
 def _source_files(path: str) -> list[Path]:
     try:
         return list(_files(Path(path)))
@@ -168,10 +177,10 @@ def _contents(sources: Sequence[list[Path]]) -> list[str]:
         chosen = range(len(files)) if read_all else sorted({0, len(files) // 2, len(files) - 1}) if files else ()
         return _digest([sizes, [_read(files[index], sizes[index], read_all) for index in chosen]])
 
-    with ThreadPoolExecutor(16) as pool:  # mostly waiting, on a network disk
-        all_sizes = list(pool.map(lambda files: [_size(file) for file in files], sources))
+    with ThreadPool(16) as pool:  # mostly waiting, on a network disk
+        all_sizes = pool.map(lambda files: [_size(file) for file in files], sources)
         read_all = sum(map(sum, all_sizes)) <= READ_ALL_UP_TO
-        return list(pool.map(sampled, sources, all_sizes))
+        return pool.starmap(sampled, zip(sources, all_sizes, strict=True))
 
 
 def _size(path: Path) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy.special import expit
 
 from ctvlp.core.files import StrPath
@@ -15,6 +16,7 @@ from ctvlp.evaluation.evaluator import HELD_OUT_PROMPTS, Evaluator, steady
 from ctvlp.evaluation.metrics.functional import auroc, macro
 from ctvlp.evaluation.predictions import highest
 from ctvlp.inference import Embedder, ZeroShotScorer
+from ctvlp.inference.scans import require_finite
 from ctvlp.inference.sharding import map_sharded
 from ctvlp.inference.zero_shot import Prompts, prompt_pairs
 from ctvlp.tasks.pretraining.burden import burden_orders
@@ -32,7 +34,8 @@ class ZeroShotEvaluator(Evaluator):
 
     def predict(self) -> None:
         predictions, cohort, embedder = self.predictions, self.cohort, Embedder(self.model, self.processor)
-        scorer, embeds = ZeroShotScorer(embedder), embedder.rows(cohort.with_validation, self.stages)
+        vectors_of_scans = self.map_scans(embedder.scans, cohort.with_validation)
+        scorer, embeds = ZeroShotScorer(embedder), require_finite(torch.stack(vectors_of_scans), self.model)
         predictions.volumes = embeds[: len(cohort.rows)].numpy()
 
         def logits(labels: list[str], prompts: Prompts | None) -> pd.DataFrame:
