@@ -66,6 +66,14 @@ def test_training_goes_on_from_it_with_its_preprocessing_and_its_terms(name, coa
     assert credit in (tmp_path / "README.md").read_text()
 
 
+def test_adapting_it_keeps_its_makers_terms(name, coarse, run, phantom_manifest, tmp_path):
+    data = ("--data", phantom_manifest, "--out", tmp_path)
+    run("train", name, "--preset", "adapt", "--from", coarse / name, *data, *STEPS)
+    card = (tmp_path / "README.md").read_text()
+    assert {"colipri": "not for clinical practice", "merlin": "Stanford"}[name] in card
+    assert "Zero-shot AUROC: " in card and str(coarse) not in card
+
+
 @pytest.mark.parametrize(
     ("recipe", "settings"),
     [
