@@ -94,3 +94,9 @@ def test_a_model_in_lower_precision_is_the_same_model(scans, trained, tmp_path):
         build_index(trained, table(scans[:3]), tmp_path / name, workers=1, **options)
     full, half = (ScanIndex(tmp_path / name, trained).vectors for name in ("full", "half"))
     assert 0 < abs(full - half).max() < 0.05
+
+
+def test_a_hit_says_how_its_scan_was_read(scans, embedder, out):
+    build_index(embedder, table(scans[:1], spacing="5 5 9", intercept="-24"), out, workers=1)
+    (hit,) = ScanIndex(out, embedder).search("lung")
+    assert (hit["spacing"], hit["intercept"]) == ("5 5 9", "-24")

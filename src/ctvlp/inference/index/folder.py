@@ -142,7 +142,7 @@ class IndexFolder:
             for batch in file.iter_batches(ROWS_PER_GROUP // 8, columns=["embedding"]):
                 vectors[start : start + len(batch)] = batch[0].flatten().to_numpy().reshape(len(batch), dimension)
                 start += len(batch)
-            return _text(file, "volume", "series"), vectors
+            return _text(file, "volume", "series", "state"), vectors
 
     def _details(self) -> pd.DataFrame:
         if not self.table_path.exists():

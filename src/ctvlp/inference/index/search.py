@@ -1,6 +1,7 @@
 """Finding indexed scans by words, or by a similar scan."""
 
 import os
+import re
 import warnings
 from collections.abc import Hashable, Iterable
 from functools import cached_property
@@ -103,7 +104,7 @@ class ScanIndex:
 
         Returns:
             `{"volume": ..., "score": ...}` for each, best first, with the `series`, `patient`, `accession` and `report`
-            of a scan that has them.
+            of a scan that has them, and any reading options that its row declared.
 
         Example:
             ```python
@@ -142,6 +143,7 @@ class ScanIndex:
         hits = []
         for row in rows[np.argsort(-scores[rows], kind="stable")[:top]].tolist():
             cells = {name: self._text[name][row].as_py() for name in ("series", *DETAIL_COLUMNS)}
+            cells |= dict(re.findall(r" (\w+)=(.*?)(?= \w+=|$)", self._text["state"][row].as_py()))  # how it was read
             hit = {"volume": self._text["volume"][row].as_py(), "score": float(scores[row].clip(-1, 1))}
             hits.append(hit | {name: cell for name, cell in cells.items() if cell})
         return hits
