@@ -2,6 +2,7 @@
 
 import re
 import warnings
+import shutil
 import zipfile
 
 import numpy as np
@@ -242,3 +243,36 @@ class TestOtherUnits:
         flow = np.where(HU > -1000, HU.clip(0) / 3, -1024)
         with pytest.warns(InputWarning, match="perfusion"):
             load_volume(flow, spacing="20 20 20", orientation="SPL")
+
+
+@pytest.mark.parametrize(
+    ("tag", "values", "shift"),
+    [
+        ("MonoenergeticEnergyEquivalent", (40.0, 70.0), 0),
+        ("PatientPosition", ("HFS", "HFP"), 0),
+        ("FrameOfReferenceUID", ("1.5", "1.6"), 0),
+        ("IrradiationEventUID", ("1.5", "1.6"), 0),
+        ("AcquisitionDateTime", ("20200101120000", "20200101120040"), 0),
+        ("Modality", ("CT", "CT"), 1),
+    ],
+)
+def test_two_scans_that_are_both_numbered_from_one(tmp_path, tag, values, shift):
+    for phase, value in enumerate(values):
+        positions = [(0, 0, 2 * index + shift * phase) for index in range(12)]
+        write_series(tmp_path, body(12) + 200 * phase, positions, str(phase), **{tag: value})
+    with pytest.warns(InputWarning, match="holds 2 series"):
+        found = load_volume(tmp_path).array.T
+    assert any(np.array_equal(found, body(12) + added) for added in (0, 200))
+
+
+def test_two_scans_numbered_from_opposite_ends_draw_a_warning(tmp_path):
+    write_series(tmp_path, body(12), [(0, 0, 2 * index) for index in range(12)], "up")
+    write_series(tmp_path, body(12), [(0, 0, 23 - 2 * index) for index in range(12)], "down")
+    with pytest.warns(InputWarning, match="alternate between two scans"):
+        load_volume(tmp_path)
+
+
+def test_an_archive_of_another_kind_is_to_be_unpacked(tmp_path):
+    write_series(tmp_path / "study")
+    with pytest.raises(VolumeError, match="unpack it first"):
+        load_volume(shutil.make_archive(tmp_path / "export", "gztar", tmp_path / "study"))

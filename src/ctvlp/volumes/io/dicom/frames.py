@@ -40,7 +40,8 @@ _PHASE_TAGS = [  # what may differ between the scans of one series
     for keyword in (
         *("NominalPercentageOfCardiacPhase", "NominalPercentageOfRespiratoryPhase", "NominalCardiacTriggerDelayTime"),
         *("ConvolutionKernel", "KVP", "ContrastBolusAgent", "StackID", "ScanOptions", "ImageComments", "TriggerTime"),
-        "SliceThickness",
+        *("SliceThickness", "MonoenergeticEnergyEquivalent", "PatientPosition", "FrameOfReferenceUID"),
+        *("IrradiationEventUID", "AcquisitionDateTime"),
     )
 ]
 

@@ -4,7 +4,7 @@ A tag parts a stack only if the images with its several values cover the same an
 patient, as AcquisitionNumber does with each table step, leave it whole.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -47,7 +47,9 @@ def split_phases(frames: Sequence[DicomFrame], heights: np.ndarray) -> list[list
 def numbered_in_passes(frames: Sequence[DicomFrame], heights: np.ndarray) -> bool:
     """Whether the instance numbers run over the same anatomy more than once."""
     passes = _passes([(frame.instance, frame.index) for frame in frames], heights)
-    return _overlap(group_indices(passes), heights)
+    steps = np.diff([frames[index].instance + frames[index].index for index in np.argsort(heights)])
+    zigzags = (steps[1:] * steps[:-1] < 0).sum() > 0.7 * len(frames)  # as scans numbered from opposite ends do
+    return _overlap(group_indices(passes), heights) or bool(zigzags and _uses_of_numbers(frames, heights))
 
 
 def between_earlier_slices(frames: Sequence[DicomFrame], heights: np.ndarray) -> np.ndarray:
@@ -91,6 +93,18 @@ def _distinctions(frames: Sequence[DicomFrame], heights: np.ndarray) -> Iterator
         if len(set(clock)) > len(frames) / 2:
             yield _visits(clock, heights)
             yield _passes(clock, heights)
+    if (np.diff(np.sort(heights)) > SAME_POSITION_MM).all():  # else a number may repeat because a file does
+        yield _uses_of_numbers(frames, heights)
+
+
+def _uses_of_numbers(frames: Sequence[DicomFrame], heights: np.ndarray) -> list[int]:
+    """How many lower frames have each one's instance number. Empty unless a run of numbers is used again."""
+    uses, seen = [0] * len(frames), Counter[tuple[float, int]]()
+    for index in np.argsort(heights):
+        number = frames[index].instance, frames[index].index
+        uses[index] = seen[number]
+        seen[number] += 1
+    return uses if min(Counter(uses).values()) > 2 else []
 
 
 def _passes(clock: list, heights: np.ndarray) -> list[int]:

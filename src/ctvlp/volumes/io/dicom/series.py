@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 RULE = "CT in HU, then at least 10 slices, then axial, then original, then most slices, then lowest series number"
 SINGLE_SLICE = "a single slice"
 _UNSTATED_MODALITIES = ("", "OT")
+_PACKED = (".tar", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar", ".iso")
 _MAPS = {  # the ImageType values of derived images that hold another quantity
     *("PERFUSION", "RCBF", "RCBV", "CBF", "CBV", "MTT", "TTP", "TMAX", "SUBTRACTION"),
     *("EFF_ATOMIC_NUM", "ZEFF", "Z_EFF", "ELECTRON_DENSITY", "MAT_SPECIFIC", "MAT_FRACTIONAL", "VALUE_BASED"),
@@ -170,6 +171,8 @@ def choose_series(file: ScanFile) -> Series:
             remedy = "Only DICOM is read from a zip file. Unpack it, and give the scan inside."
         elif zipped := [entry.path.name for entry in files if is_zip(entry.path)]:
             remedy = f"If the scan is in {zipped[0]}, give that file."
+        elif packed := [entry.path.name for entry in files if entry.path.suffix.lower() in _PACKED]:
+            remedy = f"If the scan is in {packed[0]}, unpack it first."
         raise VolumeError("holds no DICOM images", remedy, source=file.path)
     candidates = _volumes(_named(contents.series, file) if file.series else contents.series, file)
     chosen, *others = sorted(candidates, key=preference)
