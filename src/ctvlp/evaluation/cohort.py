@@ -136,6 +136,7 @@ def load_cohort(
         cohort.validation = keep(splits["validation"])
     cohort.own_labels = _own_labels(cohort, sidecars)
     cohort.notes = _notes(cohort, {sidecar.get("cohort") for sidecar in sidecars})
+    cohort.notes += [str(sidecar["test_set_note"]) for sidecar in sidecars if sidecar.get("test_set_note")]
     cohort.subgroups = {column: _subgroups(cohort, column, options.show_patients) for column in columns}
     cohort.pool_sizes(options.pools)
     return cohort

@@ -39,6 +39,11 @@ def import_(
         list[str] | None, _option("findings (the default), impressions, clinical, technique.", "ct-rate")
     ] = None,
     edition: Annotated[str | None, _option("fixed or original, for volumes outside *_fixed.", "ct-rate")] = None,
+    keep_non_chest: Annotated[
+        bool | None, _option("Keep volumes that are not of the chest, as the papers do.", "ct-rate", "--keep-non-chest")
+    ] = None,
+    mapping: Annotated[Path | None, _option("A YAML file of each finding's label columns.", "rad-chestct")] = None,
+    resplit: Annotated[bool | None, _option("Test on 20% of the sound rows' patients.", "bimcv-r", "--resplit")] = None,
     keep_mismatched: Annotated[
         bool | None, _option("Keep files named for another patient.", "bimcv-r", "--keep-mismatched")
     ] = None,
@@ -78,6 +83,9 @@ def import_(
             intensity=intensity,
             sections=sections or None,
             edition=edition,
+            keep_non_chest=keep_non_chest,
+            mapping=mapping,
+            resplit=resplit,
             keep_mismatched=keep_mismatched,
             fold=fold,
             reports=reports,

@@ -7,7 +7,9 @@ from PIL import Image
 
 from ctvlp.data import finding_names, load_studies, scan_of
 from ctvlp.data.importers import import_dataset
-from ctvlp.errors import ManifestError
+from ctvlp.errors import InputWarning, ManifestError
+from ctvlp.evaluation.cohort import load_cohort
+from ctvlp.evaluation.options import Options
 from ctvlp.volumes import CTVolumeProcessor, Volume, load_volume
 from tests.volumes.dicom_builders import body
 
@@ -207,3 +209,37 @@ def test_merlin(tmp_path):
     assert result.left_out["has several different reports"] == ["AC4", "AC4"]
     assert result.left_out["listed, but not downloaded"] == ["AC5"]
     assert load_volume(scan_of(data["validation"][0])).array.shape == body().T.shape
+
+
+def test_rad_chestct_takes_another_mapping(tmp_path):
+    for name in ("tst00001", "tst00002"):
+        np.savez_compressed(tmp_path / f"{name}.npz", ct=body())
+    labels = {"calcification*aorta": [0, 1], "calcification*left_lung": [1, 0], "stent*heart": [1, 0]}
+    table(tmp_path / "imgtest_Abnormality_and_Location_Labels.csv", NoteAcc_DEID=["tst00001", "tst00002"], **labels)
+    assert imported("rad-chestct", tmp_path)[0].frame["Calcification"].tolist() == ["1", "1"]
+    mapping = tmp_path / "mapping.yaml"
+    mapping.write_text("calcification: [Calcification*Aorta]\nMedical material: []\nStent: stent")
+    result, data = imported("rad-chestct", tmp_path, mapping=mapping)
+    assert result.frame[finding_names(data)].to_dict("list") == {"Calcification": ["0", "1"], "Stent": ["1", "0"]}
+    assert "ctvlp's own" in load_cohort([tmp_path / "out" / "m.csv"], Options()).notes[-1]
+    for text, cause in (("Stent: stent*hart", "Did you mean 'stent.heart'"), ("Stent:", "no list"), ("- a", "maps no")):
+        mapping.write_text(text)
+        with pytest.raises(ManifestError, match=cause):
+            import_dataset("rad-chestct", tmp_path, mapping=mapping)
+
+
+def test_bimcv_r_says_when_its_test_rows_carry_other_reports(tmp_path):
+    patients = [f"sub-S{number // 2}" for number in range(100)]
+    names = [f"{patient}_ses-E{index}_ct.nii.gz" for index, patient in enumerate(patients)]
+    columns = {"Report_en": "Seen.", "PatientID": patients, "ReportID": [f"ses-E{index}" for index in range(100)]}
+    table(tmp_path / "meta/curated_ct_report_path_En.csv", path=names[:84] + names[85:] + names[84:85], **columns)
+    for name in names:
+        nifti(tmp_path / "CT1/ct" / name)
+    with pytest.warns(InputWarning, match="80% of the test pairs are wrong"):
+        import_dataset("bimcv-r", tmp_path, keep_mismatched=True)
+    with pytest.warns(InputWarning, match="16 of the 20 test rows.*Only 4 are left.*--resplit"):
+        assert len(imported("bimcv-r", tmp_path)[1]["test"]) == 4
+    assert "does not compare" in load_cohort([tmp_path / "out" / "m.csv"], Options()).notes[-1]
+    rows = imported("bimcv-r", tmp_path, resplit=True)[0].frame
+    assert len(rows) == 84 and rows.groupby("patient")["split"].nunique().max() == 1
+    assert 0.1 < (rows["split"] == "test").mean() < 0.3
