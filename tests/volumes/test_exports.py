@@ -1,8 +1,8 @@
 """DICOM as archives send it: several scans under one UID, zip files, DICOMDIRs, and maps that are not HU."""
 
 import re
-import warnings
 import shutil
+import warnings
 import zipfile
 
 import numpy as np

@@ -47,9 +47,10 @@ def split_phases(frames: Sequence[DicomFrame], heights: np.ndarray) -> list[list
 def numbered_in_passes(frames: Sequence[DicomFrame], heights: np.ndarray) -> bool:
     """Whether the instance numbers run over the same anatomy more than once."""
     passes = _passes([(frame.instance, frame.index) for frame in frames], heights)
-    steps = np.diff([frames[index].instance + frames[index].index for index in np.argsort(heights)])
-    zigzags = (steps[1:] * steps[:-1] < 0).sum() > 0.7 * len(frames)  # as scans numbered from opposite ends do
-    return _overlap(group_indices(passes), heights) or bool(zigzags and _uses_of_numbers(frames, heights))
+    numbers = np.array([frames[index].instance + frames[index].index for index in np.argsort(heights)])
+    steps = [set(np.diff(numbers[start::2]).tolist()) for start in (0, 1)]
+    from_opposite_ends = len(frames) > 5 and steps in ([{1}, {-1}], [{-1}, {1}])
+    return from_opposite_ends or _overlap(group_indices(passes), heights)
 
 
 def between_earlier_slices(frames: Sequence[DicomFrame], heights: np.ndarray) -> np.ndarray:
