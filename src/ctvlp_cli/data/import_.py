@@ -27,7 +27,12 @@ def import_(
     layout: Annotated[
         str, typer.Argument(help="ct-rate, rad-chestct, bimcv-r, inspect, merlin, cc-ccii, decathlon or folder.")
     ],
-    root: Annotated[Path, typer.Argument(help="The folder that holds the dataset, whole or in part.")],
+    root: Annotated[
+        Path,
+        typer.Argument(
+            help="The folder that holds the dataset, whole or in part. For ct-rate also hf://datasets/OWNER/NAME."
+        ),
+    ],
     manifest: Annotated[Path, typer.Option("--out", help="The manifest to write; a JSON sidecar goes beside it.")],
     one_per_study: Annotated[bool, typer.Option("--one-per-study", help="Keep one reconstruction of a scan.")] = False,
     split: Annotated[str | None, typer.Option(help="Put every row in this split: train, validation or test.")] = None,

@@ -47,7 +47,7 @@ def import_dataset(
 
     Args:
         layout: The dataset's name in `LAYOUTS`, or "folder" for your own scans.
-        root: The folder that holds it, whole or in part.
+        root: The folder that holds it, whole or in part. For ct-rate also hf://datasets/OWNER/NAME, on the Hub.
         out: The manifest to write. A sidecar goes beside it.
         one_per_study: Keep only the first reconstruction of each scan.
         split: Put every row in this split, as for an external test set.
@@ -64,14 +64,16 @@ def import_dataset(
     """
     options = {name: value for name, value in options.items() if value is not None}
     declared = {name: options.pop(name) for name in _DECLARATIONS if name in options}
-    layout, root = layout.lower().replace("_", "-"), real_path(root)
+    layout = layout.lower().replace("_", "-")
+    hub = ct_rate.open_hub(layout, str(root), progress) if str(root).startswith("hf:") else None
+    root = hub.root if hub else real_path(root)
     _check_request(layout, root, split, options)
     ScanFile(root, **declared)  # refuses what it cannot parse
     if out is not None:
         require_table_suffix(out)
         require_free(out, overwrite=overwrite)
 
-    context = ImportContext(root, progress)
+    context = hub or ImportContext(root, progress)
     rows = LAYOUTS[layout](context, **options)
     for column in rows.columns.intersection(PATH_COLUMNS):
         paths = rows[column].fillna("").astype(str)
