@@ -1,6 +1,6 @@
 """One batch, however it is held: in micro-batches on a device, or spread over processes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -75,6 +75,15 @@ def in_micro_batches(encode: Callable[[Rows], Rows], batch: Rows, size: int | No
         with fixed_statistics(model):
             parts.append(Rows({name: rows[:0] for name, rows in encode_part(0, 1).items()}))
     return Rows({name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+
+
+def adaptive_pool(volumes: Tensor, grid: Sequence[int], reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """torch's adaptive pooling of the last three axes, which Apple's MPS lacks. `reduce` is `torch.mean` or `amax`."""
+    for axis, cells in zip((-3, -2, -1), grid, strict=True):
+        length = volumes.shape[axis]
+        spans = [(cell * length // cells, -(-(cell + 1) * length // cells)) for cell in range(cells)]
+        volumes = torch.stack([reduce(volumes.narrow(axis, start, stop - start), axis) for start, stop in spans], axis)
+    return volumes
 
 
 def gather(rows: Rows) -> Rows:

@@ -1,8 +1,10 @@
 """A reporter saved without its language model's own weights: taking them out, and putting them back."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers.utils import cached_file
@@ -10,6 +12,7 @@ from transformers.utils import cached_file
 from ctvlp.core.files import StrPath
 from ctvlp.errors import ModelError
 from ctvlp.models.keywords import HUB_OPTIONS, REPO_OPTIONS, only
+from ctvlp.models.pretrained import find_file
 from ctvlp.tasks.reporting.configuration_reporter import CTReporterConfig
 from ctvlp.tasks.reporting.language import load_language_model
 
@@ -31,7 +34,9 @@ def with_base(
 ) -> dict[str, Tensor]:
     """The whole state dict of the adapter `source`. The language model comes from `folder`, or by its repo id."""
     own = load_file(cached_file(source, "model.safetensors", **only(options, REPO_OPTIONS)))
-    origin = str(folder or config.language_model_id)
+    if not (origin := str(folder or config.language_model_id or "")):
+        remedy = "Give from_pretrained that folder as language_model_path."
+        raise ModelError("is a checkpoint without its language model, which came from a folder", remedy, source=source)
     try:
         base = load_language_model(
             origin,
@@ -55,6 +60,14 @@ def with_base(
 
 def is_adapter(weights: Collection[str]) -> bool:
     return _SAMPLE in weights
+
+
+def is_saved_in(source: str, repo: dict[str, Any]) -> bool:
+    """A checkpoint of `ctvlp train` is an adapter, whatever its config says of the finished model."""
+    with suppress(SafetensorError):  # loading says what is wrong
+        if path := find_file(source, "model.safetensors", **repo):
+            return is_adapter(safe_open(path, "pt").keys())
+    return False
 
 
 def completed(own: dict[str, Tensor], base: dict[str, Tensor], origin: str) -> dict[str, Tensor]:

@@ -23,6 +23,7 @@ class CTReporterConfig(HeadConfig):
             before it has learned where to attend.
         lora_rank: the rank of LoRA on each linear layer of the language model. With 0 all its weights train.
         lora_alpha: LoRA's update is scaled by `lora_alpha / lora_rank`.
+        lora_dropout: the dropout on LoRA's input.
         embedding_stage: the stage, 1 or 2, from which the word embeddings train. With None they never do.
         projector_share: the share of `ctvlp train`'s steps that make up stage 1.
         freeze_language_model: train the projector alone, which is stage 1 under a plain `Trainer`.

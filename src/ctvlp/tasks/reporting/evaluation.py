@@ -5,10 +5,12 @@ from typing import Any
 from ctvlp.core.files import StrPath
 from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.evaluator import Evaluator
-from ctvlp.tasks.reporting.predictor import ReportWriter
+from ctvlp.tasks.reporting.predictor import REPORTS_AT_ONCE, ReportWriter
 
 
 class ReporterEvaluator(Evaluator):
+    default_batch_size = REPORTS_AT_ONCE
+
     @classmethod
     def missing_truth(cls, config: Any, cohort: Cohort, source: StrPath) -> tuple[str, str] | None:
         return None if cohort.reports else ("no reports", "Add a `report` column.")

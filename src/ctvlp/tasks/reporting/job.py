@@ -3,10 +3,13 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from datasets import DatasetDict
+from transformers import TrainingArguments
 
 from ctvlp.core.files import StrPath
+from ctvlp.core.progress import Progress
 from ctvlp.errors import ManifestError, RecipeError
 from ctvlp.models.backbones.text import load_tokenizer
 from ctvlp.models.base.repo_ids import as_repo_id
@@ -14,6 +17,7 @@ from ctvlp.tasks.reporting.modeling_reporter import CTReporterModel
 from ctvlp.tasks.reporting.processing_reporter import CTReporterProcessor
 from ctvlp.tasks.reporting.two_stages import TwoStageTrainer
 from ctvlp.training.job import HeadJob
+from ctvlp.training.loop.placement import place_weights
 from ctvlp.training.loop.trainer import StudyTrainer
 from ctvlp.training.recipes import Recipe
 from ctvlp.training.studies import findings_to_train
@@ -46,9 +50,14 @@ class ReporterJob(HeadJob):
             self.grid(pretrained), load_tokenizer(source), findings=findings, **shared, **self.processor_settings()
         )
         tokens = self.processor.tokens_in(studies["train"]["report"][:]) if settings.get("limit_vocabulary") else None
-        self.model = CTReporterModel.from_encoder(encoder, source, tokens, **settings)
+        # As stored, the weights are mapped from their files, so that the processes of a node share one copy.
+        self.model = CTReporterModel.from_encoder(encoder, source, tokens, language_dtype="auto", **settings)
         self.model.generation_config.max_new_tokens = self.processor.settings.max_report_tokens
         self._require_room()
+
+    def trainer(self, args: TrainingArguments, studies: DatasetDict, progress: Progress, **more: Any) -> StudyTrainer:
+        place_weights(self.model, args, may_be_rounded=self.model.language_model)
+        return super().trainer(args, studies, progress, **more)
 
     def finish(self, trainer: StudyTrainer, studies: DatasetDict) -> None:
         self.model.merge_on_save = not self.model.config.adapter_only

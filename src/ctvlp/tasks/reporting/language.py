@@ -69,7 +69,13 @@ def add_lora(model: PreTrainedModel, rank: int, alpha: float, dropout: float) ->
         target_modules=list(layers),
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
     )
+    # peft would round LoRA's starting values to the type of the layer that it wraps.
+    stored = {layer: layer.weight for layer in layers.values()}
+    for layer, weight in stored.items():
+        layer.weight = nn.Parameter(torch.zeros((), device=weight.device).expand(weight.shape))
     inject_adapter_in_model(settings, model)
+    for layer, weight in stored.items():
+        layer.weight = weight
 
 
 def merge_lora(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -79,10 +85,9 @@ def merge_lora(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor
     merged = dict(weights)
     for name, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
-            down, up = (merged.pop(f"{name}.lora_{side}.default.weight").to("cpu", torch.float32) for side in "AB")
-            update = layer.scaling["default"] * up @ down
+            down, up = (merged.pop(f"{name}.lora_{side}.default.weight").cpu() for side in "AB")
+            update = layer.scaling["default"] * up.float() @ down.float()
             base = merged.pop(f"{name}.base_layer.weight").cpu()
-            merged[f"{name}.weight"] = (base + (update.T if isinstance(layer.base_layer, Conv1D) else update)).to(
-                base.dtype
-            )
+            dtype = torch.promote_types(base.dtype, up.dtype)  # a 16-bit sum would lose most of a small update
+            merged[f"{name}.weight"] = (base + (update.T if isinstance(layer.base_layer, Conv1D) else update)).to(dtype)
     return {name.replace(".base_layer.", "."): tensor for name, tensor in merged.items()}

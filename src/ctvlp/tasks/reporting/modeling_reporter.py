@@ -67,6 +67,8 @@ class CTReporterModel(HeadModel, GenerationMixin):
 
     merge_on_save = False
     """The default of `save_pretrained`'s `merge`, for `Trainer.save_model`. No run can resume from merged weights."""
+    saves_checkpoint = False
+    """While it is set, `save_pretrained` leaves out the weights under LoRA, whatever the config says."""
     config: CTReporterConfig
     output_tokens: Tensor | None
 
@@ -94,6 +96,8 @@ class CTReporterModel(HeadModel, GenerationMixin):
         source: StrPath | ContrastiveModel,
         language_model: StrPath,
         output_tokens: Collection[int] | None = None,
+        *,
+        language_dtype: torch.dtype | str = torch.float32,
         **settings: Any,
     ) -> Self:
         """A new reporter on any method's model and a causal language model, each a repo id or a folder.
@@ -102,6 +106,8 @@ class CTReporterModel(HeadModel, GenerationMixin):
             source: Any method's model, or its folder or repo id.
             language_model: A causal language model's folder or repo id.
             output_tokens: From the processor's `tokens_in`. It limits the vocabulary.
+            language_dtype: The type of the language model's own weights; "auto" keeps them as they are stored. All
+                else is float32, so train a 16-bit one under autocast (`bf16=True`).
             settings: Fields of `CTReporterConfig`. `text_config` is a dict that overrides the language model's, for
                 instance to keep fewer layers.
 
@@ -120,7 +126,8 @@ class CTReporterModel(HeadModel, GenerationMixin):
         config = cls._config_on(pretrained, text_config=text_config, **settings)
 
         # Loaded first and handed in, so that a large model is never also built at random.
-        writer = language.load_language_model(name, text_config, dtype=torch.float32)
+        writer = language.load_language_model(name, text_config, dtype=language_dtype)
+        writer.config.dtype = torch.float32  # the saved model loads in one type
         written = torch.tensor(sorted(output_tokens or ()), dtype=torch.long)
         if output_tokens:
             language.narrow_output(writer, len(written), written)
@@ -260,7 +267,7 @@ class CTReporterModel(HeadModel, GenerationMixin):
         weights = self.state_dict() if state_dict is None else state_dict
         if weights and merge and self.config.lora_rank:
             weights = language.merge_lora(self, weights)
-        elif weights and saved.adapter_only:
+        elif weights and (saved.adapter_only or self.saves_checkpoint):
             weights = adapter.without_base(weights, {adapter.PREFIX + name for name in self._learning_weights()})
             options["max_shard_size"] = "1000GB"
         config, self.config = self.config, saved
@@ -284,7 +291,7 @@ class CTReporterModel(HeadModel, GenerationMixin):
         if not options.get("generation_config") and not find_file(source, "generation_config.json", **repo):
             remedy = "Copy it back from the original: it says where a report ends."
             raise ModelError("holds no generation_config.json", remedy, source=name)
-        if config.adapter_only:
+        if config.adapter_only or (config.lora_rank and adapter.is_saved_in(name, repo)):
             options["config"] = config = copy.deepcopy(config)
             config.update({key: options.pop(key) for key in _OWN_FIELDS & options.keys()})
             options.setdefault("generation_config", GenerationConfig.from_pretrained(name, **repo))

@@ -5,7 +5,7 @@ from transformers import GenerationConfig
 
 from ctvlp.inference.pipeline import ScanPipeline
 from ctvlp.tasks.reporting.modeling_reporter import CTReporterModel
-from ctvlp.tasks.reporting.predictor import ReportWriter, as_draft
+from ctvlp.tasks.reporting.predictor import REPORTS_AT_ONCE, ReportWriter, as_draft
 from ctvlp.volumes import Resampled
 
 _SETTINGS = [name for name in vars(GenerationConfig()) if not name.startswith(("_", "transformers_"))]
@@ -26,6 +26,7 @@ class CTReportGenerationPipeline(ScanPipeline):
     """
 
     model_class = CTReporterModel
+    default_batch_size = REPORTS_AT_ONCE
     options = ("prompt", "generate_kwargs", "generation_config", "streamer", *_SETTINGS)
 
     def _forward(

@@ -9,11 +9,12 @@ import torch
 
 from ctvlp.errors import InputError, InputWarning
 from ctvlp.inference.embedding import require_text
-from ctvlp.inference.scans import pixel_values_of, require_finite
+from ctvlp.inference.scans import batch_size_for, pixel_values_of, require_finite
 from ctvlp.tasks.reporting.modeling_reporter import CTReporterModel
 from ctvlp.tasks.reporting.processing_reporter import CTReporterProcessor
 from ctvlp.volumes import Resampled
 
+REPORTS_AT_ONCE = 16
 DRAFT_MARK = "[Machine-generated draft. Not reviewed by a radiologist.]"
 CUT_OFF = "A report reached the token limit before its end, and may lack findings. Raise max_new_tokens."
 
@@ -35,11 +36,17 @@ class ReportWriter:
         """
         prompt = require_text(prompt) if isinstance(prompt, str) else prompt
         prompts = {name: ids.to(self.model.device) for name, ids in self.processor.prompts(len(scans), prompt).items()}
-        pixel_values = pixel_values_of(scans, self.model, self.processor)
+        size = batch_size_for(self.processor)  # far fewer scans fit on a device than reports do
+        with self.model.evaluating():
+            parts = [
+                self.model.embed_scans(pixel_values_of(scans[start : start + size], self.model, self.processor))
+                for start in range(0, len(scans), size)
+            ]
+        tokens, offset = (None if part[0] is None else torch.cat(part) for part in zip(*parts, strict=True))
         head = self.model.get_output_embeddings()
         check = head.register_forward_hook(lambda _module, _inputs, logits: require_finite(logits, self.model))
         try:
-            output = self.model.generate(pixel_values=pixel_values, **prompts, **generate)
+            output = self.model.generate(scan_tokens=tokens, scan_offset=offset, **prompts, **generate)
         except InputError:
             raise
         except ValueError as error:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ctvlp.models.contrastive.batches import adaptive_pool
 from ctvlp.models.contrastive.layers import two_layers
 from ctvlp.tasks.reporting.configuration_reporter import CTReporterConfig
 
@@ -20,7 +21,7 @@ class Projector(nn.Module):
 
     def forward(self, feature_map: Tensor, embedding: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The scan's tokens (batch, tokens, width), and what is added to each word (batch, 1, width), if anything."""
-        cells = F.adaptive_avg_pool3d(feature_map.float(), self.grid).flatten(2).transpose(1, 2)
+        cells = adaptive_pool(feature_map.float(), self.grid, torch.mean).flatten(2).transpose(1, 2)
         tokens = self.cells(F.layer_norm(cells, cells.shape[-1:]).to(feature_map.dtype))
         if self.whole is None or embedding is None:
             return tokens, None

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +22,29 @@ class TwoStageTrainer(StudyTrainer):
     Stage 2 trains all that is not frozen at `text_learning_rate`, but the projector no faster than before. Each stage
     has its own warm-up and decay.
     """
+
+    gathers_weights = False  # validation is only a loss, and the whole language model may not fit
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with self.model.register_load_state_dict_post_hook(self._allow_missing_frozen):
+            return super().train(*args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Under LoRA a checkpoint leaves out the language model's own weights, which a resumed run has loaded."""
+        is_checkpoint = _internal_call and Path(output_dir or "").name.startswith("checkpoint-")
+        self.model.saves_checkpoint = is_checkpoint and bool(self.model.config.lora_rank)
+        if self.model.saves_checkpoint and self.is_deepspeed_enabled:  # which writes a checkpoint of its own next
+            engine = self.model_wrapped
+            engine.save_checkpoint = partial(type(engine).save_checkpoint, engine, exclude_frozen_parameters=True)
+        try:
+            super().save_model(output_dir, _internal_call)
+        finally:
+            self.model.saves_checkpoint = False
+
+    def _allow_missing_frozen(self, model: torch.nn.Module, result: Any) -> None:
+        if self.is_deepspeed_enabled:
+            frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+            result.missing_keys[:] = [name for name in result.missing_keys if name not in frozen]
 
     def group_of(self, name: str) -> dict[str, Any]:
         return {"stage": self.model.stage_of(name)}

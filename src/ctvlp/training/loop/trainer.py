@@ -5,7 +5,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,9 @@ class _Checks(TrainerCallback):
 
 class StudyTrainer(GuardedUploads, ResumableTrainer):
     """The loss is the model's own, so it is the same as under a plain `Trainer`."""
+
+    gathers_weights = True
+    """Whether evaluating and finishing need every weight in every process, even under ZeRO-3."""
 
     def __init__(
         self,
@@ -219,7 +222,7 @@ class StudyTrainer(GuardedUploads, ResumableTrainer):
                 dist.broadcast(buffer.view(torch.uint8) if buffer.dtype == torch.bool else buffer, 0)
         self._is_gathered = True
         try:
-            with zero.gathered(self.model_wrapped, keep_changes):
+            with zero.gathered(self.model_wrapped, keep_changes) if self.gathers_weights else nullcontext():
                 yield
         finally:
             self._is_gathered = False

@@ -14,6 +14,7 @@ import torch
 from accelerate import DeepSpeedPlugin, PartialState
 from accelerate.utils import patch_environment
 from torch import distributed as dist
+from torch import nn
 
 from ctvlp.errors import RecipeError
 from ctvlp.inference.launch import is_set
@@ -125,6 +126,24 @@ def _start(on_cpu: bool, timeout: timedelta) -> None:
 
 def stage_of(config: Settings | None) -> int:
     return config["zero_optimization"]["stage"] if config else 0
+
+
+def partition(model: nn.Module, types: dict[str, torch.dtype], config: Settings, device: torch.device) -> None:
+    """Split the weights for ZeRO-3, one at a time. Left to itself, DeepSpeed first puts all of them on each device."""
+    from deepspeed.runtime.zero import Init
+
+    own = {name: config[name] for name in ("zero_optimization", "bf16", "fp16", "aio") if name in config}
+    first: Any = None
+    for name, weight in model.named_parameters():
+        weight.data = weight.data.to(types[name])
+        if first is None:
+            first = weight
+            Init(nn.ParameterList([first]), config_dict_or_path=own | {"train_micro_batch_size_per_gpu": 1})
+        else:
+            first.convert_to_zero_parameters(param_list=[weight])
+    for layer in model.modules():  # DeepSpeed moves nothing of a model that comes split
+        for name, buffer in layer.named_buffers(recurse=False):
+            setattr(layer, name, buffer.to(device))
 
 
 def require_engine(model: Any, stage: int) -> None:

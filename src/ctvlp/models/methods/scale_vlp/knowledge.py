@@ -1,5 +1,6 @@
 """Knowledge vectors: a frozen language model's mean state over each report, computed once and kept on disk."""
 
+import copy
 import hashlib
 import json
 import logging
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +18,7 @@ from transformers.utils import cached_file
 
 from ctvlp.core.progress import Progress
 from ctvlp.data.cache.store import cache_directory
-from ctvlp.errors import ModelError, OutputError
+from ctvlp.errors import ModelError, OutputError, warn
 from ctvlp.models.backbones import text as text_tower
 from ctvlp.models.contrastive.chunking import Chunker
 
@@ -24,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 BATCH_SIZE = 16
+CPU_FLOPS = 1e12  # a large server in float32
+SLOW_HOURS = 0.25
 MAX_TOKENS = 2048  # longer reports are read in chunks, which bounds memory whatever the model's context
 
 
@@ -63,6 +67,8 @@ def _identity(source: str) -> str:
 def _embed(source: str, reports: Sequence[str]) -> Iterator[tuple[str, NDArray[np.float32]]]:
     config, tokenizer = text_tower.load_text_config(source), text_tower.load_tokenizer(source)
     on_gpu = torch.cuda.is_available()
+    if not on_gpu:
+        _warn_if_slow(source, config, tokenizer, reports)
     with torch.random.fork_rng(devices=[]):  # a cold cache and a warm one must train the same weights
         model = text_tower.load_text_encoder(source, config, torch.bfloat16 if on_gpu else torch.float32)
     model.to("cuda" if on_gpu else "cpu").eval()
@@ -76,3 +82,19 @@ def _embed(source: str, reports: Sequence[str]) -> Iterator[tuple[str, NDArray[n
         if not vectors.isfinite().all():
             raise ModelError("gave states that are not finite", "Choose another knowledge model.", source=source)
         yield from zip(batch, vectors.cpu().numpy().astype("<f4"), strict=True)
+
+
+def _warn_if_slow(source: str, config: Any, tokenizer: Any, reports: Sequence[str]) -> None:
+    """Counted before the weights are loaded: two operations for each weight and token."""
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        model = text_tower.build_text_encoder(copy.deepcopy(config))
+    sample = list(reports[:: max(len(reports) // 100, 1)])
+    tokens = sum(map(len, tokenizer(sample, verbose=False)["input_ids"])) * len(reports) / len(sample)
+    hours = 2 * model.num_parameters(exclude_embeddings=True) * tokens / CPU_FLOPS / 3600
+    if hours > SLOW_HOURS:
+        warn(
+            f"will read {len(reports):,} reports on the CPU: that takes {4e-9 * model.num_parameters():.0f} GB of "
+            f"memory, and about {hours:.1f} hours at {CPU_FLOPS / 1e12:g} TFLOP/s. Run this on a machine with a GPU; "
+            "what has been read is kept. To prepare the scans alone, add --set model.use_knowledge=false.",
+            source=source,
+        )

@@ -11,7 +11,7 @@ from transformers.utils import can_return_tuple
 
 from ctvlp.errors import InputWarning, ModelError
 from ctvlp.models.backbones import VisionFeatures
-from ctvlp.models.contrastive.batches import Rows
+from ctvlp.models.contrastive.batches import Rows, adaptive_pool
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel, ContrastiveOutput, TextFeatures, as_scale
 from ctvlp.models.initialization import standard_init
 from ctvlp.models.losses.contrastive import contrastive_loss, unit
@@ -213,8 +213,8 @@ class SpectrumModel(ContrastiveModel):
             remedy = f"It must be (batch, {len(self.config.organs)}, depth, height, width): use the processor."
             raise ModelError(f"organ_masks is {tuple(masks.shape)}", remedy)
         # A cell that the organ touches at all belongs to it, so a thin organ survives.
-        grid = vision.feature_map.shape[2:]
-        inside = torch.stack([F.adaptive_max_pool3d(own.float(), grid) > 0 for own in masks]).flatten(2)
+        marked = masks.view(torch.uint8) if masks.dtype == torch.bool else masks
+        inside = adaptive_pool(marked, vision.feature_map.shape[2:], torch.amax).flatten(2) > 0
         valid = inside.any(-1)
         return unit(self.organ_projection(self.organ_pool(vision.tokens, inside | ~valid[..., None]))), valid
 
