@@ -171,6 +171,8 @@ class Launches:
             "reporter-whole": self.head("reporter", "reporter-whole", **saving),
             "reporter-terminated": self.head("reporter", "reporter-resumed", "sigterm", **saving),
             "reporter-resumed": self.head("reporter", "reporter-resumed", **saving),
+            "reporter-bf16": self.head("reporter", "reporter-bf16", "reporting_weights", training__bf16=True, **saving),
+            "reporter-stopped": self.head("reporter", "reporter-stopped", "sigterm", **saving),
             "killed": self.method("t3d", self.zero2.folder / "killed", training__deepspeed="zero2", **LONGER),
             "plain": {
                 "run": "plain_trainer",

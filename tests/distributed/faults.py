@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import torch
@@ -88,3 +89,15 @@ def damaged_checkpoint(_patch):
             path.unlink()
         last = max(Path("damaged/checkpoints/checkpoint-3").rglob("*optim*.pt"))
         os.truncate(last, last.stat().st_size // 2)
+
+
+def reporting_weights(patch):
+    """No fault: say how the weights are held when the trainer first gets them."""
+    original = StudyTrainer.__init__
+
+    def reporting(self, model, *args, **kwargs):
+        frozen = [weight for weight in model.language_model.parameters() if not weight.requires_grad]
+        print(f"Frozen: { ({(weight.ds_tensor.dtype, weight.numel()) for weight in frozen}) }", file=sys.stderr)
+        original(self, model, *args, **kwargs)
+
+    patch.setattr(StudyTrainer, "__init__", reporting)

@@ -122,6 +122,14 @@ def test_zero3_ends_with_the_best_checkpoint(launches):
     assert launches.zero3.succeeded("best").json["eval_loss"] == pytest.approx(min(during))
 
 
+def test_the_reporter_comes_split_and_in_bf16_and_checkpoints_no_frozen_weight(launches):
+    assert "Frozen: {(torch.bfloat16, 0)}" in launches.zero3.succeeded("reporter-bf16").stderr
+    checkpoint = launches.zero3.folder / "reporter-stopped/checkpoints/checkpoint-3"
+    assert not any(".base_layer." in name for name in weights(checkpoint))
+    first, second = checkpoint.glob("global_step*/*model_states.pt")
+    assert b".base_layer." not in first.read_bytes() + second.read_bytes()
+
+
 def test_a_deepspeed_config_may_not_change_the_batch(launches):
     assert all(ran.code == 2 and "train_batch_size=64" in ran.stderr for ran in launches.zero2.ranks("mismatch"))
 

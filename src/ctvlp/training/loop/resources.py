@@ -82,7 +82,7 @@ def plan_loader(args: TrainingArguments, batch_bytes: int, in_use: int = 1, take
         taken: The bytes that another loader holds meanwhile.
     """
     workers, prefetch = args.dataloader_num_workers, args.dataloader_prefetch_factor or 2
-    asked = LoaderPlan(workers, prefetch, batch_bytes * processes_on_node(), in_use)
+    asked = LoaderPlan(workers, prefetch if workers else 0, batch_bytes * processes_on_node(), in_use)
     if (budget := getattr(args, "dataloader_memory_gb", None)) is None:
         return asked
     shared = shutil.disk_usage(_SHARED_MEMORY).total if Path(_SHARED_MEMORY).is_dir() else 0

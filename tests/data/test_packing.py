@@ -1,0 +1,90 @@
+"""A packed batch stands for the very tensors that were once sent whole."""
+
+import dataclasses
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ctvlp
+from ctvlp.data.dataset.augmentation import Change
+from ctvlp.data.dataset.collator import Packed, unpacked
+from tests import tiny
+
+EVERYTHING = {"flip_left_right": 0.5, "reorient": 0.5, "shift": 0.2, "intensity_shift": 30}
+
+
+@given(st.tuples(*[st.integers(1, 5)] * 3), st.tuples(*[st.integers(-6, 6)] * 3), st.booleans(), st.booleans())
+def test_a_shift_repeats_the_edge(shape, shifts, flip, transpose):
+    volume = torch.arange(2 * np.prod(shape)).view(2, *shape)
+    expected = volume.flip(-1) if flip else volume
+    expected = expected.transpose(-1, -2) if transpose else expected
+    for axis, shift in enumerate(shifts, 1):
+        length = expected.shape[axis]
+        expected = expected.index_select(axis, (torch.arange(length) - shift).clamp(0, length - 1))
+    assert Change((-1,) if flip else (), transpose, shifts).move(volume).equal(expected)
+
+
+@pytest.fixture
+def rows(phantoms):
+    rows = phantoms["train"].select(range(4)).to_list()
+    rows[1]["organ_mask"] = ""
+    return rows
+
+
+def collator(processor):
+    collate = ctvlp.StudyCollator(processor)
+    collate.epoch_seed = (0, 0)
+    return collate
+
+
+@pytest.mark.filterwarnings("ignore::ctvlp.InputWarning")
+def test_a_batch_is_what_augmenting_each_study_at_once_gives(rows):
+    processor = tiny.processor("spectrum", augmentation=EVERYTHING)
+    collate = collator(processor)
+    packed = pickle.loads(pickle.dumps(collate.packed(rows)))
+    assert packed["pixel_values"].data.dtype == torch.int16
+    batch, rng = (
+        {name: unpacked(value) for name, value in packed.items()},
+        np.random.default_rng(collate._seed_for(rows)),
+    )
+    for index, row in enumerate(rows):
+        masks = collate.cache.load_organs(row, processor.organs)
+        masks = None if masks is None else torch.from_numpy(masks)
+        voxels, masks, _ = processor.augmentation.apply(collate.cache.load(row).voxels, masks, row["report"], rng)
+        assert batch["pixel_values"][index, 0].equal(processor.feature_extractor.scale(voxels))
+        assert not batch["organ_masks"][index].any() if masks is None else batch["organ_masks"][index].equal(masks)
+    assert 8 * packed["organ_masks"].data.nbytes == batch["organ_masks"].nbytes
+
+
+def test_a_processor_that_changes_a_study_gets_tensors_and_is_obeyed(rows):
+    class Own(ctvlp.SpectrumProcessor):
+        def load_study(self, row, cache, rng):
+            study = super().load_study(row, cache, rng)
+            if row is rows[0]:
+                study.organ_masks[:] = True
+                return dataclasses.replace(study, voxels=0 * study.voxels)
+            return study
+
+    plain = tiny.processor("spectrum", augmentation={"shift": 0.2, "intensity_shift": 30})
+    own, usual = (
+        collator(Own(plain.feature_extractor, plain.tokenizer, **vars(plain.settings)))(rows),
+        collator(plain)(rows),
+    )
+    assert own["organ_masks"][0].all() and own["pixel_values"][0].eq(0.5).all()
+    assert all(own[name][1:].equal(usual[name][1:]) for name in ("pixel_values", "organ_masks"))
+
+
+@pytest.mark.parametrize("name", ["t3d", "spectrum"])
+def test_only_one_micro_batch_is_unpacked_at_a_time(name, rows, monkeypatch):
+    collate, sizes, unpack = collator(tiny.processor(name, augmentation={"shift": 0.2})), set(), Packed.unpack
+    whole, packed = (tiny.model(name, micro_batch_size=2) for _ in range(2))
+    whole(**collate(rows)).loss.backward()
+    batch = collate.packed(rows)
+    monkeypatch.setattr(Packed, "unpack", lambda self: sizes.add(len(self)) or unpack(self))
+    packed(**batch).loss.backward()
+    assert sizes == {2}
+    torch.testing.assert_close(tiny.gradients(packed), tiny.gradients(whole), rtol=0, atol=0)
