@@ -106,7 +106,11 @@ def test_another_grid_is_refused_until_it_is_added(prepare, manifest, tmp_path, 
         preparation.find_bad_scans(rows, VolumeCache(other), (), None, probe=False)
     with pytest.raises(VolumeError, match="neither the original nor"):
         VolumeCache(GRID).load(rows[0] | {"intercept": "-24"})
-    assert prepare("--set", "processor.window=[-500, 500]").json["written"] == 12
+    add = ("--set", "processor.window=[-500, 500]")
+    written = sum(prepare(*add, "--shard", shard).json["written"] for shard in ("1/3", "2/3"))
+    lacking = preparation.find_bad_scans(rows, VolumeCache(other), (), None, probe=False)
+    assert [failure.row for failure in lacking] == list(range(2, len(rows), 3))
+    assert written + prepare(*add).json["written"] == 12
     assert [content(prepared, grid) for grid in (GRID, other)] == [content(manifest, grid) for grid in (GRID, other)]
 
 
@@ -123,10 +127,11 @@ def test_shards_on_separate_disks_add_up(prepare, manifest, tmp_path):
     assert content(merged["manifest"]) == content(manifest)
 
 
-def test_shards_share_the_cache(prepare):
+def test_shards_share_the_cache(prepare, cli, manifest):
     assert [prepare("--shard", f"{number}/5", out=None).json["written"] for number in range(1, 6)] == [3, 3, 2, 2, 2]
     assert prepare("--shard", "20/20", out=None).json["reused"] == 0
     assert prepare(out=None).json["reused"] == 12
+    assert "ctvlp prepare MODEL" in cli("prepare", "t3d", "--preset", "adapt", "--data", manifest).stderr
     assert [prepare("--shard", shard).code for shard in ("0/2", "3/2", "1", "1/0", "a/b")] == [2] * 5
 
 

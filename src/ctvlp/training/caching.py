@@ -21,7 +21,7 @@ from ctvlp.inference import load_processor
 from ctvlp.models.registry import HEADS
 from ctvlp.training.assembly import build_grid, build_processor
 from ctvlp.training.loop.failures import blamed_on_settings
-from ctvlp.training.recipes import DataSettings, Recipe
+from ctvlp.training.recipes import ADAPT_PRESET, DataSettings, Recipe
 from ctvlp.training.studies import all_studies, findings_to_train
 
 logger = logging.getLogger(__name__)
@@ -127,6 +127,9 @@ def _require_grid(recipe: Recipe | StrPath, *, exports: bool) -> None:
     if isinstance(recipe, Recipe) and recipe.method in HEADS and (exports or "size" not in recipe.processor):
         cause = f"a {recipe.classes.config.recipe} has no grid of its own to {'export' if exports else 'prepare'}"
         raise RecipeError(cause, "Run `ctvlp prepare` with its pretrained model's recipe: MODEL/recipe.yaml.")
+    if isinstance(recipe, Recipe) and recipe.preset == ADAPT_PRESET and "size" not in recipe.own.get("processor", {}):
+        cause = f"the {ADAPT_PRESET} preset takes its grid from the model that it starts from"
+        raise RecipeError(cause, "Give that model's folder in place of the recipe: `ctvlp prepare MODEL --data ...`.")
 
 
 def _target(recipe: Recipe | StrPath, studies: DatasetDict) -> _Target:

@@ -87,6 +87,9 @@ def find_bad_scans(
         found = fill_cache(rows.select(sample), cache, organs=organs, workers=1).failures
         if len(found) > len(sample) // 2:
             raise VolumeError(found[0].message)
+        if found:  # as when preparing it for this model was cut short
+            found = fill_cache(rows.select(prepared), cache, organs=organs, workers=1).failures
+            failures += [failure._replace(row=prepared[failure.row]) for failure in found]
     for index, row in enumerate(file_rows(rows) if probe else ()):
         if time.monotonic() > deadline:
             break
