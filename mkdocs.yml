@@ -47,6 +47,8 @@ nav:
   - How to use:
       - how-to/released-models.md
       - how-to/inference.md
+      - how-to/batch.md
+      - how-to/viewer.md
       - how-to/explain.md
       - how-to/search.md
       - how-to/loading.md
@@ -54,6 +56,7 @@ nav:
   - How to adapt:
       - how-to/datasets.md
       - how-to/labellers.md
+      - how-to/adapt.md
       - how-to/fine-tuning.md
       - how-to/classification.md
       - how-to/report-generation.md
@@ -62,7 +65,10 @@ nav:
       - how-to/publishing.md
   - How to research:
       - how-to/training.md
+      - how-to/prepare.md
       - how-to/many-gpus.md
+      - how-to/memory.md
+      - how-to/own-towers.md
       - how-to/reproducing.md
       - how-to/extending.md
   - Data:
