@@ -15,9 +15,9 @@ from torch.utils.data import default_collate
 
 from ctvlp.core.files import StrPath
 from ctvlp.data.cache.filling import CacheReport
-from ctvlp.data.cache.store import VolumeCache
+from ctvlp.data.cache.store import VolumeCache, packed_organs
 from ctvlp.data.dataset.augmentation import Augmentation, Change
-from ctvlp.data.dataset.rows import Row
+from ctvlp.data.dataset.rows import Row, has_organ_mask, organs_of
 from ctvlp.errors import ManifestError, VolumeError
 from ctvlp.volumes import CTVolumeProcessor, Resampled
 
@@ -126,6 +126,26 @@ class Study:
         voxels: Any = Packed(torch.as_tensor(scan.voxels)[None], (change,))
         packed: Any = None if masks is None else Packed.of_masks(masks, change)
         return cls(row, scan, voxels, packed, report, is_training(row))
+
+    @classmethod
+    def load(
+        cls,
+        row: Row,
+        cache: VolumeCache,
+        organs: Sequence[str],
+        report: str,
+        augmentation: Augmentation,
+        rng: np.random.Generator,
+    ) -> Self:
+        """As `augmented`, from the cache, whose masks are bits already."""
+        scan = cache.load(row)
+        study = cls.augmented(row, scan, None, report, augmentation, rng)
+        if organs and has_organ_mask(row):
+            slot = cache.organ_slot(row, organs, cache.scan_slot(row))
+            header, bits = cache.entry(slot, lambda: packed_organs(organs_of(row, organs, scan)))
+            held = vars(study)
+            held["organ_masks"] = Packed(torch.from_numpy(bits)[None], held["voxels"].changes, tuple(header["shape"]))
+        return study
 
     @property
     def has_organ_masks(self) -> bool:
