@@ -38,7 +38,10 @@ RUNS = {
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     for name, kind in KINDS.items():
-        kind.model().save_pretrained(folder / name)
+        model = kind.model()
+        if name == "segmenter":  # or every mask would be empty
+            list(model.parameters())[-1].data[1] += 10
+        model.save_pretrained(folder / name)
         kind.processor().save_pretrained(folder / name)
     return folder
 
@@ -228,6 +231,7 @@ def test_results_are_written_as_dicom_of_their_own_study(cli, models, scans, tmp
     if name == "segment":
         cli(name, models / kind, series[1], "--out", tmp_path / "mask.nii")
         expected = nibabel.load(tmp_path / "mask.nii").dataobj
+        assert np.any(expected)
         assert np.array_equal(load_mask(files[2], like=ctvlp.load_volume(series[1])).array, expected)
     elif name == "report":
         draft = many.json[1]["generated_text"].split()

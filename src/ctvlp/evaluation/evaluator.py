@@ -2,20 +2,27 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 from datasets import Dataset
 
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Stages
+from ctvlp.data import VolumeCache, fill_cache
+from ctvlp.data.cache.filling import CacheReport
+from ctvlp.data.cache.preparation import without_failures
 from ctvlp.errors import ManifestError
 from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.options import Options
 from ctvlp.evaluation.predictions import Predictions
 from ctvlp.evaluation.seen_patients import read_record
-from ctvlp.inference import load_model, load_processor
-from ctvlp.inference.scans import map_scans
+from ctvlp.inference import load_config, load_processor
+from ctvlp.inference.journal import Journal, model_digest
+from ctvlp.inference.placement import load_on_device
+from ctvlp.inference.scans import failures_among, map_scans
 from ctvlp.inference.task import task_of
 from ctvlp.volumes import Resampled
 
@@ -33,6 +40,14 @@ _ROUNDING = 1e-5
 class Evaluator:
     """A task's part in `evaluate`: it runs `model` on `cohort.rows`, and puts the results into `predictions`.
 
+    Args:
+        predictions: Where the results go.
+        model, processor: What is evaluated.
+        cohort: The studies and their truth.
+        options: The keywords of `evaluate`.
+        stages: Opens a progress callback for each stage.
+        unfinished: The folder for results so far, from which a run that was killed goes on.
+
     Example:
         >>> class AgeEvaluator(Evaluator):
         ...     def predict(self):
@@ -46,19 +61,39 @@ class Evaluator:
     cohort: Cohort
     options: Options
     stages: Stages
+    unfinished: Path | None = None
+
+    default_batch_size: ClassVar[int | None] = None
+    """If None, it follows from the size of the grid."""
+    _passes = 0
 
     @classmethod
     def missing_truth(cls, config: Any, cohort: Cohort, source: StrPath) -> tuple[str, str] | None:
         """What the cohort lacks to measure such a model against ("no masks") and the remedy, or None."""
         return None
 
+    @classmethod
+    def read_ahead(cls, processor: Any, rows: Dataset, **options: Any) -> CacheReport:
+        """Read what `predict` will, to find the rows that cannot be read. `options` are those of `fill_cache`."""
+        return fill_cache(rows, VolumeCache(processor.feature_extractor), **options)
+
     def predict(self) -> None:
         """Fill in `predictions`. Every process of a launch calls this."""
         raise NotImplementedError
 
     def map_scans(self, run: Callable[[Sequence[Resampled]], Iterable[Any]], rows: Dataset | None = None) -> list[Any]:
-        """What `run` gives for each row, from batches of scans. By default the rows are the cohort's."""
-        return map_scans(run, self.cohort.rows if rows is None else rows, self.model, self.processor, self.stages)
+        """What `run` gives for each row, from batches of scans. By default the rows are the cohort's.
+
+        Results made of tensors and JSON's types are kept until the evaluation ends, so that it can resume.
+        """
+        rows, size = self.cohort.rows if rows is None else rows, self.options.batch_size or self.default_batch_size
+        return map_scans(run, rows, self.model, self.processor, self.stages, size, self.journal(), "--skip-bad-scans")
+
+    def journal(self) -> Journal | None:
+        """For the next pass over the scans."""
+        self._passes += 1
+        settings = self.options.findings, self.options.prompts, self.options.seed, self._passes
+        return self.unfinished and Journal(self.unfinished, model_digest(self.model, self.processor), settings)
 
 
 def require_truth(source: StrPath, config: Any, cohort: Cohort) -> None:
@@ -68,11 +103,24 @@ def require_truth(source: StrPath, config: Any, cohort: Cohort) -> None:
         raise ManifestError(cause, missing[1], source=cohort.source)
 
 
-def run_model(name: str, source: StrPath, cohort: Cohort, options: Options, device: Any, stages: Stages) -> Predictions:
-    model, processor = load_model(source).to(device), load_processor(source)
+def readable(rows: Dataset, models: Sequence[StrPath], stages: Stages) -> Dataset:
+    """The rows that every model can read, so that all are measured on the same ones. The rest draw a warning."""
+    for source in models:
+        evaluator = task_of(load_config(source)).load("evaluator")
+        failures = failures_among(rows, partial(evaluator.read_ahead, load_processor(source)), stages)
+        rows = without_failures(rows, failures, None)
+    return rows
+
+
+def run_model(
+    name: str, source: StrPath, cohort: Cohort, options: Options, device: Any, stages: Stages, unfinished: Path
+) -> Predictions:
+    model, processor = load_on_device(source, device, options.dtype), load_processor(source)
     predictions = Predictions(name, model.config.recipe or "zero-shot", processor.feature_extractor)
     _check_overlap(predictions, source, cohort)
-    task_of(model.config).load("evaluator")(predictions, model, processor, cohort, options, stages).predict()
+    evaluator = task_of(model.config).load("evaluator")(predictions, model, processor, cohort, options, stages)
+    evaluator.unfinished = unfinished
+    evaluator.predict()
     return predictions
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ctvlp.core.files import StrPath
 from ctvlp.errors import InputError
+from ctvlp.inference.placement import Device, DType, choose_dtype, require_batch_size
 from ctvlp.inference.zero_shot import Prompts, prompt_pairs
 
 MAX_RESAMPLES = 100_000
@@ -27,6 +28,10 @@ class Options:
         show_patients: If false, nothing about an individual patient is written.
         labeller, bertscore_model: As for `score_reports`.
         report_metrics: Those to add to its defaults.
+        skip_bad_scans: Leave out the scans that cannot be read, and count them. Otherwise one error lists them.
+        device: Such as "cpu" or "cuda:1". By default a GPU, if there is one.
+        dtype: "float32", "bfloat16" or "float16". By default each model's own.
+        batch_size: The scans that a model takes at once; for a segmenter, the windows. By default, by their size.
     """
 
     split: str = "test"
@@ -41,11 +46,17 @@ class Options:
     labeller: StrPath | None = None
     bertscore_model: StrPath | None = None
     report_metrics: Sequence[str] = ()
+    skip_bad_scans: bool = False
+    device: Device = None
+    dtype: DType = None
+    batch_size: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("findings", "predictions", "by", "pools", "report_metrics"):
             if isinstance(value := getattr(self, name), str | os.PathLike | int):
                 object.__setattr__(self, name, [value])
+        choose_dtype(self.dtype)
+        require_batch_size(self.batch_size)
         if self.prompts is not None:
             prompt_pairs(self.prompts)
         if not 0 <= self.resamples <= MAX_RESAMPLES:

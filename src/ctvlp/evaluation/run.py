@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ctvlp.core.distributed import barrier, is_main_process
-from ctvlp.core.files import StrPath, atomic_path, locked, require_free
+from ctvlp.core.files import StrPath, atomic_path, cache_directory, locked, require_free
 from ctvlp.core.progress import Stages, unwatched
 from ctvlp.data.tables.io import write_table
 from ctvlp.errors import InputError, warn
 from ctvlp.evaluation.cohort import Cohort, load_cohort
-from ctvlp.evaluation.evaluator import require_truth, run_model
+from ctvlp.evaluation.evaluator import readable, require_truth, run_model
 from ctvlp.evaluation.generation import ReportJudge
 from ctvlp.evaluation.options import Options
 from ctvlp.evaluation.prediction_files import predictions_table, read_predictions
@@ -26,6 +26,7 @@ from ctvlp.evaluation.results import Measured, prepare, results_of
 from ctvlp.evaluation.seen_patients import read_record
 from ctvlp.evaluation.text import export_pairs
 from ctvlp.inference import load_config, load_model, load_processor
+from ctvlp.inference.journal import digest, discard
 from ctvlp.inference.sharding import join_processes
 
 FORMAT_VERSION = 1
@@ -36,7 +37,8 @@ def evaluate(
 ) -> Results:
     """Measure each model on one split, write the files into `out`, and return the metrics by model.
 
-    Under a launcher the processes share the scans out, and the main one alone measures and writes.
+    Under a launcher the processes share the scans out, and the main one alone measures and writes. A run
+    that was cut short goes on from its last finished scan, if it is started again with the same `out`.
 
     Args:
         models: Folders or repo ids, of any kind. It may be empty if `predictions` is given.
@@ -54,7 +56,8 @@ def evaluate(
         results["model"]["zero_shot"]["macro"]["auroc"]
         ```
     """
-    options, device = Options(**settings), join_processes()
+    options = Options(**settings)
+    device = join_processes(options.device)
     if not models and not options.predictions:
         raise InputError("there is nothing to evaluate", "Give a model, or --predictions FILE.")
     models, data = ([given] if isinstance(given, str | os.PathLike) else given for given in (models, data))
@@ -71,12 +74,34 @@ def evaluate(
                 require_truth(model, config, cohort)
             for model in models[1:]:  # a damaged one must not come to light after the first has run
                 load_model(model), load_processor(model), read_record(model)
+        listed = len(cohort.rows)
+        if options.skip_bad_scans:
+            cohort = _without_bad_scans(cohort, models, options, stages)
+        with barrier():
             files: list[Predictions] = []
             for source in options.predictions:
                 files += read_predictions(source, cohort, [*names, *(system.name for system in files)])
             judge = ReportJudge(cohort, options, stages)
-        systems = [run_model(*named, cohort, options, device, stages) for named in zip(names, models, strict=True)]
-        return measure_and_write(systems + files, cohort, options, out, judge, stages) if is_main_process() else {}
+        unfinished = cache_directory() / "evaluations" / digest(os.path.realpath(out))
+        named = zip(names, models, strict=True)
+        systems = [run_model(name, model, cohort, options, device, stages, unfinished) for name, model in named] + files
+        if not is_main_process():
+            return {}
+        for system in systems if options.skip_bad_scans else ():
+            system.facts["data"] = {"skipped_scans": listed - len(cohort.rows)}
+        results = measure_and_write(systems, cohort, options, out, judge, stages)
+        discard(unfinished)
+        return results
+
+
+def _without_bad_scans(cohort: Cohort, models: Sequence[StrPath], options: Options, stages: Stages) -> Cohort:
+    kept = load_cohort(cohort.manifests, options, lambda rows: readable(rows, models, stages))
+    skipped = len(cohort.rows) - len(kept.rows)
+    to_fit = len(cohort.with_validation) - len(kept.with_validation) - skipped
+    if skipped or to_fit:
+        more = f", and so are {to_fit:,} of the validation split" * bool(to_fit)
+        kept.notes.insert(1, f"{skipped:,} of {len(cohort.rows):,} scans could not be read, and are left out{more}.")
+    return kept
 
 
 def measure_and_write(

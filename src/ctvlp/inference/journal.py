@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 import uuid
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 from ctvlp.core.files import writing
 from ctvlp.data.cache.stamps import source_of
 from ctvlp.data.dataset.rows import Row, reading_options
+from ctvlp.errors import OutputError, warn
 from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor
 
@@ -79,6 +81,24 @@ class Journal:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps([key, result], default=_to_json) + "\n")
+
+    def resumed(
+        self, run: Callable[[Sequence[int]], Sequence[Any]], key_of: Callable[[int], str | None]
+    ) -> Callable[[Sequence[int]], list[Any]]:
+        """`run`, which gives a result for each index, with earlier results reused and new ones kept if they can be."""
+
+        def run_rest(indices: Sequence[int]) -> list[Any]:
+            keys = {index: key_of(index) for index in indices}
+            rest = [index for index in indices if keys[index] not in self.found]
+            new = dict(zip(rest, run(rest) if rest else (), strict=True))
+            try:
+                for index, result in new.items():
+                    self.add(keys[index], result)
+            except OutputError as error:
+                warn(f"This run cannot resume if it is cut short. {error}")
+            return [new[index] if index in new else self.found[keys[index]] for index in indices]
+
+        return run_rest
 
 
 def discard(folder: Path) -> None:

@@ -4,20 +4,24 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from datasets import Dataset
 from torch import Tensor
 
-from ctvlp.core.distributed import barrier
+from ctvlp.core.distributed import all_gather_object, barrier
 from ctvlp.core.progress import Stages, unwatched
 from ctvlp.data import VolumeCache, fill_cache, scan_of
+from ctvlp.data.cache.filling import CacheReport
 from ctvlp.data.cache.preparation import without_failures
 from ctvlp.data.cache.store import stored_remarks
+from ctvlp.data.cache.workers import Failure, default_workers
 from ctvlp.data.dataset.rows import Row
 from ctvlp.errors import InputWarning, ModelError
+from ctvlp.inference.journal import Journal, row_key
 from ctvlp.inference.sharding import map_sharded, own_indices
 from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor
@@ -97,25 +101,41 @@ def batch_size_for(processor: ScanProcessor) -> int:
     return min(max(VOXELS_PER_BATCH // (grid.num_channels * torch.Size(grid.shape).numel()), 1), 32)
 
 
+def failures_among(rows: Dataset, fill: Callable[..., CacheReport], stages: Stages) -> list[Failure]:
+    """Each process reads its share of the rows with `fill_cache` or its like, and all learn which rows cannot be read."""
+    own = own_indices(len(rows))
+    workers = max(default_workers() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
+    with stages("Reading scans") as progress, barrier():
+        report = fill(rows.select(list(own)), workers=workers, progress=progress)
+    shares = all_gather_object([one._replace(row=own[one.row]) for one in report.failures])
+    return sorted(one for share in shares for one in share)
+
+
 def map_scans(
     run: Callable[[Sequence[Resampled]], Iterable[Result]],
     rows: Dataset,
     model: ScanModel,
     processor: ScanProcessor,
     stages: Stages = unwatched,
+    batch_size: int | None = None,
+    journal: Journal | None = None,
+    skip_option: str = "",
 ) -> list[Result]:
-    """One result for each row, in order, from batches of cached scans. Several processes share the rows out."""
-    cache = VolumeCache(processor.feature_extractor)
-    own = rows.select(list(own_indices(len(rows))))
-    with stages("Reading scans") as progress, barrier():
-        without_failures(own, fill_cache(own, cache, progress=progress).failures, skip_option="")
+    """One result for each row, in order, from batches of cached scans. Several processes share the rows out.
 
-    def run_rows(indices: Sequence[int]) -> list[tuple[Result, str | None]]:
+    With a `journal`, the results of an earlier run are reused, and new ones are added to it. The error for
+    scans that cannot be read names `skip_option`.
+    """
+    cache = VolumeCache(processor.feature_extractor)
+    without_failures(rows, failures_among(rows, partial(fill_cache, cache=cache), stages), skip_option)
+
+    def run_rows(indices: Sequence[int]) -> list[list[Any]]:
         scans = [cache.load(rows[index]) for index in indices]
-        return [(result, strangeness(model, scan)) for result, scan in zip(run(scans), scans, strict=True)]
+        return [[result, strangeness(model, scan)] for result, scan in zip(run(scans), scans, strict=True)]
 
     with stages("Encoding scans") as progress:
-        results = map_sharded(run_rows, len(rows), batch_size_for(processor), progress)
+        resumed = journal.resumed(run_rows, lambda index: row_key(rows[index])) if journal else run_rows
+        results = map_sharded(resumed, len(rows), batch_size or batch_size_for(processor), progress)
     if strange := [(index, how) for index, (_, how) in enumerate(results) if how]:
         index, how = strange[0]
         message = f"{len(strange)} of {len(rows)} scans are far outside what the model was trained on."

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from ctvlp_cli.console import JsonFlag, note, print_table, progress_bar
-from ctvlp_cli.options import Manifests
+from ctvlp_cli.options import BatchSize, Device, DType, Manifests
 
 
 def _of_reports(text: str) -> Any:
@@ -36,13 +36,20 @@ def evaluate(
         bool, typer.Option("--no-patients", help="Write nothing about individual patients.")
     ] = False,
     labeller: Annotated[
-        str | None, _of_reports("For clinical F1: a labeller's name, a vocabulary, or a text classifier.")
+        str | None,
+        _of_reports("For clinical F1: a labeller, a vocabulary, a model or a server, as for `label --with`."),
     ] = None,
     bertscore_model: Annotated[str | None, _of_reports("Adds BERTScore, with this text encoder.")] = None,
     metric: Annotated[list[str] | None, _of_reports("Adds bertscore, green or ratescore; repeat it.")] = None,
+    skip_bad_scans: Annotated[
+        bool, typer.Option("--skip-bad-scans", help="Leave out scans that cannot be read, and say how many.")
+    ] = False,
+    device: Device = None,
+    dtype: DType = None,
+    batch_size: BatchSize = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure classification, retrieval, reports and masks, with intervals and baselines."""
+    """Measure classification, retrieval, reports and masks, with intervals and baselines. A killed run resumes."""
     from ctvlp import evaluation
     from ctvlp.core.files import contents
     from ctvlp.inference.zero_shot import written_prompts
@@ -64,6 +71,10 @@ def evaluate(
         labeller=labeller,
         bertscore_model=bertscore_model,
         report_metrics=metric or (),
+        skip_bad_scans=skip_bad_scans,
+        device=device,
+        dtype=dtype,
+        batch_size=batch_size,
     )
     if not results:  # another process of the launch has them
         return

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ctvlp_cli.console import JsonFlag, note, print_json, print_table, progress_bar
-from ctvlp_cli.options import Model
+from ctvlp_cli.options import BatchSize, Device, DType, Model
 from ctvlp_cli.reading import Intensity, Intercept, Orientation, Series, Slope, Spacing, reading
 
 
@@ -28,6 +28,9 @@ def explain(
     slope: Slope = None,
     intercept: Intercept = None,
     intensity: Intensity = None,
+    device: Device = None,
+    dtype: DType = None,
+    batch_size: BatchSize = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show where in a scan a finding's score comes from, as a NIfTI heat map and a picture."""
@@ -37,7 +40,7 @@ def explain(
 
     require_free(out)
     options = reading(series, spacing, orientation, slope, intercept, intensity)
-    explainer = Explainer.from_pretrained(model, steps)
+    explainer = Explainer.from_pretrained(model, steps, device=device, dtype=dtype, batch_size=batch_size)
     results = write_explanations(
         explainer, scan, label, out, prompts=prompts, window=window, stages=progress_bar, **options
     )

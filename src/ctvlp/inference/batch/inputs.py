@@ -59,7 +59,12 @@ def list_scans(
 
 def _inside(context: ImportContext, by_study: bool, with_pictures: bool) -> list[Row]:
     """The scans that `ctvlp import folder` finds, and the damaged ones. Nothing if the root is itself one scan."""
-    context.folders()  # a folder that cannot be listed is an error
+    try:
+        context.folders()
+    except ManifestError:  # a folder that cannot be listed may hide scans
+        if by_study:
+            raise
+        return []
     try:
         found = find_scans(context, SeriesRules(), False).to_dict("records")
     except ManifestError:

@@ -16,13 +16,15 @@ VOXELS_AT_ONCE = 2**20
 """Smaller scans share a pass. For a larger one, the backward pass computes each block's activations again."""
 
 
-def integrated_gradients(log_odds: LogOdds, pixels: Tensor, baseline: Tensor, steps: int, progress: Progress) -> Tensor:
+def integrated_gradients(
+    log_odds: LogOdds, pixels: Tensor, baseline: Tensor, steps: int, progress: Progress, batch_size: int | None = None
+) -> Tensor:
     """(scan − baseline) × the mean gradient at `steps` points on the line between the two.
 
     All tensors are (depth, height, width), with channels first if there are several. With enough steps, the result
     sums to the rise in `log_odds`.
     """
-    size, total = max(VOXELS_AT_ONCE // pixels.numel(), 1), torch.zeros_like(pixels)
+    size, total = batch_size or max(VOXELS_AT_ONCE // pixels.numel(), 1), torch.zeros_like(pixels)
     for start in range(0, steps, size):
         progress(start, steps)
         points = [baseline.lerp(pixels, (step + 0.5) / steps) for step in range(steps)[start : start + size]]

@@ -14,11 +14,12 @@ from ctvlp.core.progress import Progress
 from ctvlp.errors import InputError, InputWarning, ModelError
 from ctvlp.inference.explain.attribution import blurred, integrated_gradients, sparing_memory
 from ctvlp.inference.explain.overlays import HeatMap, Overlay
+from ctvlp.inference.placement import Device, DType, load_on_device, require_batch_size
 from ctvlp.inference.scans import pixel_values_of, warn_if_strange
 from ctvlp.inference.sharding import join_processes
 from ctvlp.inference.target import LogOdds, Target, scoring_task
 from ctvlp.inference.zero_shot import Prompts
-from ctvlp.models.loading import load_config, load_model, load_processor
+from ctvlp.models.loading import load_config, load_processor
 from ctvlp.volumes import Resampled, Scan, Volume, load_volume
 from ctvlp.volumes.spatial.geometry import voxel_spacing
 
@@ -59,6 +60,7 @@ class Explainer:
         model: A contrastive model or a classifier.
         processor: Its processor.
         steps: How many gradients are averaged. Time grows with it, and memory does not.
+        batch_size: How many of those are taken at once. By default, as the scan's size allows.
 
     Example:
         ```python
@@ -70,17 +72,27 @@ class Explainer:
     model: Any
     processor: Any
     steps: int = STEPS
+    batch_size: int | None = None
 
     def __post_init__(self) -> None:
         self._target: Target = scoring_task(self.model.config).load("target")(self.model, self.processor)
         if not isinstance(self.steps, Integral) or self.steps < 1:
             raise InputError(f"cannot be {self.steps!r}", "Give 1 or more.", source="steps")
+        require_batch_size(self.batch_size)
 
     @classmethod
-    def from_pretrained(cls, source: StrPath, steps: int = STEPS) -> Self:
+    def from_pretrained(
+        cls,
+        source: StrPath,
+        steps: int = STEPS,
+        *,
+        device: Device = None,
+        dtype: DType = None,
+        batch_size: int | None = None,
+    ) -> Self:
         """Load a model and its processor from a folder or a repo id."""
         scoring_task(load_config(source), source)
-        return cls(load_model(source).to(join_processes()), load_processor(source), steps)
+        return cls(load_on_device(source, join_processes(device), dtype), load_processor(source), steps, batch_size)
 
     def explain(
         self,
@@ -135,7 +147,9 @@ class Explainer:
 
     def attribute(self, log_odds: LogOdds, pixels: Tensor, spacing: np.ndarray, progress: Progress) -> Tensor:
         """Each voxel's share of the log-odds."""
-        return integrated_gradients(log_odds, pixels, self.baseline(pixels, spacing), self.steps, progress)
+        return integrated_gradients(
+            log_odds, pixels, self.baseline(pixels, spacing), self.steps, progress, self.batch_size
+        )
 
     def baseline(self, pixels: Tensor, spacing: np.ndarray) -> Tensor:
         """The scan blurred beyond recognition. A voxel that equals it gets no share, so air would hide emphysema."""

@@ -8,6 +8,10 @@ from datasets import Dataset
 
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Stages, unwatched
+from ctvlp.data import VolumeCache
+from ctvlp.data.cache.diagnostics import Diagnostics
+from ctvlp.data.cache.filling import CacheReport, Filled, fill_rows
+from ctvlp.data.cache.stamps import source_of
 from ctvlp.data.cache.workers import file_rows
 from ctvlp.data.dataset.rows import Row, image_of, name_of, scan_of
 from ctvlp.data.manifest.segmentation_labels import HOW_TO_NAME, has_segmentation, labels_in, placeholder, words_of
@@ -15,9 +19,10 @@ from ctvlp.errors import ManifestError, warn
 from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.evaluator import Evaluator
 from ctvlp.evaluation.metrics.functional import dice
+from ctvlp.inference.journal import Journal, row_key
 from ctvlp.inference.sharding import map_sharded
 from ctvlp.tasks.segmentation.predictor import Segmenter, millilitres
-from ctvlp.volumes import Volume, load_mask
+from ctvlp.volumes import Volume, load_mask, load_volume
 
 COLUMNS = ["row", "label", "dice", "true_ml", "predicted_ml"]
 
@@ -29,14 +34,26 @@ class SegmenterEvaluator(Evaluator):
             return None
         return "no masks", "Add a `segmentation` column with the path of each scan's label map."
 
+    @classmethod
+    def read_ahead(cls, processor: Any, rows: Dataset, **options: Any) -> CacheReport:
+        return fill_rows(rows, VolumeCache(processor.feature_extractor), _read_pair, **options)
+
     def predict(self) -> None:
-        self.predictions.masks = segmentation_table(
-            Segmenter(self.model, self.processor), self.cohort.rows, self.stages
-        )
+        segmenter = Segmenter(self.model, self.processor, self.options.batch_size)
+        self.predictions.masks = segmentation_table(segmenter, self.cohort.rows, self.stages, self.journal())
         self.predictions.grid = None  # its grid is one window, not the scan
 
 
-def segmentation_table(segmenter: Segmenter, rows: Dataset, stages: Stages = unwatched) -> pd.DataFrame:
+def _read_pair(row: Row) -> Filled:
+    """Nothing is kept, since masks are compared on the scan's own grid, which no cache holds."""
+    if (mask := image_of(row, "segmentation")) is not None:
+        load_mask(mask, load_volume(scan_of(row)), names=labels_in(row) or None)
+    return Filled(Diagnostics())
+
+
+def segmentation_table(
+    segmenter: Segmenter, rows: Dataset, stages: Stages = unwatched, journal: Journal | None = None
+) -> pd.DataFrame:
     """A line for each row that has a `segmentation` and each class, by name. Several processes share the rows out."""
     labels = segmenter.labels
     matches = {i: _true_ids(labels, row) for i, row in enumerate(file_rows(rows)) if has_segmentation(row)}
@@ -49,16 +66,25 @@ def segmentation_table(segmenter: Segmenter, rows: Dataset, stages: Stages = unw
         warn(f"Not scored on rows whose segmentation_labels do not name them: {', '.join(lacking)}.")
     indices = list(matches)
 
-    def score(index: int) -> list[tuple[Any, ...]]:
+    def score(index: int) -> list[list[Any]]:
         row, ids = rows[index], matches[index]
         predicted, mask = segmenter.segment(scan_of(row)), image_of(row, "segmentation")
         assert mask is not None
         truth = load_mask(mask, predicted, names=labels_in(row) or labels)
-        return [(index, labels[own], *_compared(truth, true, predicted, own)) for own, true in ids.items()]
+        return [[labels[own], *_compared(truth, true, predicted, own)] for own, true in ids.items()]
+
+    def run(places: Sequence[int]) -> list[Any]:
+        return [score(indices[place]) for place in places]
+
+    def key_of(place: int) -> str | None:
+        row = rows[indices[place]]
+        mask = source_of(row, "segmentation")
+        return mask and row_key(row, mask, row.get("segmentation_labels"))
 
     with stages("Segmenting scans") as progress:
-        scored = map_sharded(lambda share: [score(indices[place]) for place in share], len(indices), 1, progress)
-    return pd.DataFrame([line for lines in scored for line in lines], columns=COLUMNS)
+        scored = map_sharded(journal.resumed(run, key_of) if journal else run, len(indices), 1, progress)
+    lines = [[index, *line] for index, own in zip(indices, scored, strict=True) for line in own]
+    return pd.DataFrame(lines, columns=COLUMNS)
 
 
 def _compared(truth: Volume, true_id: int, predicted: Volume, own_id: int) -> Sequence[float]:
