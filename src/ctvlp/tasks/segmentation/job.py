@@ -70,6 +70,13 @@ class SegmenterJob(HeadJob):
     def prepare(self, studies: DatasetDict) -> DatasetDict:
         return self.readable
 
+    def checked(self, studies: DatasetDict) -> DatasetDict:
+        return self.readable
+
+    def cache_bytes(self, studies: DatasetDict) -> int:
+        """`build` has filled the cache already."""
+        return 0
+
     def as_trained(self) -> Recipe:
         return replace(self.recipe, model=self.recipe.model | {"labels": dict(self.model.config.labels)})
 
