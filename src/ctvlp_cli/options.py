@@ -11,7 +11,7 @@ Recipe = Annotated[
     typer.Argument(help="A YAML file, or t3d, spectrum, scale-vlp, clip, siglip, classifier, reporter or segmenter."),
 ]
 Manifests = Annotated[list[Path], typer.Option("--data", help="A manifest. Repeat it for several.")]
-Preset = Annotated[str | None, typer.Option(help="paper (the default), full, small or nodules.")]
+Preset = Annotated[str | None, typer.Option(help="paper (the default), full, small, nodules, or adapt with --from.")]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one of the recipe's settings.")
 ]

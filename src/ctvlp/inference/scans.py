@@ -102,7 +102,7 @@ def batch_size_for(processor: ScanProcessor) -> int:
 
 
 def failures_among(rows: Dataset, fill: Callable[..., CacheReport], stages: Stages) -> list[Failure]:
-    """Each process reads its share of the rows with `fill_cache` or its like, and all learn which rows cannot be read."""
+    """Each process reads its share of the rows with `fill_cache` or its like, and all learn which ones failed."""
     own = own_indices(len(rows))
     workers = max(default_workers() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
     with stages("Reading scans") as progress, barrier():
