@@ -91,9 +91,11 @@ class Evaluator:
 
     def journal(self) -> Journal | None:
         """For the next pass over the scans."""
+        if self.unfinished is None:
+            return None
         self._passes += 1
         settings = self.options.findings, self.options.prompts, self.options.seed, self._passes
-        return self.unfinished and Journal(self.unfinished, model_digest(self.model, self.processor), settings)
+        return Journal(self.unfinished, model_digest(self.model, self.processor), settings)
 
 
 def require_truth(source: StrPath, config: Any, cohort: Cohort) -> None:

@@ -54,4 +54,5 @@ def require_batch_size(batch_size: int | None) -> None:
 def load_on_device(source: StrPath, device: Device = None, dtype: DType = None) -> Any:
     """`load_model`, on a device. The weights are read in `dtype`, so the host never holds a wider copy."""
     place, precision = choose_device(device), choose_dtype(dtype)
-    return load_model(source, **({"dtype": precision} if precision else {})).to(place)
+    options: dict[str, Any] = {"dtype": precision} if precision else {}
+    return load_model(source, **options).to(place)
