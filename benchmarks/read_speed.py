@@ -24,6 +24,7 @@ import nibabel
 import numpy as np
 import torch
 import torchio
+from isal import igzip
 from monai import transforms
 from nibabel.orientations import axcodes2ornt, io_orientation, ornt_transform
 
@@ -64,6 +65,13 @@ def with_shortcuts(path: Path) -> Any:
     hu = nibabel.load(path).get_fdata(dtype=np.float32)
     clipped = torch.from_numpy(hu.T.clip(-1000, 1000))[None, None]
     return (torch.nn.functional.interpolate(clipped, SIZE[::-1], mode="trilinear") + 1000) / 2000
+
+
+def only_decompress(path: Path) -> None:
+    """With the library that ctvlp uses, keeping nothing."""
+    with igzip.open(path) as file:
+        while file.read(1 << 19):
+            pass
 
 
 def turned(path: Path, orientation: str) -> Any:
@@ -126,6 +134,9 @@ def main() -> None:
         error, same = apart(largest_error, args.scan, list(copies.values()))
     seconds, peak = apart(measure, with_shortcuts, args.scan, *timing)
     print(f"nibabel + torch with no reorienting and no antialiasing: {seconds:.2f} s, {peak:.0f} MB")
+    if args.scan.suffix == ".gz":
+        bare, own = (apart(measure, read, args.scan, *timing)[0] for read in (only_decompress, with_ctvlp))
+        print(f"Decompression alone: {bare:.2f} s. ctvlp takes {own / bare:.2f} times that.")
     print(f"Largest difference from a float64 resampler: {error:.2f} HU. Identical in every orientation: {same}.")
 
 

@@ -46,7 +46,8 @@ def worst_errors(system: Predictions, cohort: Cohort) -> list[Case]:
         if row not in cases:
             try:
                 scan = cache.load(cohort.rows[row])
-                image = data_uri(Image.fromarray(np.vstack([three_planes(scan, window) for window in WINDOWS])))
+                strips = [np.asarray(three_planes(scan, window)) for window in WINDOWS]
+                image = data_uri(Image.fromarray(np.vstack(strips)))
             except InputError:  # predictions can be scored without their scans
                 image = None
             cases[row] = Case(title, detail, _name(cohort, row), image, cohort.table["report"][row])

@@ -92,8 +92,8 @@ def resample_stream(stream: SliceStream, spec: GridSpec, intensity: IntensityMap
         cause = f"spans {box} mm, which is too many voxels at {steps} mm"
         raise VolumeError(cause, "If its spacing is wrong, declare it; or else crop it.", source=stream.file.path)
     is_integer = stream.dtype.kind != "f" and bool(np.all(stream.slope == 1) and np.all(stream.intercept == 0))
-    ranges = (intensity.span, None) if intensity.clip == "before" else (None, intensity.span)
-    values = _Values(*ranges, intensity.fill, is_integer and intensity.rounding == "truncate")
+    before, after = (intensity.span, None) if intensity.clip == "before" else (None, intensity.span)
+    values = _Values(before, after, intensity.fill, is_integer and intensity.rounding == "truncate")
     body = _BodySample(stream)
     may_crop = not whole and spec.spacing is not None
     slices = body.taken_from(hu_slices(stream)) if may_crop else hu_slices(stream)
