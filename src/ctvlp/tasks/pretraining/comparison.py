@@ -87,7 +87,8 @@ class Comparison(NamedTuple):
             figures = {"before": before[name][0].item(), "after": after[name][0].item(), "change": change[0].item()}
             metrics[name] = figures | {"change_ci": interval}
             noise = " (95% interval {:+.3f} to {:+.3f})".format(*interval) if interval else ""
-            lines.append("{}: {:.3f} before, {:.3f} after, {:+.3f}{}.".format(_NAMES[name], *figures.values(), noise))
+            shown = "{before:.3f} before, {after:.3f} after, {change:+.3f}".format(**figures)
+            lines.append(f"{_NAMES[name]}: {shown}{noise}.")
         intervals = {_NAMES[name]: own["change_ci"] for name, own in metrics.items() if own["change_ci"]}
         better = " and ".join(name for name, (low, _) in intervals.items() if low > 0)
         worse = " and ".join(name for name, (_, high) in intervals.items() if high < 0)
