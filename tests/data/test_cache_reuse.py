@@ -163,3 +163,10 @@ def test_info_and_prune(tmp_path, cache, cli, monkeypatch, decoded):
     assert set(cli("cache", "info", "--json").json["kinds"]) == {"models", "reports", "other"}
     cli("cache", "prune", "--models", "--reports", "--older-than", 0)
     assert present(costly + foreign) == [False] * 2 + [True] * 4 and (outside / orphan.name).exists()
+
+
+def test_a_slot_of_the_callers_own(tmp_path, cache):
+    resampled = processor().resample(scan(tmp_path / "a.nii"))
+    assert cache.store_scan(cache.slot("mine", ["a"], "first"), resampled) is None
+    assert cache.stored_scan(cache.slot("mine", ["a"], "first")).voxels.equal(resampled.voxels)
+    assert cache.stored_scan(cache.slot("mine", ["a"], "second")) is None

@@ -9,6 +9,9 @@ import pytest
 
 from ctvlp.data import VolumeCache, load_studies
 from ctvlp.data.cache import downloads
+from ctvlp.reports import CT_RATE_FINDINGS
+from ctvlp.training import load_recipe
+from ctvlp.training.assembly import build_processor
 from ctvlp.volumes import CTVolumeProcessor
 from tests.data.builders import column, hounsfield, save, scan, table
 from tests.data.importers.test_ct_rate import place, write_tables
@@ -145,3 +148,27 @@ def test_a_closed_repo_and_a_missing_out_are_explained(prepare, cli, tmp_path, t
     assert (ran.code, "--out DIR" in ran.stderr) == (2, True)
     monkeypatch.delenv("HF_TOKEN")
     assert ((ran := prepare("t3d")).code, "hf auth login" in ran.stderr) == (2, True)
+
+
+def test_ct_rate_is_imported_from_its_tables_alone(prepare, cli, root, hub, tmp_path, text_encoder):
+    (tmp_path / "hub.csv").unlink()
+    ran = cli("import", "ct-rate", f"hf://datasets/{REPO}", "--out", tmp_path / "hub.csv")
+    assert ran.code == 0, ran.stderr
+    assert not [request for request in hub.requests if ".nii" in request or "/tree/" in request]
+    assert cli("import", "ct-rate", root, "--out", tmp_path / "local.csv").code == 0
+
+    def content(manifest):
+        cache = VolumeCache(GRID)
+        return [
+            row
+            | {
+                "volume": cache.load(row).voxels.tolist(),
+                "organ_mask": repr(cache.load_organs(row, organs).tolist() if row["organ_mask"] else None),
+            }
+            for rows in load_studies(manifest).values()
+            for row in rows
+        ]
+
+    recipe = load_recipe("spectrum", "small", [f"towers.text={text_encoder}"])
+    organs = build_processor(recipe, CT_RATE_FINDINGS, needs_text=False).organs
+    assert content(prepare("spectrum").json["manifest"]) == content(tmp_path / "local.csv")

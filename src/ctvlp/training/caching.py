@@ -19,7 +19,7 @@ from ctvlp.data.manifest.sidecar import origins, read_sidecar
 from ctvlp.errors import InputError, RecipeError
 from ctvlp.inference import load_processor
 from ctvlp.models.registry import HEADS
-from ctvlp.training.assembly import build_grid, build_processor
+from ctvlp.training.assembly import build_grid, build_processor, model_settings
 from ctvlp.training.loop.failures import blamed_on_settings
 from ctvlp.training.recipes import ADAPT_PRESET, DataSettings, Recipe
 from ctvlp.training.studies import all_studies, findings_to_train
@@ -69,7 +69,7 @@ def prepare_cache(
         >>> prepare_cache(load_recipe("t3d"), ["manifest.csv"], out="prepared")["manifest"]
         '/data/prepared/manifest.csv'
     """
-    recipes = list(recipe) if isinstance(recipe, list | tuple) else [recipe]
+    recipes: list[Any] = list(recipe) if isinstance(recipe, list | tuple) else [recipe]
     number, shares = shard or (1, 1)
     if not 1 <= number <= shares:
         raise InputError(f"there is no shard {number}/{shares}", f"Count from 1/{shares} to {shares}/{shares}.")
@@ -143,8 +143,8 @@ def _target(recipe: Recipe | StrPath, studies: DatasetDict) -> _Target:
             head = recipe.classes.processor
             fill = fill_cache if head.needs_report else head(cache.volume_processor).fill_cache
             return _Target(cache, partial(fill, cache=cache))
-        config = recipe.classes.config(**recipe.model)
         processor = build_processor(recipe, findings_to_train(studies, recipe.data), needs_text=False)
+        config = recipe.classes.config(**model_settings(recipe, processor))
     return _Target(cache, partial(processor.fill_cache, cache=cache), partial(processor.prepare, config=config))
 
 

@@ -43,7 +43,8 @@ class HubPath(NamedTuple):
         """At the commit that its revision means now."""
         from huggingface_hub import dataset_info
 
-        return self._replace(revision=self._ask(lambda: dataset_info(self.repo_id, revision=self.revision).sha) or "")
+        commit = self._ask(lambda: dataset_info(self.repo_id, revision=self.revision).sha)
+        return self._replace(revision=commit or self.revision)
 
     def etag(self, *, missing_ok: bool = False) -> str | None:
         """The Hub's digest of the content."""

@@ -19,7 +19,7 @@ POINTERS = "by-content"
 
 def pointer_to(slot: Slot, staging: Path) -> Path | None:
     """The file that names the newest entry made from the same content and settings, wherever the sources lay."""
-    if len(slot.paths) < len(slot.sources) or not all(contents := list(map(content_of, slot.sources))):
+    if not 0 < len(slot.paths) == len(slot.sources) or not all(contents := list(map(content_of, slot.sources))):
         return None
     name = digest([contents, list(map(reader_mark, slot.sources)), slot.settings])
     return staging / POINTERS / name[:2] / name

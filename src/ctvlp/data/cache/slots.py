@@ -31,7 +31,7 @@ class Slot(NamedTuple):
 
     @property
     def is_prepared(self) -> bool:
-        return all(is_prepared(source.name) for source in self.sources)
+        return bool(self.sources) and all(is_prepared(source.name) for source in self.sources)
 
     @property
     def paths(self) -> list[str]:
@@ -45,11 +45,16 @@ def slot_for(
     sources = (*(scan.sources if scan else ()), source)
     state = (scan.state if scan else "") + source.state + reader_mark(source) + names
     all_settings = [kind, *(scan.settings[1:] if scan else ()), *settings, names]
-    name = digest([*_KEY_PREFIX, [*([scan.path.name] if scan else []), source.name, *settings]])
-    slot = Slot(staging / f"{name[:2]}/{name[2:]}.{kind}", state, sources, all_settings)
+    key = [*([scan.path.name] if scan else []), source.name, *settings]
+    slot = Slot(entry_path(staging, kind, key), state, sources, all_settings)
     if slot.is_prepared:
         return slot._replace(path=Path(sources[0].name).with_suffix(f".{digest(all_settings)[:12]}.{kind}"))
     return slot
+
+
+def entry_path(staging: Path, kind: str, key: list[Any]) -> Path:
+    name = digest([*_KEY_PREFIX, key])
+    return staging / f"{name[:2]}/{name[2:]}.{kind}"
 
 
 def reader_mark(source: Source) -> str:
@@ -60,8 +65,7 @@ def reader_mark(source: Source) -> str:
 
 
 def crash_note(staging: Path, source: Source) -> Path:
-    name = digest(source.name)
-    return staging / f"{name[:2]}/{name[2:]}.crash"
+    return entry_path(staging, "crash", [source.name])
 
 
 def digest(value: Any) -> str:

@@ -13,7 +13,7 @@ from ctvlp.core.files import StrPath, atomic_path, cache_directory
 from ctvlp.data.cache.diagnostics import Diagnostics
 from ctvlp.data.cache.entries import Entry, Header, read_entry, read_header, write_entry
 from ctvlp.data.cache.reuse import earlier_entry, pointer_to
-from ctvlp.data.cache.slots import Slot, crash_note, slot_for
+from ctvlp.data.cache.slots import Slot, crash_note, entry_path, slot_for
 from ctvlp.data.cache.stamps import read_stub, source_of
 from ctvlp.data.dataset.rows import (
     FETCH,
@@ -117,7 +117,11 @@ class VolumeCache:
         """The slot's entry, or else a new one. A source that crashed its reader before is not tried here."""
         if entry := self.find(slot):
             return entry
-        if slot and (note := read_header(crash_note(self.staging, slot.sources[0]), slot.sources[0].state)):
+        if (
+            slot
+            and slot.sources
+            and (note := read_header(crash_note(self.staging, slot.sources[0]), slot.sources[0].state))
+        ):
             raise VolumeError(note["message"])
         header, payload = make()
         self.warn_once(self.store(slot, header, payload))
@@ -152,6 +156,10 @@ class VolumeCache:
             return None
         return slot_for(self.staging, "organs", source, [list(organs), labels_of(row, "organ_labels")], scan)
 
+    def slot(self, kind: str, key: list[Any], state: str) -> Slot:
+        """The slot of any other kind of entry, whose sources the caller watches."""
+        return Slot(entry_path(self.staging, kind, key), state, (), [])
+
     @staticmethod
     def header(slot: Slot | None) -> Header | None:
         return read_header(slot.path, slot.state) if slot else None
@@ -161,6 +169,12 @@ class VolumeCache:
         if not slot or not (entry := read_entry(slot.path, slot.state)):
             return None
         return unpacked_scan(*entry)
+
+    def store_scan(self, slot: Slot | None, scan: Resampled, remarks: Diagnostics | None = None) -> str | None:
+        return self.store(slot, *packed_scan(scan), remarks)
+
+    def store_organs(self, slot: Slot | None, masks: np.ndarray, remarks: Diagnostics | None = None) -> str | None:
+        return self.store(slot, *packed_organs(masks), remarks)
 
     def store(
         self, slot: Slot | None, header: Header, payload: np.ndarray, remarks: Diagnostics | None = None

@@ -33,7 +33,8 @@ class _File(NamedTuple):
 
 def cache_info() -> dict[str, Any]:
     """The files and bytes of each kind, and how many of them `prune_cache` would remove unasked."""
-    folder, kinds = cache_directory(), {}
+    folder = cache_directory()
+    kinds: dict[str, dict[str, int]] = {}
     for file in _files(folder):
         counts = kinds.setdefault(file.kind, {"files": 0, "bytes": 0, "prunable_bytes": 0})
         counts["files"] += 1
