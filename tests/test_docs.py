@@ -127,7 +127,7 @@ def desk(trained, phantom_manifest, phantoms, text_encoder, tmp_path, monkeypatc
 )
 def test_the_tutorials_commands_run(tutorial, last_output, desk, cli, phantoms, text_encoder):
     rows = [row for split in phantoms.values() for row in split]
-    pd.DataFrame(rows)[["volume", "report", "patient"]].to_csv("hospital.csv", index=False)
+    pd.DataFrame(rows)[["volume", "report", "patient", "split"]].to_csv("hospital.csv", index=False)
     for name, *arguments in commands_in(ROOT / "docs" / "tutorials" / f"{tutorial}.md"):
         if name in ("convert", "demo", "view") or "/data/export" in arguments:  # `desk` has what these would make
             continue
