@@ -120,9 +120,7 @@ class ScanProcessor(InstalledCode, ProcessorMixin):
         if self.needs_report and not report.strip():
             remedy = 'Drop such rows: data.filter(lambda row: row["report"].strip() != "").'
             raise ManifestError("has no report to train on", remedy, source=str(row["volume"]))
-        scan = cache.load(row)
-        found = cache.load_organs(row, self.organs) if self.organs else None
-        return Study.augmented(row, scan, found, report, self.augmentation, rng)
+        return Study.load(row, cache, self.organs, report, self.augmentation, rng)
 
     def loss_inputs(self, studies: Sequence[Study], rng: np.random.Generator) -> dict[str, Tensor]:
         """What the loss needs beside the scans: tensors with one row per study."""
