@@ -154,7 +154,7 @@ class Study:
 
 def stack_organ_masks(studies: Sequence[Study | None], organs: int) -> Any:
     """Booleans (studies, organs, depth, height, width), packed if they still are. They are empty for a None."""
-    held = [study and vars(study)["organ_masks"] for study in studies]
+    held: list[Any] = [study and vars(study)["organ_masks"] for study in studies]
     present = [masks for masks in held if masks is not None]
     if not present:
         return torch.zeros(len(studies), organs, 1, 1, 1, dtype=torch.bool)
