@@ -16,6 +16,20 @@ const LAYOUTS = {
 const DRAG = { none: 0, pan: 3, zoom: 4, crosshair: 8 };
 const HEAT = { I: [0, 1, 128, 255], R: [0, 190, 255, 255], G: [0, 20, 90, 240], B: [0, 20, 0, 60], A: [0, 255, 255, 255] };
 const FROM_ZERO_WITH_FADING = 2;
+// NiiVue's own also samples drawings and outlines, which a machine without a GPU pays for at every pixel.
+const SLICE_SHADER = `#version 300 es
+precision highp float;
+uniform highp sampler3D volume, overlay;
+uniform float overlays, overlayAlphaShader;
+in vec3 texPos;
+out vec4 color;
+void main() {
+  color = vec4(textureLod(volume, texPos, 0.0).rgb, 1.0);
+  if (overlays > 0.0) {
+    vec4 over = textureLod(overlay, texPos, 0.0);
+    color.rgb = mix(color.rgb, over.rgb, over.a * overlayAlphaShader);
+  }
+}`;
 
 const canvas = document.querySelector("canvas");
 export const nv = new Niivue({
@@ -40,6 +54,7 @@ let structures = [];
 const attached = nv.attachToCanvas(canvas, false).then(
   () => {
     nv.addColormap("heat", HEAT);
+    nv.setCustomSliceShader(SLICE_SHADER);
     nv.overlayAlphaShader = $("opacity").valueAsNumber;
     setLayout();
     return true;
