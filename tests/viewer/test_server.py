@@ -102,12 +102,17 @@ def test_another_tasks_result_is_shown_as_text():
     assert json.loads(shown({"age": 61.5}, None)["text"]) == {"age": 61.5}
 
 
-def test_the_command_prints_its_address_and_ends_on_an_interrupt(cli, monkeypatch):
+def test_the_command_lists_a_folder_prints_its_address_and_ends_on_an_interrupt(cli, monkeypatch, tmp_path):
     def interrupt(*_):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("uvicorn.Server.run", interrupt)
-    ran = cli("view", MODEL, "--no-browser")
+    monkeypatch.setattr(Viewer, "add", lambda _, scan: listed.append((scan.path.name, scan.intercept)))
+    listed = []
+    for name in ("a.nii", "b.nii.gz"):
+        outputs.scan().save(tmp_path / name)
+    ran = cli("view", MODEL, tmp_path, "--intercept", "-24", "--no-browser")
+    assert listed == [("a.nii", -24), ("b.nii.gz", -24)]
     assert (ran.code, urlsplit(ran.stdout.strip()).hostname) == (0, "127.0.0.1")
 
 

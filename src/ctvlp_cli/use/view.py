@@ -7,11 +7,11 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from threading import Thread
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from ctvlp_cli.console import note
+from ctvlp_cli.console import note, progress_bar
 from ctvlp_cli.options import Device, DType, Model
 from ctvlp_cli.reading import Intensity, Intercept, Orientation, Series, Slope, Spacing, reading
 
@@ -19,7 +19,7 @@ from ctvlp_cli.reading import Intensity, Intercept, Orientation, Series, Slope, 
 def view(
     model: Model,
     scans: Annotated[
-        list[str] | None, typer.Argument(metavar="[SCAN]...", help="Files, or DICOM folders or zip files.")
+        list[str] | None, typer.Argument(metavar="[SCAN]...", help="Scans, or folders or zip files of them.")
     ] = None,
     index: Annotated[Path | None, typer.Option(help="A folder from `ctvlp embed`, to search.")] = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1. 0 takes any that is free.")] = 0,
@@ -40,13 +40,16 @@ def view(
     if missing := [name for name in ("fastapi", "ipyniivue", "uvicorn") if not find_spec(name)]:
         raise InputError(f"the viewer needs {' and '.join(missing)}", INSTALL)
 
+    from ctvlp.inference.batch.inputs import list_scans
     from ctvlp.inference.placement import load_on_device
     from ctvlp.viewer.server import listening
     from ctvlp.viewer.viewing import Viewer
     from ctvlp.volumes import ScanFile
 
     options = reading(series, spacing, orientation, slope, intercept, intensity)
-    files = [ScanFile(scan, **options) for scan in scans or ()]
+    listing: dict[str, Any] = {"by_study": series is None, "with_pictures": spacing is not None, "stages": progress_bar}
+    rows = list_scans(scans, **listing) if scans else []
+    files = [ScanFile(row["volume"], **{"series": row.get("series")} | options) for row in rows]
     viewer = Viewer(load_on_device(model, device, dtype), files, index)
     with listening(viewer, port) as (address, _, run), suppress(KeyboardInterrupt):
         print(address, flush=True)
