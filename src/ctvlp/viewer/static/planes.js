@@ -17,10 +17,13 @@ const DRAG = { none: 0, pan: 3, zoom: 4, crosshair: 8 };
 const HEAT = { I: [0, 1, 128, 255], R: [0, 190, 255, 255], G: [0, 20, 90, 240], B: [0, 20, 0, 60], A: [0, 255, 255, 255] };
 const FROM_ZERO_WITH_FADING = 2;
 // NiiVue's own also samples drawings and outlines, which a machine without a GPU pays for at every pixel.
+// It finds only one uniform in each declaration.
 const SLICE_SHADER = `#version 300 es
 precision highp float;
-uniform highp sampler3D volume, overlay;
-uniform float overlays, overlayAlphaShader;
+uniform highp sampler3D volume;
+uniform highp sampler3D overlay;
+uniform float overlays;
+uniform float overlayAlphaShader;
 in vec3 texPos;
 out vec4 color;
 void main() {
