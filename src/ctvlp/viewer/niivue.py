@@ -14,7 +14,7 @@ INSTALL = "Run: pip install 'ctvlp[view]'."
 def bundle() -> bytes:
     """NiiVue as a JavaScript module, from its makers' Python package. That exports a notebook widget, not the class."""
     try:
-        code = metadata.distribution("ipyniivue").locate_file("ipyniivue/static/widget.js").read_text("utf-8")
+        code = metadata.distribution("ipyniivue").locate_file("ipyniivue/static/widget.js").read_bytes().decode()
     except metadata.PackageNotFoundError:
         raise InputError("the viewer needs the ipyniivue package", INSTALL) from None
     if not (made := re.search(r'"Creating new Niivue instance".{0,200}?=new ([\w$]+)\(', code)):

@@ -80,7 +80,8 @@ class Viewer:
 
     def predict(self, stages: Stages, scan: int) -> dict[str, Any]:
         """What the task's pipeline makes of a scan."""
-        volume, wanted = self._volume(stages, scan), {"decisions": True, "stages": stages}
+        volume = self._volume(stages, scan)
+        wanted: dict[str, Any] = {"decisions": True, "stages": stages}
         if self.index is not None and scan not in self._listed:
             self._check_hit(stages, self.index, scan, volume)
         with stages("Running the model"):
@@ -93,7 +94,7 @@ class Viewer:
             raise ModelError("this model scores no labels", "View a pretrained model or a classifier.")
         label, volume = self.explainer.label(label), self._volume(stages, scan)
         with stages(f"Explaining {label}") as progress:
-            seen = self.pipeline.preprocess(volume)
+            seen = self.pipeline.processor.feature_extractor.resample(volume)
             score, heat = self.explainer.evidence(seen, volume.array.shape, volume.affine, label, None, progress)
             return {"label": label, "score": score, **heat_map(heat, self._offer)}
 
