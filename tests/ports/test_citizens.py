@@ -71,7 +71,7 @@ def test_adapting_it_keeps_its_makers_terms(name, coarse, run, phantom_manifest,
     run("train", name, "--preset", "adapt", "--from", coarse / name, *data, *STEPS)
     card = (tmp_path / "README.md").read_text()
     assert {"colipri": "not for clinical practice", "merlin": "Stanford"}[name] in card
-    assert "Zero-shot AUROC: " in card and str(coarse) not in card
+    assert "Scan-to-report AUROC: " in card and str(coarse) not in card
 
 
 @pytest.mark.parametrize(
