@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from datasets import Dataset, DatasetDict
 
-from ctvlp.core.distributed import main_first
+from ctvlp.core.distributed import main_first, rank_and_world
 from ctvlp.data.cache.workers import file_rows
 from ctvlp.data.manifest.segmentation_labels import (
     HOW_TO_NAME,
@@ -85,7 +85,7 @@ class SegmenterJob(HeadJob):
         self.readable, found = DatasetDict(), {}
         for split, rows in studies.items():
             with self.stages(f"Reading {split} scans") as progress:
-                report = FullFovCache(grid).fill(rows, progress=progress)
+                report = FullFovCache(grid).fill(rows, progress=progress, verify=rank_and_world()[1] == 1)
             self.readable[split], found[split] = self.without(rows, report.failures), report.label_ids
         return found["train"]
 
