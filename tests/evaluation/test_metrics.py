@@ -29,6 +29,8 @@ def by_sklearn(truth, scores, threshold):
         "f1": sk.f1_score(truth, answers, zero_division=0),
         "precision": sk.precision_score(truth, answers, zero_division=0),
         "recall": sk.recall_score(truth, answers),
+        "sensitivity": sk.recall_score(truth, answers),
+        "specificity": sk.recall_score(truth, answers, pos_label=0),
         "prevalence": truth.mean(),
         "majority_accuracy": max(truth.mean(), 1 - truth.mean()),
     }
