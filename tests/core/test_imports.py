@@ -43,6 +43,12 @@ def test_reading_a_report_loads_no_heavy_library():
     assert not {"torch", "transformers", "datasets", "pandas"} & set(loaded)
 
 
+def test_registering_with_transformers_loads_no_table_library():
+    loaded = run("import sys, ctvlp, transformers; print(*sys.modules)").split()
+    assert "ctvlp.tasks.reporting" in loaded
+    assert not {"datasets", "pandas", "monai", "peft"} & set(loaded)
+
+
 def test_no_module_imports_itself_by_way_of_others():
     graph = grimp.build_graph("ctvlp", "ctvlp_cli", exclude_type_checking_imports=True, cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}

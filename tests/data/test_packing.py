@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import ctvlp
 from ctvlp.data.dataset.augmentation import Change
-from ctvlp.data.dataset.collator import Packed, unpacked
+from ctvlp.data.dataset.packed import Packed, unpacked
 from tests import tiny
 
 EVERYTHING = {"flip_left_right": 0.5, "reorient": 0.5, "shift": 0.2, "intensity_shift": 30}

@@ -4,11 +4,12 @@ import errno
 import os
 import shutil
 import socket
+import sqlite3
 import tempfile
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from ctvlp.errors import OutputError
@@ -172,3 +173,17 @@ def cache_directory() -> Path:
         PosixPath('/home/me/.cache/ctvlp')
     """
     return Path(os.environ.get("CTVLP_CACHE") or "~/.cache/ctvlp").expanduser().absolute()
+
+
+@contextmanager
+def cache_database(name: str, table: str) -> Iterator[sqlite3.Connection]:
+    """A file of the cache, with the `table` that this SQL describes. Changes are committed at the block's end."""
+    path = cache_directory() / name
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(path, timeout=600)) as database, database:
+            database.execute(f"CREATE TABLE IF NOT EXISTS {table}")
+            yield database
+    except (OSError, sqlite3.Error) as error:
+        remedy = "Free some space, delete this file, or point CTVLP_CACHE elsewhere."
+        raise OutputError(f"the cache cannot be used ({error})", remedy, source=path) from error

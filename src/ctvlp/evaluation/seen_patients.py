@@ -10,7 +10,7 @@ from datasets import Dataset
 
 from ctvlp.core.files import StrPath, atomic_path
 from ctvlp.core.validation import require_format
-from ctvlp.data.manifest.identity import plain_id
+from ctvlp.data.manifest.columns import plain_id
 from ctvlp.errors import ModelError
 
 RECORD_FILE = "_patients.json"

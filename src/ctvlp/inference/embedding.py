@@ -1,11 +1,12 @@
 """Unit vectors for scans and text."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from datasets import Dataset
 from torch import Tensor
 
 from ctvlp.core.progress import Stages, unwatched
@@ -14,6 +15,10 @@ from ctvlp.inference.scans import map_scans, pixel_values_of, require_finite
 from ctvlp.models import ContrastiveModel, ContrastiveProcessor
 from ctvlp.models.losses.contrastive import unit
 from ctvlp.volumes import Resampled
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
 
 TEXT_BATCH_SIZE = 64
 _ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "scaling")

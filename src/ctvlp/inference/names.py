@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from ctvlp.data.manifest.columns import tidy_name
-from ctvlp.data.manifest.identity import plain_id
+from ctvlp.data.manifest.columns import plain_id, tidy_name
 from ctvlp.errors import InputError
 
 

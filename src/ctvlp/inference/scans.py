@@ -1,15 +1,16 @@
 """Feeding scans to any model: one batch, or all the rows of a dataset."""
 
+from __future__ import annotations
+
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
-from datasets import Dataset
 from torch import Tensor
 
 from ctvlp.core.distributed import all_gather_object, barrier
@@ -28,6 +29,10 @@ from ctvlp.models.base.processing_base import ScanProcessor
 from ctvlp.models.base.training_stats import unfamiliar, unsuited
 from ctvlp.volumes import Resampled, Scan
 from ctvlp.volumes.spatial.geometry import voxel_spacing
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
 
 VOXELS_PER_BATCH = 2**23
 MOST_CROPPED = 0.25

@@ -5,14 +5,14 @@ import re
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ctvlp.core.files import cache_directory
-from ctvlp.errors import ModelError, OutputError, warn
+from ctvlp.core.files import cache_database
+from ctvlp.errors import ModelError, warn
 from ctvlp.labellers.base import Assertion, Labeller
-from ctvlp.reports import split_sentences
+from ctvlp.reports.sentences import halves
 
 FORMAT_VERSION = 1
 
@@ -80,7 +80,7 @@ class LanguageLabeller(Labeller):
             answers = {one: cache.execute(query, [_key(one)]).fetchone() for row in rows for one in row}
         missing = [question for question, answer in answers.items() if answer is None]
         try:
-            for question, answer in zip(missing, self._ask_whole(missing), strict=True):
+            for question, answer in zip(missing, self._ask_in_pieces(missing), strict=True):
                 answers[question] = answer
         finally:  # after an error or an interrupt too, so that the next run goes on from here
             new = [(_key(question), *answers[question]) for question in missing if answers[question]]
@@ -113,7 +113,7 @@ class LanguageLabeller(Labeller):
     def _split(self) -> set[int]:
         return set()
 
-    def _ask_whole(self, questions: Sequence[Question]) -> Iterator[tuple[int, int]]:
+    def _ask_in_pieces(self, questions: Sequence[Question]) -> Iterator[tuple[int, int]]:
         """Each answer, and the number of pieces that it took. A report is halved until it fits."""
         for question, answer in zip(questions, self.ask(questions), strict=True):
             if answer is not None:
@@ -122,23 +122,15 @@ class LanguageLabeller(Labeller):
             if len(question.report) < _SHORTEST_PIECE:
                 cause = f"has no room for a report beside the question about {question.finding[:60]!r}"
                 raise ModelError(cause, "Choose a model with a longer context.", source=self.name)
-            halves = [question._replace(report=half) for half in _halves(question.report)]
-            said, pieces = zip(*self._ask_whole(halves), strict=True)
+            parts = [question._replace(report=half) for half in halves(question.report)]
+            said, pieces = zip(*self._ask_in_pieces(parts), strict=True)
             yield min(said, key=_PRECEDENCE.index), sum(pieces)
 
-    @contextmanager
-    def _cache(self) -> Iterator[sqlite3.Connection]:
+    def _cache(self) -> AbstractContextManager[sqlite3.Connection]:
         """It holds hashes of the questions, and none of their text."""
         name = hashlib.sha256(self.identity.encode(errors="replace")).hexdigest()[:24]
-        path = cache_directory() / f"labels-v{FORMAT_VERSION}" / f"{name}.sqlite"
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with closing(sqlite3.connect(path, timeout=600)) as cache, cache:
-                cache.execute("CREATE TABLE IF NOT EXISTS answers (question BLOB PRIMARY KEY, assertion, pieces)")
-                yield cache
-        except (OSError, sqlite3.Error) as error:
-            remedy = "Free some space, delete this file, or point CTVLP_CACHE elsewhere."
-            raise OutputError(f"the cache of labels cannot be used ({error})", remedy, source=path) from error
+        table = "answers (question BLOB PRIMARY KEY, assertion, pieces)"
+        return cache_database(f"labels-v{FORMAT_VERSION}/{name}.sqlite", table)
 
 
 def answer_begun_by(token: str) -> Assertion | None:
@@ -158,11 +150,3 @@ def likeliest(probabilities: Iterable[tuple[Assertion | None, float]]) -> Assert
 
 def _key(question: Question) -> bytes:
     return hashlib.sha256(question.prompt().encode()).digest()
-
-
-def _halves(text: str) -> tuple[str, str]:
-    """Cut between sentences if there are two, so that a denial stays whole."""
-    for parts in (split_sentences(text), text.split()):
-        if len(parts) > 1:
-            return " ".join(parts[: len(parts) // 2]), " ".join(parts[len(parts) // 2 :])
-    return text[: len(text) // 2], text[len(text) // 2 :]

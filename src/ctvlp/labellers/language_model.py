@@ -20,7 +20,7 @@ from ctvlp.errors import ModelError, warn
 from ctvlp.labellers.base import Assertion
 from ctvlp.labellers.language import ANSWERS, LanguageLabeller, Question, answer_begun_by, likeliest
 from ctvlp.models.backbones.text import token_limit
-from ctvlp.models.pretrained import find_file, load, load_tokenizer, load_weights
+from ctvlp.models.pretrained import checkpoint_stamp, find_file, load, load_tokenizer, load_weights
 
 _REMEDY = "Give the folder or repo id of an instruction model with a tokenizer and safetensors weights."
 _GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
@@ -50,9 +50,7 @@ class LocalModelLabeller(LanguageLabeller):
         self.limit = min(token_limit(self.tokenizer, self.config.get_text_config()), tokens_at_once)
         folder = Path(source).resolve()
         self.name = folder.name if folder.is_dir() else self.source
-        # A Hub snapshot is named by its commit, and a folder's files are dated.
-        stamps = sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in folder.glob("*"))
-        self.identity = json.dumps([str(find_file(folder if stamps else source, "config.json")), stamps, self.limit])
+        self.identity = f"{checkpoint_stamp(source)} {self.limit}"
         if not (self.tokenizer.chat_template or self.config.is_encoder_decoder):
             warn("has no chat template, so it may not be an instruction model.", source=source)
 

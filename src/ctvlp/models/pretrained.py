@@ -1,5 +1,7 @@
 """The one way in which a checkpoint is opened, ctvlp's or another's: no pickle, no remote code, no Hub kernels."""
 
+import hashlib
+import json
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -123,3 +125,11 @@ def find_file(source: StrPath, name: str, **options: Any) -> Path | None:
             continue
         return Path(found) if found else None
     return None
+
+
+def checkpoint_stamp(source: StrPath) -> str:
+    """Changes whenever a model does: a Hub snapshot is named by its commit, and a folder's files are dated."""
+    folder = Path(find_file(source, "config.json") or source).parent.absolute()
+    files = sorted(folder.iterdir()) if Path(source).is_dir() else []
+    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return hashlib.sha256(json.dumps([str(folder) if files else folder.name, stamps]).encode()).hexdigest()[:24]

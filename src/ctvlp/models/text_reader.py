@@ -9,7 +9,7 @@ import torch
 from ctvlp.core.files import StrPath
 from ctvlp.models.backbones.text import token_limit
 from ctvlp.models.pretrained import load_tokenizer, load_weights
-from ctvlp.reports import split_sentences
+from ctvlp.reports.sentences import halves
 
 Device = str | torch.device | None
 _TOKENS_AT_ONCE = 4096
@@ -33,13 +33,7 @@ class Reader:
         ids = self.tokenizer(prefix + text, verbose=False)["input_ids"]
         if len(ids) <= self.limit or len(text) < 2:
             return [ids]
-        parts, joint = split_sentences(text), " "
-        if len(parts) < 2:
-            parts = text.split()
-        if len(parts) < 2:
-            parts, joint = list(text), ""
-        halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-        return [piece for half in halves for piece in self.pieces(joint.join(half), prefix)]
+        return [piece for half in halves(text) for piece in self.pieces(half, prefix)]
 
     def run(self, pieces: Sequence[list[int]], **options: Any) -> Iterator[tuple[list[int], Any]]:
         """Batches of like length, padded on the right: which pieces each holds, and the model's output."""

@@ -90,3 +90,11 @@ def _line_ends_sentence(text: str, mark: re.Match[str], first: int) -> bool:
     if not text[max(first, mark.start() - 80) : mark.start()].rstrip().endswith(":"):
         return True
     return bool(mark.group().count("\n") > 1 or ITEM.match(text, mark.end()) or LABEL.match(text, mark.end()))
+
+
+def halves(text: str) -> tuple[str, str]:
+    """Cut between sentences if there are two, so that a denial stays whole."""
+    for parts in (split_sentences(text), text.split()):
+        if len(parts) > 1:
+            return " ".join(parts[: len(parts) // 2]), " ".join(parts[len(parts) // 2 :])
+    return text[: len(text) // 2], text[len(text) // 2 :]

@@ -1,11 +1,12 @@
 """Filling the cache ahead of training."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
-
-from datasets import Dataset
+from typing import TYPE_CHECKING
 
 from ctvlp.core.files import sweep
 from ctvlp.core.progress import Progress
@@ -17,6 +18,9 @@ from ctvlp.data.cache.store import VolumeCache, packed_organs, packed_scan, stor
 from ctvlp.data.cache.workers import Failure, Task, file_rows, run_each
 from ctvlp.data.dataset.rows import Row, has_organ_mask, organs_of
 from ctvlp.errors import InputError, OutputError
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 
 @dataclass

@@ -1,12 +1,12 @@
 """Getting studies ready for training, so that bad scans show before the first step."""
 
+from __future__ import annotations
+
 import logging
 import os
 import time
 from collections.abc import Sequence
-from typing import TypeVar
-
-from datasets import Dataset, DatasetDict
+from typing import TYPE_CHECKING, TypeVar
 
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Progress
@@ -18,6 +18,10 @@ from ctvlp.data.dataset.rows import scan_of
 from ctvlp.data.manifest.columns import bytes_column, is_on_hub, is_prepared
 from ctvlp.errors import VolumeError, warn
 from ctvlp.volumes.io.probing import probe_scan
+
+if TYPE_CHECKING:
+    from datasets import Dataset, DatasetDict
+
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +62,8 @@ def prepare(
     def prepare_split(rows: Dataset) -> Dataset:
         failures = processor.fill_cache(rows, cache, workers=workers).failures
         return processor.prepare(without_failures(rows, failures, None if skip_bad_scans else "skip_bad_scans=True"))
+
+    from datasets import DatasetDict  # slow to import, and this module is loaded at start-up
 
     if isinstance(data, DatasetDict):
         return DatasetDict({split: prepare_split(rows) for split, rows in data.items()})

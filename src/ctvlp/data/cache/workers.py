@@ -1,5 +1,7 @@
 """Doing one job for many rows in parallel, past rows that fail or crash their process."""
 
+from __future__ import annotations
+
 import multiprocessing
 import os
 import signal
@@ -11,17 +13,20 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ProcessPoolExecutor, wait
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import psutil
 import torch
-from datasets import Dataset
 from threadpoolctl import threadpool_limits
 
 from ctvlp.data.cache.diagnostics import Diagnostics, capture_warnings
 from ctvlp.data.dataset.rows import Row, name_of
 from ctvlp.data.manifest.columns import LABEL_COLUMNS, PATH_COLUMNS, READING_COLUMNS, bytes_column
 from ctvlp.errors import InputError, OutputError
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
 
 _FILE_COLUMNS = (*PATH_COLUMNS, *map(bytes_column, PATH_COLUMNS), *READING_COLUMNS, *LABEL_COLUMNS)
 _MOST_WORKERS = 16
@@ -53,6 +58,8 @@ Task = tuple[int, Row]
 
 def file_rows(rows: Dataset | Iterable[Row]) -> Iterator[Row]:
     """Each row's files and how to read them, without its report and findings."""
+    from datasets import Dataset  # slow to import, and this module is loaded at start-up
+
     if not isinstance(rows, Dataset):
         yield from rows
         return

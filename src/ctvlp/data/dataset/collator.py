@@ -1,96 +1,31 @@
 """From rows of a manifest to a training batch."""
 
+from __future__ import annotations
+
 import hashlib
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 import torch
-from datasets import Dataset
 from torch import Tensor
-from torch.utils.data import default_collate
 
 from ctvlp.core.files import StrPath
 from ctvlp.data.cache.filling import CacheReport
 from ctvlp.data.cache.store import VolumeCache, packed_organs
 from ctvlp.data.dataset.augmentation import Augmentation, Change
+from ctvlp.data.dataset.packed import Packed, unpacked
 from ctvlp.data.dataset.rows import Row, has_organ_mask, organs_of
 from ctvlp.errors import ManifestError, VolumeError
 from ctvlp.volumes import CTVolumeProcessor, Resampled
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+
 _MOST_STAND_INS = 100
-
-
-@dataclass(frozen=True)
-class Packed:
-    """Scans as 16-bit HU, or masks as bits, not yet augmented or scaled.
-
-    It stands for a tensor with a row for each study. It stays on the host, and only the rows that are unpacked travel.
-
-    Attributes:
-        data: HU (rows, depth, height, width), or each row's masks as one string of bits.
-        changes: Each row's augmentation.
-        mask_shape: (organs, depth, height, width), if `data` holds bits.
-        scale: Turns a row's HU (1, depth, height, width) into a model's channels.
-        device, dtype: Those of the unpacked tensor. Masks are always booleans.
-    """
-
-    data: Tensor
-    changes: tuple[Change, ...]
-    mask_shape: tuple[int, ...] | None = None
-    scale: Callable[[Tensor], Tensor] | None = None
-    device: torch.device | str = "cpu"
-    dtype: torch.dtype | None = None
-
-    @classmethod
-    def of_masks(cls, masks: np.ndarray, change: Change) -> Self:
-        """One study's booleans (organs, depth, height, width)."""
-        return cls(torch.from_numpy(np.packbits(masks))[None], (change,), masks.shape)
-
-    @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
-        """In a loader's worker, the result is written straight into shared memory."""
-        data = default_collate([row for part in parts for row in part.data])
-        return replace(parts[0], data=data, changes=tuple(change for part in parts for change in part.changes))
-
-    def __len__(self) -> int:
-        return len(self.data)
-
-    def __getitem__(self, rows: slice) -> Self:
-        return replace(self, data=self.data[rows], changes=self.changes[rows])
-
-    def numel(self) -> int:
-        """`Trainer` counts operations by this."""
-        return self.data.numel()
-
-    def to(self, device: torch.device | str, dtype: torch.dtype | None = None, **_: Any) -> Self:
-        return replace(self, device=device, dtype=dtype)
-
-    def unpack(self) -> Tensor:
-        rows = map(self._unpack_row, self.data.to(self.device), self.changes)
-        first = next(rows)
-        whole = first.new_empty((len(self), *first.shape), dtype=self.dtype)
-        whole[0] = first
-        for index, row in enumerate(rows, 1):
-            whole[index] = row
-        return whole
-
-    def _unpack_row(self, row: Tensor, change: Change) -> Tensor:
-        if self.mask_shape is None:
-            return change.of_voxels(row) if self.scale is None else self.scale(change.of_voxels(row)[None])
-        if row.device.type == "cpu":
-            bits = torch.from_numpy(np.unpackbits(row.numpy()).view(bool))
-        else:
-            bits = (row[:, None] & row.new_tensor([128, 64, 32, 16, 8, 4, 2, 1])).bool().flatten()
-        return change.move(bits[: math.prod(self.mask_shape)].view(self.mask_shape))
-
-
-def unpacked(value: Any) -> Any:
-    """The tensor that a `Packed` stands for. Anything else is given back."""
-    return value.unpack() if isinstance(value, Packed) else value
 
 
 @dataclass

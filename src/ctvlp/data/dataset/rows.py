@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from datasets import Nifti
 
 from ctvlp.data.manifest.columns import READING_COLUMNS, bytes_column, is_on_hub, is_prepared
 from ctvlp.errors import ManifestError, VolumeError
@@ -58,6 +57,8 @@ def image_of(row: Row, column: str) -> Scan | None:
     value = row.get(column)
     if (content := row.get(bytes_column(column))) is not None:
         try:
+            from datasets import Nifti  # slow to import, and this module is loaded at start-up
+
             image = Nifti().decode_example({"path": None, "bytes": content})
         except Exception as error:  # gzip, zlib and nibabel each raise their own
             remedy = "Build the dataset again from a whole file."

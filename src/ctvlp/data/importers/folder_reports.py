@@ -9,8 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from ctvlp.data.importers.context import ImportContext, walk
-from ctvlp.data.manifest.columns import column_key, require_distinct
-from ctvlp.data.manifest.identity import plain_id
+from ctvlp.data.manifest.columns import column_key, plain_id, require_distinct
 from ctvlp.data.manifest.io import folder_of, with_absolute_paths, with_known_names
 from ctvlp.data.tables.delimited import read_utf8
 from ctvlp.data.tables.io import read_table

@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable
+from decimal import Decimal
 from pathlib import Path
 
 from ctvlp.core.files import StrPath
@@ -21,6 +22,7 @@ PREPARED_SUFFIX = ".ctvlp"
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
 """How programs spell an empty cell, in lower case."""
+FLOAT_ID = r"[0-9]+[.,]0+|[0-9][.,][0-9]+[eE]\+?[0-9]{1,2}"
 
 
 def bytes_column(column: str) -> str:
@@ -63,3 +65,13 @@ def expanded(path: StrPath) -> Path:
 def printable(text: str) -> str:
     """`text`, with an escape for each byte of a file's name that is not UTF-8."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def plain_id(text: str) -> str:
+    """`12` for `12.0`, `12,00` or `1.2e1`, as programs write an id that they took for a number. Zeros in front stay."""
+    if not re.fullmatch(FLOAT_ID, text):
+        return text
+    if "e" not in text.lower():
+        return re.split("[.,]", text)[0]
+    number = Decimal(text.replace(",", "."))
+    return str(int(number)) if number == int(number) else text

@@ -1,18 +1,15 @@
 """When two cells name one patient, study or class, and who a row's patient is."""
 
-import re
 import unicodedata
 from collections.abc import Iterable
-from decimal import Decimal
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctvlp.data.manifest.columns import MISSING, column_key
+from ctvlp.data.manifest.columns import FLOAT_ID, MISSING, column_key, plain_id
 
-_FLOAT = r"[0-9]+[.,]0+|[0-9][.,][0-9]+[eE]\+?[0-9]{1,2}"
 _LOOSENINGS = (
     (r"^([0-9]{1,3})[,.' ]([0-9]{3})(?:[,.' ]([0-9]{3}))?(?:[,.' ]([0-9]{3}))?$", r"\1\2\3\4"),  # 1,234
     (r"[^\pL\pN]+", " "),
@@ -21,18 +18,8 @@ _LOOSENINGS = (
 )
 
 
-def plain_id(text: str) -> str:
-    """`12` for `12.0`, `12,00` or `1.2e1`, as programs write an id that they took for a number. Zeros in front stay."""
-    if not re.fullmatch(_FLOAT, text):
-        return text
-    if "e" not in text.lower():
-        return re.split("[.,]", text)[0]
-    number = Decimal(text.replace(",", "."))
-    return str(int(number)) if number == int(number) else text
-
-
 def plain_ids(ids: pd.Series) -> pd.Series:
-    floats = ids.str.fullmatch(_FLOAT)
+    floats = ids.str.fullmatch(FLOAT_ID)
     return ids.mask(floats, ids[floats].map(plain_id)) if floats.any() else ids
 
 

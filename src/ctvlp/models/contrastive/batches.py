@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from ctvlp.core.distributed import all_gather, rank_and_world
-from ctvlp.data.dataset.collator import Packed, unpacked
+from ctvlp.data.dataset.packed import Packed, unpacked
 from ctvlp.errors import ModelError
 from ctvlp.models.backbones.base import fixed_statistics
 

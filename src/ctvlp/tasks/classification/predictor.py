@@ -1,11 +1,12 @@
 """Scores from a trained classifier, and the features that a probe trains on."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from datasets import Dataset
 from torch import Tensor
 from torch.utils.data import StackDataset
 
@@ -21,6 +22,9 @@ from ctvlp.tasks.classification.calibration import DEFAULT_THRESHOLD, calibrate,
 from ctvlp.tasks.classification.modeling_classifier import CTClassifierModel
 from ctvlp.tasks.classification.processing_classifier import CTClassifierProcessor
 from ctvlp.volumes import Resampled
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 
 @dataclass

@@ -1,12 +1,13 @@
 """Whole scans at a fixed spacing with their label maps, cached so that a patch is read without the rest."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from datasets import Dataset
 
 from ctvlp.core.files import StrPath
 from ctvlp.data.cache.entries import Header
@@ -21,6 +22,10 @@ from ctvlp.volumes import CTVolumeProcessor, Resampled
 from ctvlp.volumes.io.reading import NIFTI_SUFFIXES
 from ctvlp.volumes.processor import AXES
 from ctvlp.volumes.spatial.full_fov import resample_full_fov
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
 
 POINTS_PER_LABEL = 1000
 

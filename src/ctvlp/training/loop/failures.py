@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 
 from ctvlp.core.distributed import all_gather_object
 from ctvlp.core.files import writing
-from ctvlp.data.dataset.collator import Packed
+from ctvlp.data.dataset.packed import Packed
 from ctvlp.errors import InputError, RecipeError
 
 NAMED_AT_MOST = 16

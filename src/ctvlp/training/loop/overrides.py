@@ -16,7 +16,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import rotate_checkpoints
 
 from ctvlp.core.distributed import barrier
-from ctvlp.data.dataset.collator import Packed, unpacked
+from ctvlp.data.dataset.packed import Packed, unpacked
 from ctvlp.errors import OutputError
 from ctvlp.models import ContrastiveModel
 from ctvlp.training.checkpoints import INCOMPLETE, saving, seal

@@ -2,25 +2,21 @@
 
 import copy
 import hashlib
-import json
 import logging
-import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers.utils import cached_file
 
+from ctvlp.core.files import cache_database
 from ctvlp.core.progress import Progress
-from ctvlp.data.cache.store import cache_directory
-from ctvlp.errors import ModelError, OutputError, warn
+from ctvlp.errors import ModelError, warn
 from ctvlp.models.backbones import text as text_tower
 from ctvlp.models.contrastive.chunking import Chunker
+from ctvlp.models.pretrained import checkpoint_stamp
 
 logger = logging.getLogger(__name__)
 
@@ -34,34 +30,20 @@ MAX_TOKENS = 2048  # longer reports are read in chunks, which bounds memory what
 def knowledge_vectors(source: str, reports: Sequence[str], progress: Progress | None = None) -> NDArray[np.float32]:
     """One row per report. The model is loaded only if some report is not in the cache."""
     keys = {report: hashlib.sha256(report.encode()).digest() for report in reports}
-    path = cache_directory() / f"knowledge-v{FORMAT_VERSION}" / f"{_identity(source)}.sqlite"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with closing(sqlite3.connect(path, timeout=600)) as store:
-            store.execute("CREATE TABLE IF NOT EXISTS vectors (report BLOB PRIMARY KEY, vector BLOB)")
-            stored = {key for (key,) in store.execute("SELECT report FROM vectors")}
-            if missing := sorted((report for report, key in keys.items() if key not in stored), key=len):
-                logger.info("Reading %d reports with %s.", len(missing), source)
-                for done, (report, vector) in enumerate(_embed(source, missing), 1):
-                    store.execute("INSERT OR IGNORE INTO vectors VALUES (?, ?)", (keys[report], vector.tobytes()))
-                    if done % BATCH_SIZE == 0 or done == len(missing):
-                        store.commit()
-                        if progress:
-                            progress(done, len(missing))
-            query = "SELECT vector FROM vectors WHERE report = ?"
-            return np.stack([np.frombuffer(store.execute(query, (keys[r],)).fetchone()[0], "<f4") for r in reports])
-    except (OSError, sqlite3.Error) as error:
-        remedy = "Free some space, delete this file, or point CTVLP_CACHE elsewhere."
-        raise OutputError(f"the knowledge cache cannot be used ({error})", remedy, source=path) from error
-
-
-def _identity(source: str) -> str:
-    """Changes whenever the model does: a Hub snapshot is named by its commit, and a folder's files are dated."""
     text_tower.load_text_config(source)  # fails with the remedy if the model cannot be had
-    folder = Path(cached_file(source, "config.json")).parent.absolute()
-    files = sorted(folder.iterdir()) if Path(source).is_dir() else []
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return hashlib.sha256(json.dumps([str(folder) if files else folder.name, stamps]).encode()).hexdigest()[:24]
+    name = f"knowledge-v{FORMAT_VERSION}/{checkpoint_stamp(source)}.sqlite"
+    with cache_database(name, "vectors (report BLOB PRIMARY KEY, vector BLOB)") as store:
+        stored = {key for (key,) in store.execute("SELECT report FROM vectors")}
+        if missing := sorted((report for report, key in keys.items() if key not in stored), key=len):
+            logger.info("Reading %d reports with %s.", len(missing), source)
+            for done, (report, vector) in enumerate(_embed(source, missing), 1):
+                store.execute("INSERT OR IGNORE INTO vectors VALUES (?, ?)", (keys[report], vector.tobytes()))
+                if done % BATCH_SIZE == 0 or done == len(missing):
+                    store.commit()
+                    if progress:
+                        progress(done, len(missing))
+        query = "SELECT vector FROM vectors WHERE report = ?"
+        return np.stack([np.frombuffer(store.execute(query, (keys[r],)).fetchone()[0], "<f4") for r in reports])
 
 
 def _embed(source: str, reports: Sequence[str]) -> Iterator[tuple[str, NDArray[np.float32]]]:

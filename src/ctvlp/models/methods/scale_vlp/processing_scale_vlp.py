@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -56,6 +55,8 @@ class ScaleVLPProcessor(ContrastiveProcessor):
             remedy = "Name one with processor.knowledge_model, or set model.use_knowledge=false."
             raise ModelError("the knowledge weights are on, but there is no knowledge model", remedy)
         vectors = knowledge_vectors(str(self.settings.knowledge_model), dataset["report"][:], progress)
+        import pyarrow as pa  # slow to import, and this module is loaded at start-up
+
         column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
         kept = dataset.remove_columns(COLUMN) if COLUMN in dataset.column_names else dataset
         return kept.add_column(COLUMN, column, new_fingerprint=uuid.uuid4().hex[:16])
