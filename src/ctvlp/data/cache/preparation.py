@@ -31,7 +31,7 @@ PROBE_SECONDS = 5.0
 _LISTED = 5
 _SAMPLED = 200
 
-Studies = TypeVar("Studies", Dataset, DatasetDict)
+Studies = TypeVar("Studies", "Dataset", "DatasetDict")
 
 
 def prepare(
