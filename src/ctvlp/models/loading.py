@@ -15,8 +15,9 @@ from ctvlp.models.base.processing_base import NO_PROCESSOR, ScanProcessor
 from ctvlp.models.pretrained import load
 
 HOW_TO_GET_A_MODEL = (
-    "ctvlp has no trained weights on the Hub. Train a model with `ctvlp train t3d --data manifest.csv --out DIR`, or "
-    "a toy one with `ctvlp demo`, and give its folder. `ctvlp publish DIR ctvlp/t3d --local` lets it load by name."
+    "ctvlp has no trained weights on the Hub. Get a released model with `ctvlp convert colipri`, train one with "
+    "`ctvlp train t3d --data manifest.csv --out DIR`, or a toy one with `ctvlp demo`, and give its folder. "
+    "`ctvlp publish DIR ctvlp/t3d --local` lets it load by name."
 )
 _CHECK_FILES = "Check that its files are whole, that no size was changed, and that its method's package is installed."
 
