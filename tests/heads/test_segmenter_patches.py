@@ -100,7 +100,8 @@ def test_only_training_rows_change_intensity(row, change):
     assert brightest("train").std() > 20 and abs(brightest("train") - 800).max() <= 200
 
 
-def test_a_scan_is_decoded_once_until_it_or_its_mask_changes(row, monkeypatch):
+def test_a_scan_is_decoded_once_until_it_or_its_mask_changes(row, tmp_path, monkeypatch):
+    monkeypatch.setenv("CTVLP_CACHE", str(tmp_path / "cache"))  # the shared one knows copies of this scan
     reads, resample = [], whole_scans.resample_full_fov
     monkeypatch.setattr(whole_scans, "resample_full_fov", lambda *args: reads.append(1) or resample(*args))
     first, again = patches(row, 1), patches(row, 1)

@@ -152,7 +152,7 @@ def test_what_cannot_be_published_is_refused_before_any_request(cli, hub, tmp_pa
     config = json.loads((CLIP / "config.json").read_text())
     (leaky / "config.json").write_text(json.dumps(config | {"cohort": "/mnt/pacs/2024"}))
     for args, said in [
-        ((torn, "me/model"), "cannot be loaded"),
+        ((torn, "me/model"), "could not be loaded"),
         ((leaky, "me/model"), "local path /mnt/pacs/2024"),
         ((CLIP, "model"), "owner/name"),
         ((CLIP, "me/model", "--dataset", "LIDC"), "--metrics"),

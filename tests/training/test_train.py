@@ -76,7 +76,7 @@ def test_continuing_with_a_frozen_tower(frozen, other, train, table, trained, tm
     ("recipe", "setting", "message"),
     [
         ("spectrum", "training.seed=1", "is a t3d model"),
-        ("t3d", "model.vision_config.depth=34", "Keep the architecture"),
+        ("t3d", "model.vision_config.depth=34", "its weights and the config disagree"),
         ("t3d", "model.projection_dim=8", "no size was changed"),
     ],
 )

@@ -1,12 +1,13 @@
 """An inflated ResNet (I3D), Merlin's vision tower."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import field
 
 import torch
 from torch import Tensor, nn
 
-from ctvlp.models.backbones.base import FeatureInfo, VisionBackbone, VisionConfig
+from ctvlp.models.backbones.base import FeatureInfo, VisionBackbone, VisionConfig, VisionFeatures
 from ctvlp.models.backbones.convolutions import GuardedConv3d
 
 EXPANSION = 4
@@ -72,16 +73,24 @@ class I3D(VisionBackbone):
         self.feature_info = infos
 
     def forward_stages(self, volumes: Tensor) -> Iterator[Tensor]:
+        return (features.flip(_IN_PLANE) for features in self._mirrored_stages(volumes))
+
+    def forward_features(self, volumes: Tensor) -> VisionFeatures:
+        """Only the last map is mirrored back. Copying the early ones would cost most of a GB a scan."""
+        features = deque(self._mirrored_stages(volumes), maxlen=1).pop().flip(_IN_PLANE)
+        return VisionFeatures(features, features.mean((2, 3, 4)))
+
+    def _mirrored_stages(self, volumes: Tensor) -> Iterator[Tensor]:
         # One small volume shrinks to a single value per channel, which has no batch statistics.
         has_cells = any(size > step for size, step in zip(volumes.shape[2:], self.feature_info[-1].stride, strict=True))
         self.stages.train(self.training and (len(volumes) > 1 or has_cells))
         features = self.run(self._stem, volumes.flip(_IN_PLANE))
-        yield features.flip(_IN_PLANE)
+        yield features
         features = self.pool(features)
         for stage in self.stages:
             for block in stage.children():
                 features = self.run(block, features)
-            yield features.flip(_IN_PLANE)
+            yield features
 
     def _stem(self, volumes: Tensor) -> Tensor:
         features = self.conv1(volumes.to(memory_format=torch.channels_last_3d))

@@ -369,6 +369,7 @@ class ContrastiveModel(ScanModel):
 
     def encode_batch(self, batch: Rows) -> Rows:
         """Everything the losses need from this process's studies."""
+        batch = Rows(batch)  # a plain dict will do
         count = batch.count("pixel_values")
         if len(batch["input_ids"]) != count:
             cause = f"a loss needs one report per scan, and got {len(batch['input_ids'])} for {count}"
