@@ -60,6 +60,7 @@ def evaluation(model, manifest, out):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_interrupted_evaluation_resumes_to_the_same_figures(cli, models, manifest, monkeypatch, kind):
+    monkeypatch.setenv("CTVLP_CACHE", str(manifest.parent / "cache"))  # other tests leave unfinished evaluations
     calls, work, limit = [], getattr(*WORK[kind]), 2
 
     def counted(*args, **options):

@@ -66,7 +66,7 @@ def test_roberta_gets_its_leading_space_and_its_shorter_limit(tmp_path):
 def test_unusable_models_are_refused(encoder, tmp_path):
     with pytest.raises(ModelError, match=r"has no layer 3.*from 0 to 2"):
         bertscore(CANDIDATES, REFERENCES, encoder, 3)
-    with pytest.raises(ModelError, match="cannot be loaded"):
+    with pytest.raises(ModelError, match="could not be loaded"):
         bertscore(CANDIDATES, REFERENCES, tmp_path)
     for name in ("config.json", "model.safetensors"):
         shutil.copy(encoder / name, tmp_path)
