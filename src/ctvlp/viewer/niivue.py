@@ -2,6 +2,7 @@
 
 import re
 from importlib import metadata
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -14,9 +15,10 @@ INSTALL = "Run: pip install 'ctvlp[view]'."
 def bundle() -> bytes:
     """NiiVue as a JavaScript module, from its makers' Python package. That exports a notebook widget, not the class."""
     try:
-        code = metadata.distribution("ipyniivue").locate_file("ipyniivue/static/widget.js").read_bytes().decode()
+        path = metadata.distribution("ipyniivue").locate_file("ipyniivue/static/widget.js")
     except metadata.PackageNotFoundError:
         raise InputError("the viewer needs the ipyniivue package", INSTALL) from None
+    code = Path(str(path)).read_text(encoding="utf-8")
     if not (made := re.search(r'"Creating new Niivue instance".{0,200}?=new ([\w$]+)\(', code)):
         raise InputError("the viewer does not work with this release of ipyniivue", INSTALL)
     return f"{code}\nexport {{ {made[1]} as Niivue }};\n".encode()
