@@ -16,9 +16,9 @@ from ctvlp.core.distributed import all_gather_object, barrier, main_first, on_ma
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Stages, unwatched
 from ctvlp.data import VolumeCache
+from ctvlp.data.cache.refusals import remember
 from ctvlp.errors import InputError, ManifestError, VolumeError
 from ctvlp.inference import load_config
-from ctvlp.training import unreadable
 from ctvlp.training.folder import RunFolder
 from ctvlp.training.identity import Identity, identify
 from ctvlp.training.job import TrainingJob, job_for
@@ -133,7 +133,7 @@ def _resumable_after_a_bad_scan(job: TrainingJob, folder: RunFolder, identity: I
     try:
         yield
     except VolumeError as error:
-        unreadable.remember(identity.allow_mending(error), VolumeCache(job.processor.feature_extractor))
+        remember(identity.allow_mending(error), VolumeCache(job.processor.feature_extractor))
         folder.record(identity)
         raise
 

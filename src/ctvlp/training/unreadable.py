@@ -5,7 +5,6 @@ import os
 from datasets import Dataset
 
 from ctvlp.data import VolumeCache, fill_cache
-from ctvlp.data.cache.refusals import remember as remember
 from ctvlp.data.cache.refusals import remembered
 from ctvlp.data.cache.workers import Failure, file_rows
 
