@@ -34,6 +34,7 @@ class Finding:
         evidence: The sentences behind the answer.
         side: ``left``, ``right`` or ``bilateral``, where the report says so of a finding that is present.
         covered: False if the report is silent on it and of another region or language: it is unknown, not absent.
+        size: The largest measurement that the report gives of a finding that is present, in mm.
     """
 
     present: bool = False
@@ -44,6 +45,7 @@ class Finding:
     evidence: str = ""
     side: str = ""
     covered: bool = True
+    size: float | None = None
 
 
 @dataclass(frozen=True)
@@ -229,11 +231,13 @@ def _conclude(said: list[tuple[Mention, str]], typical_mm: float | None) -> Find
         said = outright
     stance = max(mention.stance for mention, _ in said)
     agreeing = [(mention, text) for mention, text in said if mention.stance >= min(stance, Stance.LIKELY)]
-    burden, confidence = score(stance, (grade for mention, _ in agreeing for grade in mention.grades), typical_mm)
+    grades = [grade for mention, _ in agreeing for grade in mention.grades]
+    burden, confidence = score(stance, grades, typical_mm)
     evidence = " ".join(dict.fromkeys(text for _, text in agreeing))
     sides = {side for mention, _ in agreeing if stance > Stance.DENIED for side in mention.sides}
     side = "bilateral" if len(sides) > 1 else "".join(sides)
-    return Finding(stance > Stance.DENIED, stance is Stance.HEDGED, True, burden, confidence, evidence, side)
+    size = max((value for scale, value in grades if scale == "size" and stance > Stance.DENIED), default=None)
+    return Finding(stance > Stance.DENIED, stance is Stance.HEDGED, True, burden, confidence, evidence, side, size=size)
 
 
 def _snippet(readings: dict[Vocabulary, list[Reading]], organ: str) -> str:
