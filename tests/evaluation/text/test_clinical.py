@@ -68,6 +68,35 @@ def test_silence_earns_nothing_where_most_scans_are_normal():
         }
 
 
+def crg(written, true, weights=None):
+    return score_reports(map(write, written), map(write, true), findings=FINDINGS, metrics="crg").metrics(weights)[
+        "crg"
+    ]
+
+
+@pytest.mark.parametrize("true", [[[1, 0, 0], [0, 0, 0], [0, 1, 0]], [[1, 1, 0], [1, 1, 1]]])
+def test_crg_on_its_worked_cases(true):
+    true = np.array(true)
+    assert crg(true, true) == pytest.approx(1)
+    assert [crg(0 * true, true), crg(0 * true + 1, true)] == pytest.approx([1 / 3, 1 / 3])
+    assert crg(1 - true, true) == pytest.approx(0.2)
+    assert crg(true, 0 * true) is None and crg(true, 0 * true + 1) is None
+
+
+def test_crg_equals_its_equation():
+    rng = np.random.default_rng(0)
+    written, true, weights = rng.random((20, 3)) < 0.4, rng.random((20, 3)) < 0.25, rng.integers(3, size=20)
+    said, truth = written.repeat(weights, 0), true.repeat(weights, 0)
+    x, a = truth.size, truth.sum()
+    s = (x - a) / (2 * a) * ((said & truth).sum() - (~said & truth).sum()) - (said & ~truth).sum()
+    assert crg(written, true, weights) == pytest.approx((x - a) / 2 / (x - a - s))
+
+
+def test_crg_leaves_out_what_a_reference_hedges():
+    pair = ["Emphysema. Cardiomegaly. Pleural effusion."], ["Emphysema. Possible cardiomegaly."]
+    assert score_reports(*pair, findings=list(KEYWORDS), metrics="crg").metrics() == {"crg": pytest.approx(1 / 3)}
+
+
 def test_findings_and_vocabulary_are_the_users(tmp_path):
     pair = ["There is a broken rib."], ["There is a rib fracture."]
     plain = clinical(*pair, ["Rib fracture"])

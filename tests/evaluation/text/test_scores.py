@@ -23,7 +23,7 @@ def test_the_references_themselves_score_full_marks():
     assert found.pop("cider_d") == pytest.approx(10)
     assert found.pop("meteor") == pytest.approx(1, abs=1e-3)
     names = "bleu_1 bleu_2 bleu_3 bleu_4 rouge_1 rouge_2 rouge_l clinical_precision clinical_recall clinical_f1"
-    assert found == pytest.approx(dict.fromkeys([*names.split(), "clinical_macro_f1"], 1))
+    assert found == pytest.approx(dict.fromkeys([*names.split(), "clinical_macro_f1", "crg"], 1))
     assert max(found.values()) <= 1
 
 
@@ -31,6 +31,7 @@ def test_the_references_themselves_score_full_marks():
 def test_empty_candidates_earn_nothing(nothing):
     found = score([nothing] * len(REFERENCES), REFERENCES).metrics()
     assert found.pop("clinical_precision") is None
+    assert found.pop("crg") == pytest.approx(1 / 3)
     assert set(found.values()) == {0}
 
 

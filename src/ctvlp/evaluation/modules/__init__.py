@@ -13,6 +13,7 @@ OPTIONS = {
     "cider": (),
     "bertscore": ("bertscore_model", "bertscore_layer", "device"),
     "clinical": ("findings", "labeller", "device"),
+    "crg": ("findings", "labeller", "device"),
     "green": (),
     "ratescore": (),
     "classification": ("names", "thresholds", "exclusive", "protocol"),

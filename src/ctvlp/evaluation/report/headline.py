@@ -12,6 +12,7 @@ TEXT_METRICS = {
     **{f"bertscore_{name.lower()}": f"BERTScore {name}" for name in ("precision", "recall", "F1")},
     **{f"clinical_{name.lower()}": f"Clinical {name}" for name in ("precision", "recall", "F1")},
     "clinical_macro_f1": "Clinical macro F1",
+    "crg": "CRG",
     "green": "GREEN",
     "ratescore": "RaTEScore",
 }

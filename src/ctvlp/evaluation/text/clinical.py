@@ -1,4 +1,4 @@
-"""Clinical precision, recall and F1: whether a candidate states the findings that its reference states."""
+"""Clinical precision, recall, F1 and CRG: whether a candidate states the findings that its reference states."""
 
 from collections.abc import Iterable, Sequence
 
@@ -27,8 +27,8 @@ def clinical(
     labeller: Labeller,
     findings: tuple[str, ...] | None,
     progress: Progress,
-) -> tuple[Measure, pd.DataFrame]:
-    """The scores, and a table of them by finding.
+) -> tuple[dict[str, Measure], list[str], pd.DataFrame]:
+    """The measures `clinical` and `crg`, the notes that they share, and a table by finding.
 
     Doubt in a reference leaves that finding of that pair out. Doubt in a candidate excuses nothing: its hedge is a
     claim, and if it is empty or unreadable it misses every finding.
@@ -54,8 +54,19 @@ def clinical(
     if not present.any():
         notes.append("No reference states any of the findings, so clinical recall is undefined.")
     per_pair = {"clinical_f1": _f1(*counts.sum(2).T)}
-    measure = Measure(counts.reshape(len(counts), -1), _summarise, per_pair, notes)
-    return measure, _by_finding(findings, *counts.sum(0))
+    measures = {
+        "clinical": Measure(counts.reshape(len(counts), -1), _summarise, per_pair),
+        "crg": Measure(np.column_stack([counts.sum(2), absent.sum(1)]), lambda sums: {"crg": crg(*sums)}, {}),
+    }
+    return measures, notes, _by_finding(findings, *counts.sum(0))
+
+
+def crg(found: float, invented: float, missed: float, absent: float) -> float | None:
+    """The CRG score (arXiv 2505.17167), from counts over all pairs and findings. `absent` counts the references'."""
+    if not (present := found + missed) or not absent:
+        return None
+    reward, best = absent / (2 * present), absent / 2
+    return float(best / (2 * best - (reward * (found - missed) - invented)))
 
 
 def _f1(found: Floats, invented: Floats, missed: Floats) -> Floats:

@@ -22,7 +22,7 @@ from ctvlp.evaluation.text.tokens import tokens_13a
 from ctvlp.labellers import LabellerSource, load_labeller
 from ctvlp.models.text_reader import Device
 
-DEFAULT_METRICS = ("bleu", "rouge", "meteor", "cider", "clinical")
+DEFAULT_METRICS = ("bleu", "rouge", "meteor", "cider", "clinical", "crg")
 """Those that need no model."""
 REPORT_METRICS = (*DEFAULT_METRICS, "bertscore", *PACKAGES)
 
@@ -103,7 +103,7 @@ def score_reports(
     written, true = ["" if is_empty(written[row]) else written[row] for row in kept], [true[row] for row in kept]
 
     # Whatever may fail to load does so before the slow work.
-    reader = load_labeller(labeller, device=device) if "clinical" in names else None
+    reader = load_labeller(labeller, device=device) if names & {"clinical", "crg"} else None
     scorer = as_scorer(bertscore_model, bertscore_layer, device) if "bertscore" in names else None
 
     tokens = cache(lambda: tokens_13a(written, true))
@@ -114,18 +114,18 @@ def score_reports(
         "cider": lambda: cider_d(tokens()),
     }
     measures = [measure() for name, measure in of_words.items() if name in names]
-    per_finding = pd.DataFrame()
+    per_finding, of_labels = pd.DataFrame(), list[str]()
     if scorer:
         with stages("BERTScore") as progress:
             measures.append(scorer.measure(written, true, progress))
     if reader:
         with stages("Labelling reports") as progress:
-            of_findings, per_finding = clinical(written, true, reader, findings, progress)
-        measures.append(of_findings)
+            of_findings, of_labels, per_finding = clinical(written, true, reader, findings, progress)
+        measures += [measure for name, measure in of_findings.items() if name in names]
     measures += [external(name, written, true) for name in PACKAGES if name in names]
 
-    notes += [note for measure in measures for note in measure.notes]
-    if names >= set(DEFAULT_METRICS):
+    notes += [note for measure in measures for note in measure.notes] + of_labels
+    if names | {"crg"} >= set(DEFAULT_METRICS):
         notes += [] if scorer else ["BERTScore was not run: no model was given for it."]
         notes += [why_not_run(name) for name in PACKAGES if name not in names]
     return TextScores(measures, scored, per_finding, notes)

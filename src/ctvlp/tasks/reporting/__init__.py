@@ -22,7 +22,7 @@ register_task(
             "Its reports are machine drafts: they can state findings that are absent and omit those that are present.",
             _MEMORISING,
         ),
-        card_metrics={"generation": "bleu_4|rouge_l|meteor|cider_d|bertscore_f1|clinical_f1"},
+        card_metrics={"generation": "bleu_4|rouge_l|meteor|cider_d|bertscore_f1|clinical_f1|crg"},
         privacy_warning=f"{_MEMORISING} Share it only with people who may read the reports that it was trained on.",
         needs_wordnet=True,
     )
