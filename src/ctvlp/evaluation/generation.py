@@ -21,7 +21,9 @@ from ctvlp.labellers import load_labeller
 
 @dataclass
 class Generation:
-    """`scores` is keyed by its place under `generation`: the top, `shuffled`, and `papers` for the whole reports."""
+    """`scores` is keyed by its place under `generation`: the top, `shuffled`, `templated` and its `shuffled`, and
+    `papers` for the whole reports.
+    """
 
     rows: NDArray[np.intp]
     references: list[str]
@@ -55,18 +57,23 @@ class ReportJudge:
         self.labeller = load_labeller(options.labeller)
         self.scorer = as_scorer(options.bertscore_model) if "bertscore" in self.metrics else None
 
-    def measure(self, written: list[str], systems: Sequence[Predictions]) -> Generation:
+    def measure(self, measured: Predictions, systems: Sequence[Predictions]) -> Generation:
+        written = measured.reports or []
         cohort, reporter = self.cohort, next((system for system in systems if system.target_text), None)
         trim = reporter.target_text if reporter else None
         references = list(map(trim, cohort.reports)) if trim else cohort.reports
         findings = list(dict.fromkeys(label for own in cohort.labels.values() for label in own)) or None
         if reporter and not findings:
             findings = reporter.facts["generation"]["findings"]
-        scores: dict[Key, TextScores] = {(): self._score(written, references, findings)}
+        drafts: dict[Key, list[str]] = {(): written} | (
+            {("templated",): measured.templated} if measured.templated else {}
+        )
+        scores = {place: self._score(texts, references, findings) for place, texts in drafts.items()}
         notes = list(scores[()].notes)
         # A report depends on its scan alone, so giving the model another's scan is giving that one's report.
         if (others := other_patients(cohort.table["patient"].iloc[cohort.reported], self.options.seed)) is not None:
-            scores["shuffled",] = self._score([written[row] for row in others], references, findings)
+            for place, texts in drafts.items():
+                scores[*place, "shuffled"] = self._score([texts[row] for row in others], references, findings)
         else:
             notes.append("There is no baseline from other patients' scans: only one patient has a report.")
         if changed := sum(own.split() != whole.split() for own, whole in zip(references, cohort.reports, strict=True)):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from datasets import Dataset
 
 from ctvlp.core.files import StrPath
 from ctvlp.data.manifest.columns import MISSING, column_key
@@ -17,13 +18,14 @@ from ctvlp.data.tables.io import read_table
 from ctvlp.errors import ManifestError
 from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.predictions import CLASSES_SUFFIX, Predictions, find_column, sources_of
+from ctvlp.inference.drafts import DRAFT_MARK
 from ctvlp.inference.names import class_key
 from ctvlp.reports import CT_RATE_FINDINGS
 
 REPORT_COLUMN = "generated_report"
 CT_CLIP_SCORES, CT_CLIP_NAMES = "predicted_weights.npz", "accessions.txt"
 _CLASS_PREFIX = "class: "
-_ID_COLUMNS = ("volume", "VolumeName", "study", "accession", "AccessionNo", "NoteAcc_DEID", "id")
+ID_COLUMNS = ("volume", "VolumeName", "study", "accession", "AccessionNo", "NoteAcc_DEID", "id")
 _REPORT_COLUMNS = (REPORT_COLUMN, "generated_text")
 _SUFFIX = r"(?i)\.(?:nii(?:\.gz)?|np[yz]|nrrd|nhdr|mh[ad]|dcm)$"
 
@@ -52,7 +54,7 @@ def read_predictions(source: StrPath, cohort: Cohort, taken: Sequence[str]) -> l
     if path.is_dir() or path.suffix.lower() == ".npz":
         table, stem = _read_ct_clip(path), (path if path.is_dir() else path.parent).absolute().name
     else:
-        table, stem = read_table(path, expect=[*_ID_COLUMNS, *cohort.labels]), path.stem
+        table, stem = read_table(path, expect=[*ID_COLUMNS, *cohort.labels]), path.stem
     model = _column(table, ["model"], path)
     systems: list[Predictions] = []
     for given, own in table.groupby(table[model].str.strip(), sort=False) if model else [(stem, table)]:
@@ -103,7 +105,7 @@ def _fill(system: Predictions, table: pd.DataFrame, cohort: Cohort, path: Path) 
         values, are_logits = numbers(classes, (cohort.table["class"] != "").to_numpy()[:, None])
         system.add_classes("classification", cohort, values.fillna(0), are_logits)
     if cohort.reports and (column := _column(table, _REPORT_COLUMNS, path)):
-        system.reports = table[column].iloc[lines[cohort.reported]].tolist()
+        system.reports = [text.removeprefix(DRAFT_MARK).lstrip() for text in table[column].iloc[lines[cohort.reported]]]
 
 
 def _column(
@@ -121,14 +123,16 @@ def _numbers(cells: pd.Series, path: Path) -> np.ndarray:
     return np.where(text.str.endswith("%"), values / 100, values)
 
 
-def _lines_for(table: pd.DataFrame, cohort: Cohort, path: Path) -> np.ndarray:
-    """For each of `cohort.with_validation`, its line in the table or -1: by path, by file name, or by study."""
-    if not (column := _column(table, _ID_COLUMNS, path)):
+def scan_ids(
+    table: pd.DataFrame, rows: Dataset, manifests: Sequence[StrPath], path: Path, first: int | None = None
+) -> tuple[pd.Series, pd.Series]:
+    """An id for each line and each row: paths, file names or studies, whichever join most of the `first` rows."""
+    if not (column := _column(table, ID_COLUMNS, path)):
         remedy = "Add a `volume` column with each scan's path or file name, or a `study` column."
         raise ManifestError(f"names no scans; its columns are {', '.join(table.columns[:12])}", remedy, source=path)
-    rows, ids = cohort.with_validation, written_paths(table[column])
+    ids = written_paths(table[column])
     volumes, studies = pd.Series(rows["volume"][:], dtype=str), pd.Series(rows["study"][:], dtype=str)
-    folders = [folder_of(path), *map(folder_of, cohort.manifests)]
+    folders = [folder_of(path), *map(folder_of, manifests)]
     ways = [(with_absolute_paths(pd.DataFrame({"volume": ids}), folder)["volume"], volumes) for folder in folders]
     # A name that several files share, such as image.nii.gz, tells nothing.
     names = _file_names(volumes)
@@ -137,10 +141,14 @@ def _lines_for(table: pd.DataFrame, cohort: Cohort, path: Path) -> np.ndarray:
         theirs, ours = table[series].str.strip(), pd.Series(rows["series"][:], dtype=str)
         ways = [(given + "|" + theirs, wanted + "|" + ours) for given, wanted in ways]
     ways += [(ids, studies), (plain_ids(ids), plain_ids(studies))]
-    if len(cohort.manifests) > 1:
+    if len(manifests) > 1:
         ways.append((plain_ids(ids), plain_ids(studies.str.partition("/")[2])))
-    given, wanted = max(ways, key=lambda way: way[1].iloc[: len(cohort.rows)].isin(set(way[0])).sum())
+    return max(ways, key=lambda way: way[1].iloc[:first].isin(set(way[0])).sum())
 
+
+def _lines_for(table: pd.DataFrame, cohort: Cohort, path: Path) -> np.ndarray:
+    """For each of `cohort.with_validation`, its line in the table or -1."""
+    given, wanted = scan_ids(table, cohort.with_validation, cohort.manifests, path, len(cohort.rows))
     lines: dict[str, list[int]] = defaultdict(list)
     for line, key in enumerate(given):
         lines[key].append(line)

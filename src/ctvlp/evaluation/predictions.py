@@ -33,6 +33,7 @@ class Predictions:
         scored: Scores of findings or classes, keyed as in metrics.json. `add_findings` and `add_classes` fill it.
         volumes: Unit vectors (rows, dimensions) of the scans, for retrieval; `texts` are those of the reports.
         reports: Generated reports.
+        templated: Drafts of the same findings from a template, which are the reports' baseline.
         masks: Dice and volumes, a line for each row and label.
         facts: What metrics.json shows beside the metrics.
     """
@@ -53,6 +54,7 @@ class Predictions:
     per_scan: dict[str, np.ndarray] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    templated: list[str] | None = None
 
     def warn(self, message: str) -> None:
         self.notes.append(message)

@@ -109,7 +109,7 @@ def measure_and_write(
 ) -> Results:
     """All that follows the encoding of the scans."""
     _warn_of_unused(options, systems)
-    generations = [None if system.reports is None else judge.measure(system.reports, systems) for system in systems]
+    generations = [None if system.reports is None else judge.measure(system, systems) for system in systems]
     with stages("Measuring") as progress:
         all_measured: list[Measured] = []
         for system, generation in zip(systems, generations, strict=True):

@@ -39,7 +39,14 @@ _FREE = (
     *(f"training.{name}" for name in (*_FREE_IN_FORMAT_1, "hub_", "push_to_hub", "run_name")),
     *("model.micro_batch_size", "data.skip_bad_scans"),
 )
-_NAMING_FILES = ("--from", "towers.", "processor.vocabulary", "processor.knowledge_model", "processor.labeller")
+_NAMING_FILES = (
+    "--from",
+    "towers.",
+    "processor.vocabulary",
+    "processor.knowledge_model",
+    "processor.labeller",
+    "processor.question_table",
+)
 _MODEL_FILES = ("*config.json", "tokenizer*", "vocab*", "*.jinja", "*.safetensors")
 
 

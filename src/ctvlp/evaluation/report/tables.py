@@ -146,14 +146,16 @@ def _at_threshold(name: str, result: dict[str, Any]) -> Table:
 def _generation(name: str, result: dict[str, Any]) -> Table:
     own = result.get("generation", {})
     places = {(): "Own scan", ("shuffled",): "Another patient's scan", ("above_shuffled",): "Difference"}
+    places |= {("templated",): "Template", ("templated", "shuffled"): "Template, another's scan"}
     places |= {("papers",): "Papers' protocol"}
-    places = {place: title for place, title in places.items() if not place or place[0] in own}
+    places = {place: title for place, title in places.items() if not place or lookup(own, place)}
     keys = [key for key, value in own.items() if isinstance(value, float | None) and not key.endswith(INTERVAL_SUFFIX)]
     rows = [
         [TEXT_METRICS.get(key, key), *(cell(own, (*place, key), place == ("above_shuffled",)) for place in places)]
         for key in keys
     ]
     note = "A model that does not look at the scan does as well with another patient's. CIDEr-D runs from 0 to 10."
+    note += " The template states the model's own findings, without its language model." * ("templated" in own)
     return Table(f"Reports by {name}", ["Measure", *places.values()], rows, note)
 
 
