@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import nibabel
@@ -108,6 +109,12 @@ def measure(read: Callable[[Path], Any], path: Path, repeats: int, clock: Callab
     return min(seconds), megabytes("VmHWM") - before
 
 
+def beside_decompression(path: Path, repeats: int, clock: Callable[[], float]) -> tuple[float, float]:
+    """Median seconds of decompression, and median ratio of ctvlp's to it. The two take turns, so both meet one load."""
+    pairs = [[measure(read, path, 1, clock)[0] for read in (only_decompress, with_ctvlp)] for _ in range(3 * repeats)]
+    return median(bare for bare, _ in pairs), median(own / bare for bare, own in pairs)
+
+
 def apart(function: Callable[..., Any], *args: Any) -> Any:
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("fork")) as pool:
         return pool.submit(function, *args).result()
@@ -135,8 +142,8 @@ def main() -> None:
     seconds, peak = apart(measure, with_shortcuts, args.scan, *timing)
     print(f"nibabel + torch with no reorienting and no antialiasing: {seconds:.2f} s, {peak:.0f} MB")
     if args.scan.suffix == ".gz":
-        bare, own = (apart(measure, read, args.scan, *timing)[0] for read in (only_decompress, with_ctvlp))
-        print(f"Decompression alone: {bare:.2f} s. ctvlp takes {own / bare:.2f} times that.")
+        bare, ratio = apart(beside_decompression, args.scan, *timing)
+        print(f"Decompression alone: {bare:.2f} s. ctvlp takes {ratio:.2f} times that.")
     print(f"Largest difference from a float64 resampler: {error:.2f} HU. Identical in every orientation: {same}.")
 
 

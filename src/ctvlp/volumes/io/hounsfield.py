@@ -30,8 +30,7 @@ def hu_slices(stream: SliceStream) -> Iterator[np.ndarray]:
         stride += 1
     samples, missing = [], 0
     for index, (stored, slope, intercept) in enumerate(stream.stored_slices()):
-        in_hu = slope == 1 and intercept == 0 and stored.dtype in (np.int16, np.float32)
-        values = stored if in_hu else rescale(stored, slope, intercept)
+        values = _in_hu(stored, slope, intercept)
         samples.append(values.ravel()[-index * rows * columns % stride :: stride].astype(np.float32))
         if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
             missing += int(np.count_nonzero(~finite))
@@ -46,6 +45,23 @@ def hu_slices(stream: SliceStream) -> Iterator[np.ndarray]:
         _check_declared(stream, stream.declared_range, sample.min(), sample.max())
     elif not stream.file.intensity:
         _check_hu(stream, Values(sample, float(sample.min()), float(sample.max())))
+
+
+def _in_hu(stored: np.ndarray, slope: float, intercept: float) -> np.ndarray:
+    """As int16 where that is exact, as for most DICOM: it halves the bytes of every later pass."""
+    if slope == 1 and intercept == 0 and stored.dtype in (np.int16, np.float32):
+        return stored
+    if slope == 1 and stored.dtype.kind in "iu" and not intercept % 1:
+        limits = np.iinfo(np.int16)
+        ends = (intercept, int(stored.min()) + intercept, int(stored.max()) + intercept)
+        if all(limits.min <= end <= limits.max for end in ends):
+            return np.add(stored, np.int16(intercept), dtype=np.int16, casting="unsafe", order="C")
+    return rescale(stored, slope, intercept)
+
+
+def holds_whole_hu(stream: SliceStream) -> bool:
+    """Whether the header alone shows that every value is a whole number of HU."""
+    return stream.dtype.kind != "f" and not np.any(np.mod(stream.slope, 1)) and not np.any(np.mod(stream.intercept, 1))
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Linear resampling of a stream of slices, which never holds the whole scan.
 
 Each axis is filtered with a triangle as wide as the coarser of the two spacings (without antialiasing, as the scan's),
-cut off and renormalised at the scan's edge. Slices are blended as they arrive, which leaves fewer to filter in plane.
+cut off and renormalised at the scan's edge.
 """
 
 import math
@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import ndimage, sparse
-from scipy.linalg.blas import daxpy
+from scipy import ndimage
 
 from ctvlp.errors import VolumeError
 from ctvlp.volumes.intensity import INT16_RANGE, IntensityMap
-from ctvlp.volumes.io.hounsfield import hu_slices
+from ctvlp.volumes.io.hounsfield import holds_whole_hu, hu_slices
 from ctvlp.volumes.io.stream import SliceStream
+from ctvlp.volumes.spatial.filtering import filter_slices, span
 from ctvlp.volumes.spatial.grid import EDGE_TOLERANCE, Geometry, Grid, GridSpec
 
 MOST_VOXELS = 2**31
@@ -27,10 +27,6 @@ BODY_SAMPLES = 48  # along each axis, at least
 # a half settles exact ties, which are common, the same way in every stored orientation.
 TIE_BREAK = 1e-7 * np.pi
 OBLIQUE_OVERSAMPLING = 1.5
-# Work is cut into pieces that stay in the processor's cache, and that are too small for BLAS to start threads on.
-BAND_VOXELS = 8192
-BLOCK_OUTPUTS = 8
-STRIP_WIDTH = 16
 
 Triple = tuple[float, float, float]
 
@@ -154,108 +150,47 @@ def _is_inside(offsets: np.ndarray, count: int, step: float) -> np.ndarray:
     return np.abs(offsets) <= max(count, step) / 2 + EDGE_TOLERANCE
 
 
-def _triangle_weights(count: int, offsets: np.ndarray, width: float, inside: np.ndarray) -> sparse.csr_array:
+def _triangle_weights(count: int, offsets: np.ndarray, width: float, inside: np.ndarray) -> np.ndarray:
     """A row of weights over `count` voxels for each offset, in voxels, from their centre. Rows outside are empty."""
     distances = np.abs(offsets[:, None] - (np.arange(count) - (count - 1) / 2))
     weights = 1 - distances / max(width, 1)
     weights[(weights < 1e-6) | ~inside[:, None]] = 0
     totals = weights.sum(axis=1, keepdims=True)
-    return sparse.csr_array(weights / np.where(totals > 0, totals, 1))
+    return weights / np.where(totals > 0, totals, 1)
 
 
 def _filter(
-    stream: SliceStream, slices: Iterable[np.ndarray], frame: Geometry, weights: list[sparse.csr_array], values: _Values
+    stream: SliceStream, slices: Iterable[np.ndarray], frame: Geometry, weights: list[np.ndarray], values: _Values
 ) -> np.ndarray:
     """Apply one matrix along each axis of the frame. The result is indexed the other way round."""
-    voxels = np.full([matrix.shape[0] for matrix in reversed(weights)], values.fill, np.int16)
+    voxels = np.full([len(matrix) for matrix in reversed(weights)], values.fill, np.int16)
     axes = [frame.axes.index(axis) for axis in stream.axes]
-    filled, needed, matrices = [], [], []
-    for axis in axes:
-        matrix = weights[axis][:, ::-1] if frame.flipped[axis] else weights[axis]
-        outputs, inputs = map(_span, matrix.nonzero())
-        filled.append(outputs)
-        needed.append(inputs)
-        matrices.append(matrix[outputs])
-    target = voxels.T.transpose(axes)[tuple(filled)]
-    rows, columns = matrices[1][:, needed[1]], _dense_blocks(matrices[2][:, needed[2]])
-    plane = np.empty(target.shape[1:])
+    flips = [slice(None, None, -1 if frame.flipped[axis] else 1) for axis in axes]
+    matrices = [weights[axis][flip, flip] for axis, flip in zip(axes, flips, strict=True)]
+    filled = [span(matrix.any(axis=1)) for matrix in matrices]
+    needed = [slice(None), *(span(matrix.any(axis=0)) for matrix in matrices[1:])]
+    matrices = [
+        matrix[outputs, inputs].copy() for matrix, outputs, inputs in zip(matrices, filled, needed, strict=True)
+    ]
+    target = voxels.T.transpose(axes)[tuple(flips)][tuple(filled)]
     slices = (hu[needed[1], needed[2]] for hu in slices)
-    # Planes that run across the output's rows would be written to it one scattered voxel at a time.
-    planes = np.empty(target.shape, np.int16) if axes[0] == 0 or axes[2] != 0 else target
-    for index, blended, factor in _blend(slices, matrices[0].tocsc(), values.before):
-        fewer_rows = rows @ blended
-        for outputs, inputs, block in columns:
-            np.matmul(fewer_rows[:, inputs], block, out=plane[:, outputs])
-        plane *= factor
-        planes[index] = values.rounded(plane)
-    if planes is not target:
-        _copy_across(planes, target)
+    planes = filter_slices(slices, matrices, values.before, whole=holds_whole_hu(stream))
+    _write_planes(map(values.rounded, planes), target)
     return voxels
 
 
-def _copy_across(source: np.ndarray, target: np.ndarray) -> None:
-    """Copy between arrays laid out in different orders, in strips that stay in the cache."""
-    order = np.argsort(target.strides)[::-1]
-    source, target = source.transpose(order), target.transpose(order)
-    for start in range(0, target.shape[2], STRIP_WIDTH):
-        target[..., start : start + STRIP_WIDTH] = source[..., start : start + STRIP_WIDTH]
-
-
-def _span(indices: np.ndarray) -> slice:
-    return slice(indices.min(), indices.max() + 1)
-
-
-def _dense_blocks(weights: sparse.csr_array) -> list[tuple[slice, slice, np.ndarray]]:
-    """A banded matrix as (outputs, inputs, transposed block): a sparse product along rows would need a slow copy."""
-    dense, blocks = weights.toarray(), []
-    for start in range(0, len(dense), BLOCK_OUTPUTS):
-        outputs = slice(start, start + BLOCK_OUTPUTS)
-        inputs = _span(dense[outputs].nonzero()[1])
-        blocks.append((outputs, inputs, dense[outputs, inputs].T.copy()))
-    return blocks
-
-
-def _blend(
-    slices: Iterable[np.ndarray], weights: sparse.csc_array, window: tuple[int, int] | None
-) -> Iterator[tuple[int, np.ndarray, float]]:
-    """Clip the slices and blend them. As each output is finished, yield its index, a sum, and what to multiply that by.
-
-    A sum starts as a plain copy of its first slice, and that slice's weight is the factor. It is valid only until the
-    next is asked for.
-    """
-    waiting = np.bincount(weights.indices)
-    sums: dict[int, np.ndarray] = {}
-    factors: dict[int, float] = {}
-    spare: list[np.ndarray] = []  # finished sums, which are still in the cache
-    clipped, wide = np.empty(0), np.empty(BAND_VOXELS)
-    for index, values in enumerate(slices):
-        entries = slice(weights.indptr[index], weights.indptr[index + 1])
-        shares = dict(zip(weights.indices[entries].tolist(), weights.data[entries].tolist(), strict=True))
-        if not shares:
-            continue
-        if window:
-            if (clipped.shape, clipped.dtype) != (values.shape, values.dtype):
-                clipped = np.empty(values.shape, values.dtype)
-            values = values.clip(*np.array(window, values.dtype), out=clipped)
-        terms = [(sums[output], share / factors[output]) for output, share in shares.items() if output in sums]
-        started = []
-        for output in shares.keys() - sums.keys():
-            sums[output], factors[output] = spare.pop() if spare else np.empty(values.size), shares[output]
-            started.append(sums[output])
-        flat = values.ravel()
-        for start in range(0, flat.size, BAND_VOXELS):
-            part = flat[start : start + BAND_VOXELS]
-            band = started[0][start : start + BAND_VOXELS] if started else wide[: part.size]
-            band[...] = part
-            for total, share in terms:
-                daxpy(band, total, band.size, share, 0, 1, start)  # total[start:] += share * band; keywords are slow
-        for total in started[1:]:
-            total[...] = started[0]
-        for output in shares:
-            waiting[output] -= 1
-            if not waiting[output]:
-                spare.append(sums.pop(output))
-                yield output, spare[-1].reshape(values.shape), factors.pop(output)
+def _write_planes(planes: Iterable[np.ndarray], target: np.ndarray) -> None:
+    """Planes that run across the target's rows are gathered first, or each voxel would be a miss in the cache."""
+    if np.abs(target.strides).argmin() > 0:
+        for index, plane in enumerate(planes):
+            target[index] = plane
+        return
+    # Planes a power of two apart would compete for the same few lines of the cache.
+    gathered = np.empty((len(target), target[0].size + 32), np.int16)[:, :-32].reshape(target.shape)
+    for index, plane in enumerate(planes):
+        gathered[index] = plane
+    for row in range(target.shape[1]):
+        target[:, row] = gathered[:, row]
 
 
 def _resample_oblique(
