@@ -8,12 +8,11 @@ model:
   micro_batch_size: null
   standardize_features: true
   freeze_word_embeddings: true
-  statement_weight: 12.0
-  overlap_weight: 1.0
+  loss_terms: {concepts: {weight: 4.0}}
 processor:
   size: {depth: 16, height: 32, width: 32}
   spacing: {depth: 1.2, height: 0.75, width: 0.75}
-  max_text_length: 40
+  max_text_length: 128
   augmentation: {flip_left_right: 0.5, reorient: 1.0, shift: 0.05}
 training:
   global_batch_size: 32

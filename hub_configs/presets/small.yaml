@@ -8,12 +8,10 @@ model:
   micro_batch_size: null
   standardize_features: true
   freeze_word_embeddings: true
-  statement_weight: 16.0
-  overlap_weight: 1.0
+  loss_terms: {concepts: {weight: 8.0, overlap_weight: 1.0, per_batch: 24}}
 processor:
   size: {depth: 32, height: 48, width: 48}
-  max_text_length: 32
-  phrasings: 1
+  max_text_length: 128
   augmentation: {shift: 0.02}
 training:
   global_batch_size: 16

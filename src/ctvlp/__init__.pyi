@@ -12,6 +12,7 @@ from .errors import InputError as InputError, InputWarning as InputWarning
 from .evaluation.modules import load_metric as load_metric, metric_path as metric_path
 from .evaluation.text import export_pairs as export_pairs, score_reports as score_reports
 from .hub import publish as publish
+from .reports.concepts import mine_concepts as mine_concepts
 from .tasks.classification.predictor import Classifier as Classifier
 from .inference.explain.explaining import write_explanations as write_explanations
 from .inference.explain.heat_maps import Explainer as Explainer

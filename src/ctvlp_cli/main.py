@@ -12,6 +12,7 @@ import typer
 from ctvlp_cli.console import discard, note
 from ctvlp_cli.convert import convert
 from ctvlp_cli.data.check import check
+from ctvlp_cli.data.concepts import concepts
 from ctvlp_cli.data.import_ import import_
 from ctvlp_cli.data.label import label
 from ctvlp_cli.data.prepare import cache_app, prepare
@@ -46,6 +47,7 @@ app.command("import")(import_)
 app.command("check")(check)
 app.command("label")(label)
 app.command("review")(review)
+app.command("concepts")(concepts)
 app.command("prepare")(prepare)
 app.command("train")(train)
 app.command("evaluate")(evaluate)

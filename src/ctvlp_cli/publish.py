@@ -19,6 +19,9 @@ def publish(
     revision: Annotated[str, typer.Option(metavar="BRANCH", help="The branch to commit to.")] = "main",
     metrics: Annotated[Path | None, typer.Option(help="A metrics.json whose figures go into the card.")] = None,
     dataset: Annotated[str | None, typer.Option(help="What the card calls the data of --metrics.")] = None,
+    with_concepts: Annotated[
+        bool, typer.Option("--with-concepts", help="Also upload the phrases mined from the training reports.")
+    ] = False,
     overwrite: OverwriteFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -42,6 +45,7 @@ def publish(
         dataset=dataset,
         overwrite=overwrite,
         dry_run=dry_run,
+        with_concepts=with_concepts,
     )
     if as_json:
         print_json(sent)

@@ -17,6 +17,7 @@ from ctvlp.evaluation.metrics.classification import METRICS
 from ctvlp.evaluation.metrics.functional import auroc, classification_metrics, macro
 from ctvlp.evaluation.metrics.ranking import has_both_classes
 from ctvlp.inference import Embedder, ZeroShotScorer
+from ctvlp.inference.support import label_support
 from ctvlp.labellers import as_labels
 from ctvlp.models import ContrastiveModel, ContrastiveProcessor
 
@@ -29,7 +30,8 @@ class ZeroShotMetrics:
     """`compute_metrics` for any method: macro zero-shot AUROC on `rows`, from the embeddings that evaluation makes.
 
     The trainer's `label_names` must be ``["study_ids"]``, which `watch_zero_shot` sees to. The truth is the rows'
-    finding columns, or without any, what their reports say of the model's findings.
+    finding columns, or without any, what their reports say of the model's findings. `named_auroc`, `described_auroc`
+    and `unseen_auroc` split the figure by what training said of each finding.
 
     Args:
         model: The model that is being trained.
@@ -67,8 +69,12 @@ class ZeroShotMetrics:
         rows, firsts = np.unique(given, return_index=True)
         image_embeds = prediction.predictions[-1][firsts]
         scores = image_embeds @ ZeroShotScorer(self.embedder).directions(list(self.truth)).numpy().T
-        value = macro(auroc(truth[rows], own) for truth, own in zip(self.truth.values(), scores.T, strict=True))
-        return {} if value is None else {ZERO_SHOT_AUROC: value}
+        each = {name: auroc(truth[rows], own) for (name, truth), own in zip(self.truth.items(), scores.T, strict=True)}
+        support = label_support(self.embedder.model.config, self.embedder.processor, list(each))
+        figures = {ZERO_SHOT_AUROC: macro(each.values())}
+        for kind in [kind for kind in dict.fromkeys(support.values()) if kind != "unknown"]:
+            figures[f"{kind}_auroc"] = macro(each[name] for name in each if support[name] == kind)
+        return {name: value for name, value in figures.items() if value is not None}
 
 
 def watch_zero_shot(trainer: Any) -> None:

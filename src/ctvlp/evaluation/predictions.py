@@ -55,6 +55,8 @@ class Predictions:
     facts: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     templated: list[str] | None = None
+    support: dict[str, Mapping[str, str]] = field(default_factory=dict)
+    """For a zero-shot task, what training said of each finding: one of `SUPPORTS`."""
 
     def warn(self, message: str) -> None:
         self.notes.append(message)

@@ -36,7 +36,7 @@ class Measured:
         for protocol, tasks in (((), self.system.scored), (("papers",), self.system.published)):
             for task, scored in tasks.items():
                 own = scored.metrics(sample)
-                metrics |= under((task, *protocol), own | by_sets(own, self._sets(scored)))
+                metrics |= under((task, *protocol), own | by_sets(own, self._sets(task, scored)))
         if self.columns:
             metrics |= sample.means(self.columns)
         if dices := [values for key, values in metrics.items() if key[0] == "segmentation" and key[-1] == "dice"]:
@@ -49,7 +49,7 @@ class Measured:
         """The counts that stand beside the figures."""
         facts: dict[str, Any] = {}
         for task, scored in self.system.scored.items():
-            sets = self._sets(scored).items()
+            sets = self._sets(task, scored).items()
             members = {kind: {group: {"findings": names} for group, names in own.items()} for kind, own in sets}
             facts[task] = {"exclusive": scored.exclusive, "macro": {}} | scored.counts(sample) | members
             if task in self.system.published:
@@ -60,8 +60,13 @@ class Measured:
             facts["segmentation"] = {"classes": {name: {"scans": int(count)} for name, count in counts.items()}}
         return facts
 
-    def _sets(self, scored: Scored) -> dict[str, dict[str, list[str]]]:
-        return {} if scored.exclusive else finding_sets({name: self.cohort.labels[name] for name in scored.names})
+    def _sets(self, task: str, scored: Scored) -> dict[str, dict[str, list[str]]]:
+        if scored.exclusive:
+            return {}
+        sets = finding_sets({name: self.cohort.labels[name] for name in scored.names})
+        for name, support in self.system.support.get(task, {}).items():
+            sets.setdefault("by_support", {}).setdefault(support, []).append(name)
+        return sets
 
 
 def prepare(system: Predictions, generation: Generation | None, cohort: Cohort, options: Options) -> Measured:

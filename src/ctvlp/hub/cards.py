@@ -115,6 +115,7 @@ def new_card(
         withheld=WITHHELD,
         training_stats=config.trained_on,
         taught=config.taught_findings(findings),
+        concepts=len(processor.concepts) if getattr(config, "loss_terms", {}).get("concepts") else 0,
         sources=sources,
     )
     return with_results(Card(_metadata(config, method, sources), text), title, results)

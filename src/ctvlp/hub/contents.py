@@ -20,6 +20,7 @@ from ctvlp.hub.results import evaluation_results
 from ctvlp.inference import load_config, load_model, load_processor
 from ctvlp.inference.task import task_of
 from ctvlp.models.base.repo_ids import is_repo_id
+from ctvlp.models.contrastive.processing_contrastive import CONCEPTS_FILE
 
 _LOCAL_PATH = re.compile(r"(?:~|\.{1,2}|[A-Za-z]:|\\)?[/\\][\w. -]+[/\\]\w")
 
@@ -33,7 +34,13 @@ class Contents:
 
 @contextmanager
 def gathered(
-    source: StrPath, repo_id: str, metrics: StrPath | None = None, dataset: str | None = None, *, load: bool = True
+    source: StrPath,
+    repo_id: str,
+    metrics: StrPath | None = None,
+    dataset: str | None = None,
+    *,
+    load: bool = True,
+    with_concepts: bool = False,
 ) -> Iterator[Contents]:
     """The files to publish as `repo_id`. `load` first proves that the weights load.
 
@@ -56,6 +63,8 @@ def gathered(
             config.save_pretrained(staging)
             weights = _weights(source)
         processor.save_pretrained(staging)
+        if not with_concepts:
+            (staging / CONCEPTS_FILE).unlink(missing_ok=True)
         (staging / CARD_FILE).write_text(str(card), encoding="utf-8")
         files = {path.relative_to(staging).as_posix(): path for path in staging.rglob("*") if path.is_file()}
         files |= weights

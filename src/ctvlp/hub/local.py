@@ -40,7 +40,7 @@ def publish_locally(
         publish_locally("ctvlp-demo/model", "ctvlp/t3d")
         ```
     """
-    with gathered(source, repo_id, metrics, dataset) as contents:
+    with gathered(source, repo_id, metrics, dataset, with_concepts=True) as contents:
         repo = cached_repo(cache_dir or constants.HF_HUB_CACHE, repo_id)
         revision, ref = _digest(contents.files), repo / "refs" / "main"
         if ref.exists() and ref.read_text() != revision and not overwrite:

@@ -28,6 +28,7 @@ def publish(
     overwrite: bool = False,
     dry_run: bool = False,
     token: str | None = None,
+    with_concepts: bool = False,
 ) -> dict[str, Any]:
     """Upload a model's weights, config, processor and card.
 
@@ -41,6 +42,7 @@ def publish(
         overwrite: Replace a model that the branch holds. It stays in the repo's history.
         dry_run: Only list the files. Nothing is sent, and no token is needed.
         token: By default that of `hf auth login`.
+        with_concepts: Also upload the phrases mined from the training reports, which are patients' text.
 
     Returns:
         `repo_id`, `private`, the size of each of the `files`, the `card`, and the commit as `revision`.
@@ -51,7 +53,7 @@ def publish(
         ```
     """
     require_owner(repo_id)
-    with gathered(source, repo_id, metrics, dataset) as contents:
+    with gathered(source, repo_id, metrics, dataset, with_concepts=with_concepts) as contents:
         warn_if_memorising(contents.config)
         result = {
             "repo_id": repo_id,

@@ -9,6 +9,7 @@ from ctvlp.errors import InputError, warn
 from ctvlp.inference.embedding import Embedder
 from ctvlp.inference.names import require_one_spelling
 from ctvlp.inference.scans import require_finite
+from ctvlp.inference.support import warn_of_unsupported
 from ctvlp.models.losses.phrasings import PHRASINGS, fill, prompt_pair
 
 BURDEN_PROMPTS = (("Severe {}.", "Mild {}."), ("Large {}.", "Small {}."), ("Extensive {}.", "Minimal {}."))
@@ -51,6 +52,7 @@ class ZeroShotScorer:
         self.embedder = embedder
         self._directions: dict[Hashable, Tensor] = {}
         self._fingerprint: Hashable = None
+        self._checked: Hashable = None
 
     def labels(self, given: str | Sequence[str] | None) -> list[str]:
         """The labels to score: those given, or else the model's own findings."""
@@ -61,6 +63,12 @@ class ZeroShotScorer:
         if not labels or not all(isinstance(label, str) and label.strip() for label in labels):
             raise InputError(f"cannot be {labels!r}", "Name one or more findings in words.", source="candidate_labels")
         return list(dict.fromkeys(labels))
+
+    def check(self, labels: Sequence[str]) -> None:
+        """Warn of labels that the model has no support for, unless these were the last to be checked."""
+        if (asked := (id(self.embedder.processor), *labels)) != self._checked:
+            self._checked = asked
+            warn_of_unsupported(self.embedder.model.config, self.embedder.processor, labels)
 
     def logits(self, image_embeds: Tensor, labels: Sequence[str], prompts: Prompts | None = None) -> Tensor:
         """(scans, labels): the log-odds of "present" against "absent", in float64 so that sure scores do not tie."""
@@ -79,6 +87,7 @@ class ZeroShotScorer:
     ) -> Tensor:
         if exclusive:
             _check_classes(labels)
+        self.check(labels)
         logits = self.logits(image_embeds, labels, prompts)
         return logits.softmax(-1) if exclusive else logits.sigmoid()
 

@@ -117,7 +117,7 @@ def parse_report(
     owners = dict.fromkeys([vocabulary, *(name.vocabulary or vocabulary for name in names.values())])
     readings = {owner: _read(sections, owner, unknown if owner is vocabulary else ()) for owner in owners}
     own = readings[vocabulary]
-    foreign = _is_foreign(own)
+    foreign = is_foreign([reading.sentence for reading in own])
     is_read = not foreign and any(_is_recognised(readings[owner], owner) for owner in owners)
     said = {owner: _statements(readings[owner] if is_read else []) for owner in owners}
     if not foreign and not any(_describes_a_scan(reading.sentence) for reading in own[sections.preamble :]):
@@ -256,15 +256,15 @@ def _snippet(readings: dict[Vocabulary, list[Reading]], organ: str) -> str:
     return " ".join(dict.fromkeys(texts))
 
 
-def _is_foreign(readings: list[Reading]) -> bool:
+def is_foreign(sentences: Sequence[Sentence]) -> bool:
     """Many languages share "aorta", "normal" and "nodule", so only the small words tell."""
-    hits = [reading.sentence.hits for reading in readings]
+    hits = [sentence.hits for sentence in sentences]
     foreign = sum(
         all(cue[0] != start for cue in found["cue"])  # the "de" of "de novo" starts a cue
         for found in hits
         for start, _, _ in found.get("foreign", ())
     )
-    if not foreign or foreign <= _MOST_FOREIGN_SHARE * sum(len(reading.sentence.words) for reading in readings):
+    if not foreign or foreign <= _MOST_FOREIGN_SHARE * sum(len(sentence.words) for sentence in sentences):
         return False
     return 2 * foreign >= sum(cue not in _SHARED_CUES for found in hits for _, _, cue in found["cue"])
 

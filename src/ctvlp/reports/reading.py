@@ -31,8 +31,8 @@ def read_sentences(texts: list[str], vocabulary: Vocabulary, unknown: tuple[str,
     """`unknown` holds the names to match by their own words."""
     readings: list[Reading] = []
     heading: frozenset[str] = frozenset()
-    for text, full_text in _with_lead_ins(texts, vocabulary):
-        cut = _remembered_pieces if len(full_text) <= _LONGEST_REMEMBERED else _pieces
+    for text, full_text in with_lead_ins(texts, vocabulary):
+        cut = _remembered_pieces if len(full_text) <= _LONGEST_REMEMBERED else pieces
         for sentence in cut(full_text, vocabulary):
             if sentence.label_end:  # "Lungs and pleura:" sets the site until the next such label
                 heading = frozenset(site for at, _, site in sentence.sites if at < sentence.label_end)
@@ -47,7 +47,7 @@ def read_sentences(texts: list[str], vocabulary: Vocabulary, unknown: tuple[str,
     return readings
 
 
-def _with_lead_ins(texts: list[str], vocabulary: Vocabulary) -> Iterator[tuple[str, str]]:
+def with_lead_ins(texts: list[str], vocabulary: Vocabulary) -> Iterator[tuple[str, str]]:
     """Each sentence as written and as meant: without its bullet, and after a "No evidence of:" above it."""
     lead_in, governs, is_open = "", False, False
     for text in texts:
@@ -74,12 +74,12 @@ def _is_a_statement(text: str, vocabulary: Vocabulary) -> bool:
     return any(cue in ("verb", "clause_start") for _, _, cue in vocabulary.index.find(split_words(text))["cue"])
 
 
-def _pieces(text: str, vocabulary: Vocabulary) -> list[Sentence]:
+def pieces(text: str, vocabulary: Vocabulary) -> list[Sentence]:
     words = split_words(text)
     return [Sentence(words[i : i + _LONGEST_SENTENCE], vocabulary) for i in range(0, len(words), _LONGEST_SENTENCE)]
 
 
-_remembered_pieces = lru_cache(_REMEMBERED)(_pieces)
+_remembered_pieces = lru_cache(_REMEMBERED)(pieces)
 
 
 @lru_cache(_REMEMBERED)

@@ -87,6 +87,7 @@ def build_continued(
             del kept[name]
     settings = merge(kept, _processor_settings(recipe, own_processor, own_model, findings))
     processor = type(saved)(continued_grid(saved, own_processor), saved.tokenizer, **settings)
+    processor.concepts = saved.concepts
 
     defaults = {item.name: item.default for item in fields(config)}
     run = _only(defaults | recipe.model, _FROM_THE_RECIPE)

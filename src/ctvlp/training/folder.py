@@ -1,6 +1,7 @@
 """A run's output folder: what may be in it at the start, and how the finished model arrives."""
 
 import json
+import os
 import re
 import shutil
 import uuid
@@ -22,6 +23,7 @@ from ctvlp.training.identity import FORMAT_VERSION, Identity
 
 _FINISHED = "config.json"
 _IDENTITY = "run-id"
+_FORMAT_1 = re.compile(rb'[0-9a-f]{64}|\{"format_version": \d+, "began_in_format_1": true')
 
 
 @dataclass
@@ -62,6 +64,17 @@ class RunFolder:
         with writing(self.path):
             self._require_unfinished()
         require_writable(self.checkpoints)
+
+    def began_in_format_1(self) -> bool:
+        """Whether it holds an unfinished run that must go on with that format's presets."""
+
+        def read() -> bool:
+            if not (os.path.isfile(self._record) and complete_checkpoints(self.checkpoints)):  # noqa: PTH113
+                return False
+            with writing(self.path):
+                return bool(_FORMAT_1.match(self._record.read_bytes()))
+
+        return on_main(read)
 
     def require_same_run(self, identity: Callable[[], Identity]) -> None:
         """Refuse checkpoints of another recipe or other data. Only the main process calls this."""

@@ -59,15 +59,18 @@ class Identity:
         files: A digest of each scan and mask, in the order of the rows.
         paths: Where each of `files` lies now.
         format_1: The one digest that a run of format 1 recorded. It covers paths, but no content or reading option.
+        began_in_format_1: Whether the run keeps that format's recipe, however often it is resumed.
     """
 
     parts: dict[str, str]
     files: list[str | None]
     paths: list[str]
     format_1: str
+    began_in_format_1: bool = False
 
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, "parts": self.parts, "files": self.files})
+        began = {"began_in_format_1": True} if self.began_in_format_1 else {}
+        return json.dumps({"format_version": FORMAT_VERSION, **began, "parts": self.parts, "files": self.files})
 
     def differences(self, earlier: Settings) -> list[str]:
         """The names of what is not as in `earlier`, a parsed `to_json`."""

@@ -1,8 +1,8 @@
 """A recipe: a method, its towers, its sizes and how to train it."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from ctvlp.training.settings import (
 )
 from ctvlp.volumes.processor import SETTING_TYPES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECIPE_FILE = "recipe.yaml"
 DEFAULT_PRESET = "paper"
 SECTIONS = ("towers", "model", "processor", "data", "training")
@@ -41,6 +41,11 @@ ADAPT_PRESET = "adapt"
 ADAPTING_TYPES = {"freeze_early_layers": float, "freeze_batch_norm": bool, "compare_with_start": bool}
 """The `training` settings of a method that goes on from a trained model. The job reads them, and not the trainer."""
 _BATCH_SIZES = ("global_batch_size", "per_device_train_batch_size")
+_OF_STATEMENTS = {
+    "model": ("statement_weight", "overlap_weight"),
+    "processor": ("labeller", "vocabulary"),
+    "data": ("findings",),
+}
 _FILE_KEYS = ("method", "extends", "preset", "presets", "format_version", *SECTIONS)
 
 _PACKAGE = Path(__file__).parents[1]
@@ -88,6 +93,8 @@ class Recipe:
     training: Settings
     own: Settings = field(default_factory=dict, compare=False)
     """What the user gave, as opposed to what ships with the library. Only this may change a checkpoint's config."""
+    in_format_1: "Recipe | None" = field(default=None, compare=False, repr=False)
+    """What the same words gave in format 1, if that was something else. A run begun then goes on with it."""
 
     @property
     def classes(self) -> Classes:
@@ -98,15 +105,42 @@ class Recipe:
         return {name: value for name, value in self.training.items() if name not in ADAPTING_TYPES}
 
     def to_yaml(self) -> str:
-        settings = {name: value for name, value in asdict(self).items() if name != "own"}
+        settings = {name: value for name, value in asdict(self).items() if name not in ("own", "in_format_1")}
         return yaml.safe_dump({"format_version": FORMAT_VERSION, **settings}, sort_keys=False, allow_unicode=True)
 
 
 def load_recipe(
     name: StrPath, preset: str | None = None, assignments: Sequence[str] = (), *, fallback_preset: str | None = None
 ) -> Recipe:
-    """Resolve a recipe's name or YAML file at a preset, then apply ``SECTION.NAME=VALUE`` assignments."""
-    files = _lineage(_locate(str(name), Path()))
+    """Resolve a recipe's name or YAML file at a preset, then apply ``SECTION.NAME=VALUE`` assignments.
+
+    A recipe gets the shipped values of format 1 if its file states that format, or if it sets up the statement loss
+    and says nothing of the loss terms that have taken its place.
+    """
+    recipe, formats = _resolve(name, preset, assignments, fallback_preset, None)
+    earlier, _ = _resolve(name, preset, assignments, fallback_preset, CONFIGS / "format_1")
+    if 1 in formats or (recipe.method in METHODS and _asks_for_statements(recipe.own)):
+        return earlier
+    return recipe if earlier == recipe else replace(recipe, in_format_1=earlier)
+
+
+def _asks_for_statements(own: Settings) -> bool:
+    terms = own.get("model", {}).get("loss_terms") or {}
+    stated = any(name in own.get(section, {}) for section, names in _OF_STATEMENTS.items() for name in names)
+    return stated and not {"concepts", "labels"} & set(terms)
+
+
+def _resolve(
+    name: StrPath, preset: str | None, assignments: Sequence[str], fallback_preset: str | None, archive: Path | None
+) -> tuple[Recipe, set[int]]:
+    """The recipe, and the formats that its files state. A file in `archive` stands in for the shipped one."""
+
+    def read(path: Path) -> Settings:
+        is_shipped = path.resolve().parent.parent == CONFIGS.resolve()
+        kept = archive / path.parent.name / path.name if archive and is_shipped else path
+        return read_settings(kept if kept.exists() else path)
+
+    files = _lineage(_locate(str(name), Path()), read)
     stated = [settings["preset"] for _, settings in files if "preset" in settings]
     shared = {path.stem: path for path in sorted((CONFIGS / "presets").glob("*.yaml"))}
     if files[0][1].get("method") in HEADS:
@@ -126,9 +160,7 @@ def load_recipe(
         layers.append((_sections(settings, ("method", *SECTIONS)), is_own))
         if len(layers) == 1 and preset in shared and settings.get("method") not in HEADS:
             # The shared preset resizes the root recipe, unless that was written for this preset already.
-            layers.insert(
-                0 if settings.get("preset") == preset else 1, (_sections(read_settings(shared[preset])), False)
-            )
+            layers.insert(0 if settings.get("preset") == preset else 1, (_sections(read(shared[preset])), False))
         layers.append((_sections(settings.get("presets", {}).get(preset) or {}), is_own))
     for assignment in map(parse_assignment, assignments):
         require_keys(assignment, SECTIONS)
@@ -139,7 +171,8 @@ def load_recipe(
     settings["training"] = _with_one_batch_size(settings["training"], [layer for layer, _ in layers])
     own = merge({}, *(layer for layer, is_own in layers if is_own))
     data = DataSettings(**settings.pop("data"))
-    return Recipe(preset=preset, own=own, data=data, **settings)
+    formats = {file["format_version"] for _, file in files if "format_version" in file}
+    return Recipe(preset=preset, own=own, data=data, **settings), formats
 
 
 def _with_one_batch_size(training: Settings, layers: Sequence[Settings]) -> Settings:
@@ -170,11 +203,11 @@ def _locate(name: str, folder: Path) -> Path:
     return (folder / name).resolve()
 
 
-def _lineage(path: Path) -> list[tuple[Path, Settings]]:
+def _lineage(path: Path, read: Callable[[Path], Settings]) -> list[tuple[Path, Settings]]:
     """A recipe and those that it extends, the root first."""
     files: list[tuple[Path, Settings]] = []
     while path not in dict(files):
-        settings = read_settings(path)
+        settings = read(path)
         kinds = dict.fromkeys(_FILE_KEYS, dict | None) | {"format_version": int, "presets": dict}
         require_types(settings, kinds | dict.fromkeys(("method", "extends", "preset"), str), source=path)
         require_format(settings.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path, RecipeError)

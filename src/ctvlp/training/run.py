@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -54,15 +55,14 @@ def train(
     `local_towers` are folders that hold copies of the recipe's towers.
     """
     folder = RunFolder(Path(out))
-    with blamed_on_settings(recipe.own):
-        args = training_arguments(recipe.trainer_settings, folder.checkpoints)
+    recipe, args, is_earlier = as_begun(recipe, folder)
     stages = stages if args.process_index == 0 else unwatched
     with folder.held():
         with barrier():
             job = job_for(recipe, start, stages, local_towers)
             studies = job.studies(data, args.seed)
             require_validation(args, studies, data)
-        identity = on_main(lambda: identify(recipe, args, studies, start))
+        identity = on_main(lambda: replace(identify(recipe, args, studies, start), began_in_format_1=is_earlier))
         if result := folder.earlier_result(identity):
             return result
         checkpoint = folder.last_checkpoint(identity, args)
@@ -81,6 +81,20 @@ def train(
     if args.push_to_hub:
         trainer.push_to_hub(folder=out)
     return result | {"model": str(out)}
+
+
+def as_begun(recipe: Recipe, folder: RunFolder) -> tuple[Recipe, StudyArguments, bool]:
+    """The recipe and arguments to run in `folder`, and whether those are format 1's, for a run that began then."""
+
+    def arguments(of: Recipe) -> StudyArguments:
+        with blamed_on_settings(of.own):
+            return training_arguments(of.trainer_settings, folder.checkpoints)
+
+    args = arguments(recipe)  # this also joins the processes
+    if recipe.in_format_1 is None or not folder.began_in_format_1():
+        return recipe, args, False
+    logger.info("An earlier ctvlp began this run, so it keeps that version's presets.")
+    return recipe.in_format_1, arguments(recipe.in_format_1), True
 
 
 def _fit(

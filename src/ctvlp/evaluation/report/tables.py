@@ -9,6 +9,7 @@ from ctvlp.evaluation.metrics.bootstrap import INTERVAL_SUFFIX, Key
 from ctvlp.evaluation.metrics.neighbours import OVERLAP_KS
 from ctvlp.evaluation.metrics.retrieval import DIRECTIONS, RECALL_KS
 from ctvlp.evaluation.report.headline import TEXT_METRICS, headline_of, lookup, scored_tasks
+from ctvlp.inference.support import SUPPORTS
 
 Results = dict[str, dict[str, Any]]
 
@@ -101,6 +102,7 @@ def _aurocs(results: Results) -> Iterator[Table]:
             for name, own in counts.items()
         ]
         paths += [(["Macro", "", ""], ("macro", "auroc"))]
+        paths += [([f"Macro, {words}", "", ""], ("by_support", kind, "auroc")) for kind, words in SUPPORTS.items()]
         paths += [(["Macro, held-out prompts", "", ""], ("held_out_prompts", "auroc"))]
         rows = [[*start, *(cell(task, path) for task in tasks.values())] for start, path in paths]
         title = "Zero-shot AUROC" if all(key.startswith("zero_shot") for key in keys.values()) else "AUROC"

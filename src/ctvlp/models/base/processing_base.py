@@ -162,9 +162,14 @@ class ScanProcessor(InstalledCode, ProcessorMixin):
             if isinstance(error, InputError) or not has_text or find_file(source, "tokenizer.json", **options):
                 raise
             raise ModelError("holds no tokenizer.json", "Copy it back from the original.", source=source) from error
+        processor = loaded[0] if isinstance(loaded, tuple) else loaded
         if has_text:
-            require_vocabulary((loaded[0] if isinstance(loaded, tuple) else loaded).tokenizer, source, **options)
+            require_vocabulary(processor.tokenizer, source, **options)
+        processor.load_extras(source, **options)
         return loaded
+
+    def load_extras(self, source: StrPath, **options: Any) -> None:
+        """Read what `save_pretrained` wrote into files of the processor's own."""
 
     @classmethod
     def from_dict(cls, processor_dict: dict[str, Any], **kwargs: Any) -> Any:

@@ -1,8 +1,10 @@
 """The processor that every method extends."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,8 +12,9 @@ from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase
 from transformers.tokenization_utils_base import PaddingStrategy, TruncationStrategy
 
+from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Progress
-from ctvlp.data.dataset.collator import Study
+from ctvlp.data.dataset.collator import Study, is_training
 from ctvlp.data.dataset.rows import Row
 from ctvlp.errors import InputError, ModelError, warn
 from ctvlp.labellers import Assertion, Labeller, load_labeller
@@ -20,10 +23,15 @@ from ctvlp.models.backbones.text import DEFAULT_TOKEN_LIMIT
 from ctvlp.models.base.processing_base import ScanProcessor, ScanSettings
 from ctvlp.models.contrastive.batches import add_new
 from ctvlp.models.contrastive.chunking import Chunker
+from ctvlp.models.contrastive.corpus import training_concepts, warn_if_truncated
 from ctvlp.models.losses import build_terms
 from ctvlp.models.losses import phrasings as statements
+from ctvlp.models.pretrained import find_file
 from ctvlp.reports import CT_RATE_FINDINGS, Report, Vocabulary, parse_report, swap_sides
+from ctvlp.reports.concepts import Concepts
 from ctvlp.volumes import CTVolumeProcessor, Scan
+
+CONCEPTS_FILE = "_concepts.json"  # Trainer uploads no file that starts with an underscore
 
 _parse = lru_cache(maxsize=4096)(parse_report)
 _labeller = lru_cache(maxsize=4)(load_labeller)  # not on the processor, which is copied and saved
@@ -65,6 +73,9 @@ class ContrastiveProcessor(ScanProcessor):
         tokenizer: The text encoder's.
         settings: The fields of `settings_class`, by default `ProcessorSettings`.
 
+    Attributes:
+        concepts: What `ctvlp.prepare` found in the training reports. It is saved in a file of its own.
+
     Example:
         >>> grid = CTVolumeProcessor(size={"depth": 64, "height": 96, "width": 96})
         >>> processor = ContrastiveProcessor(grid, tokenizer, findings=["Emphysema"])
@@ -82,6 +93,7 @@ class ContrastiveProcessor(ScanProcessor):
         self, feature_extractor: CTVolumeProcessor, tokenizer: PreTrainedTokenizerBase, **settings: Any
     ) -> None:
         super().__init__(feature_extractor, tokenizer, **settings)
+        self.concepts = Concepts()
         self.settings.findings = list(self.settings.findings)
         self.settings.prompts = list(statements.prompt_pair(self.settings.prompts))
         self.settings.vocabulary = _as_vocabulary(self.settings.vocabulary)
@@ -154,7 +166,14 @@ class ContrastiveProcessor(ScanProcessor):
             mirrored = map(swap_sides, reports if self.augmentation.flip_left_right else ())
             self.assertions([*reports, *mirrored], progress)
             self.labeller.release()
+        if config is None and len(dataset) and "report" in dataset.column_names and is_training(dataset[0]):
+            self.read_corpus(dataset, progress)  # a run, which gives its config, has done so before it read the scans
         return dataset
+
+    def read_corpus(self, dataset: Any, progress: Progress | None = None) -> None:
+        """Mine the training rows' reports into `concepts`, and warn if many of them are too long to be read whole."""
+        self.concepts = training_concepts(dataset, self.settings.loss_terms, progress).after(self.concepts)
+        warn_if_truncated(dataset, self.chunker)
 
     def positive_findings(self, row: Row) -> list[str]:
         """The findings that a row's report affirms."""
@@ -189,6 +208,24 @@ class ContrastiveProcessor(ScanProcessor):
         saved["labeller"] = public_name(self.settings.labeller)
         # Unused, these are not written down, so that a processor in format 1 is saved as it was read.
         return {name: value for name, value in saved.items() if value or name not in ("labeller", "loss_terms")}
+
+    def save_pretrained(self, save_directory: StrPath, push_to_hub: bool = False, **options: Any) -> Any:
+        """As in transformers. The `concepts` are patients' text, so their file is written after any upload."""
+        saved = super().save_pretrained(save_directory, push_to_hub, **options)
+        Path(save_directory, CONCEPTS_FILE).unlink(missing_ok=True)
+        if self.concepts.patients:
+            self.concepts.save(Path(save_directory, CONCEPTS_FILE))
+        return saved
+
+    def push_to_hub(self, *args: Any, **options: Any) -> Any:
+        """As in transformers, without the `concepts`."""
+        public = copy.copy(self)
+        public.concepts = Concepts()
+        return super(ContrastiveProcessor, public).push_to_hub(*args, **options)
+
+    def load_extras(self, source: StrPath, **options: Any) -> None:
+        path = find_file(source, CONCEPTS_FILE, **options)
+        self.concepts = Concepts.load(path) if path else Concepts(is_complete=False)
 
     def __repr__(self) -> str:
         return (

@@ -90,7 +90,12 @@ class LossTerm:
 
 
 LOSS_TERMS: Registry[type[LossTerm]] = Registry(
-    "loss term", {"statement": "ctvlp.models.losses.statement:StatementLoss"}
+    "loss term",
+    {
+        "concepts": "ctvlp.models.losses.concepts:ConceptLoss",
+        "labels": "ctvlp.models.losses.labels:LabelLoss",
+        "statement": "ctvlp.models.losses.statement:StatementLoss",
+    },
 )
 
 

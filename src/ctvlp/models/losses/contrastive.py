@@ -24,14 +24,17 @@ def contrastive_loss(images: Tensor, texts: Tensor, scale: Tensor, study_ids: Te
     return (volume_to_text + F.cross_entropy(logits.T, own)) / 2 if symmetric else volume_to_text
 
 
-def direction_overlap(statements: Tensor) -> Tensor:
+def direction_overlap(statements: Tensor, pairs: Tensor | None = None) -> Tensor:
     """For each study, how alike its findings' directions from "absent" to "present" are: 0 if all are orthogonal.
 
     `statements` is (batch, findings, 2, dim). A text encoder starts with nearly one direction for every negation, and
-    the scans cannot pull those apart until they tell the findings apart themselves.
+    the scans cannot pull those apart until they tell the findings apart themselves. `pairs` (batch, findings, findings)
+    marks those that count. By default all do.
     """
     directions = unit(statements[:, :, 1] - statements[:, :, 0])
     cosines = (directions @ directions.mT).to(directions.dtype)
+    if pairs is not None:
+        cosines = cosines * pairs
     return 2 * cosines.triu(1).square().sum((1, 2)) / statements.shape[1]
 
 

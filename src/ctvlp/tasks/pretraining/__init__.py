@@ -23,7 +23,7 @@ register_task(
         purpose="This model scores findings named in words, and maps scans and English text into one space.",
         limits=("A score is not a calibrated probability, and changes with the wording of the prompt.",),
         card_metrics={
-            "zero_shot": r"macro\.(auroc|auprc|f1)",
+            "zero_shot": r"macro\.(auroc|auprc|f1)|by_support\.\w+\.auroc",
             "retrieval": r"(text_to_volume|volume_to_text)\.recall_at_(1|5|10)",
         },
     )

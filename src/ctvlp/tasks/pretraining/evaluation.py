@@ -10,7 +10,6 @@ import torch
 from scipy.special import expit
 
 from ctvlp.core.files import StrPath
-from ctvlp.data.manifest.columns import column_key
 from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.evaluator import HELD_OUT_PROMPTS, Evaluator, steady
 from ctvlp.evaluation.metrics.functional import auroc, macro
@@ -18,6 +17,7 @@ from ctvlp.evaluation.predictions import highest
 from ctvlp.inference import Embedder, ZeroShotScorer
 from ctvlp.inference.scans import require_finite
 from ctvlp.inference.sharding import map_sharded
+from ctvlp.inference.support import SUPPORTS, label_support
 from ctvlp.inference.zero_shot import Prompts, prompt_pairs
 from ctvlp.tasks.pretraining.burden import burden_orders
 
@@ -42,6 +42,7 @@ class ZeroShotEvaluator(Evaluator):
             values = scorer.logits(embeds, labels, prompts).numpy()
             return pd.DataFrame(steady(values, values), columns=labels)
 
+        scorer.check([*dict.fromkeys(label for own in cohort.labels.values() for label in own), *cohort.classes])
         if cohort.labels:
             self._findings(logits)
         if cohort.classes:
@@ -80,9 +81,11 @@ class ZeroShotEvaluator(Evaluator):
         order = ranked(PUBLISHED_PROMPTS)
         predictions.published["zero_shot"] = replace(scored, scores=expit(order), order=order, as_published=True)
         held_out = {" / ".join(pair): macro(map(auroc, scored.truth.T, ranked(pair).T)) for pair in HELD_OUT_PROMPTS}
-        # A finding that the statement loss named was taught, from the reports, so its score is not strictly zero-shot.
-        taught = set(map(column_key, self.model.config.taught_findings(self.processor.settings.findings)))
-        named = [name for name, own in cohort.labels.items() if taught & set(map(column_key, own))]
+        # A finding with several wordings scores by the highest, so it is only as sound as the worst supported.
+        of_label, ranks = label_support(self.model.config, self.processor, labels), list(SUPPORTS)
+        support = {name: max(map(of_label.__getitem__, own), key=ranks.index) for name, own in cohort.labels.items()}
+        predictions.support["zero_shot"] = support
+        named = [name for name, own in cohort.labels.items() if "named" in map(of_label.get, own)]
         predictions.facts["zero_shot"] |= {
             "held_out_prompts": {"auroc": macro(held_out.values()), "pairs": held_out},
             "named_in_training": named,

@@ -58,6 +58,8 @@ class PretrainingJob(TrainingJob):
             self.model, self.processor = build_new(replace(self.recipe, towers=self.towers, model=model), findings)
         else:
             self.model, self.processor = build_continued(self.recipe, findings, self.start)
+        with self.stages("Mining reports") as progress:
+            self.processor.read_corpus(studies["train"], progress)
         self.model.check_data(studies["train"], self.processor)
         training = self.recipe.training
         freeze(self.model, training.get("freeze_early_layers", 0), training.get("freeze_batch_norm", False))

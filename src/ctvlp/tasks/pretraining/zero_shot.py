@@ -68,6 +68,8 @@ class ZeroShotTarget(Target):
     def log_odds(self, label: str, prompts: Prompts | None) -> LogOdds:
         model = self.model
         with torch.inference_mode(False):
-            direction = ZeroShotScorer(Embedder(model, self.processor)).directions([label], prompts)[0]
+            scorer = ZeroShotScorer(Embedder(model, self.processor))
+            scorer.check([label])
+            direction = scorer.directions([label], prompts)[0]
             direction = model.scale.item() * direction.float().to(model.device)
         return lambda pixels: unit(model.get_image_features(pixels, return_dict=True).pooler_output) @ direction

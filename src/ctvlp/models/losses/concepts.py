@@ -1,0 +1,118 @@
+"""The concept loss: the statement loss on phrases mined from the training reports, which nobody has to name."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ctvlp.data.dataset.collator import Study
+from ctvlp.errors import ModelError, ReportError
+from ctvlp.models.losses.base import LossTerm
+from ctvlp.models.losses.contrastive import direction_overlap
+from ctvlp.models.losses.phrasings import draw_statements
+from ctvlp.models.losses.wordings import draw_wording
+from ctvlp.reports.concepts import Concepts, Statement
+from ctvlp.reports.concepts.concepts import ABSENT, PRESENT, UNKNOWN, Reading
+from ctvlp.reports.concepts.mining import MIN_PATIENTS
+
+
+@dataclass
+class ConceptLoss(LossTerm):
+    """The terms `concepts` and `concept_overlap`. The processor's `prepare` mines what they teach.
+
+    Args:
+        per_batch: How many statements each batch draws, out of those that are true of one of its scans.
+        overlap_weight: The weight, relative to this term's, of keeping different concepts' statements distinct.
+        min_patients: A phrase is a concept only if this many patients' reports hold it.
+        max_reports: Of a larger corpus, this many reports are mined.
+    """
+
+    name = "concepts"
+    per_batch: int = 16
+    overlap_weight: float = 0.0
+    min_patients: int = MIN_PATIENTS
+    max_reports: int = 25_000
+    balance: float = 1.0
+    qshare: float = 0.5
+
+    def __post_init__(self) -> None:
+        for name, least in (("per_batch", 1), ("min_patients", 2), ("max_reports", 2), ("overlap_weight", 0)):
+            if getattr(self, name) < least:
+                source = f"model.loss_terms.{self.name}.{name}"
+                raise ModelError(f"cannot be {getattr(self, name)}", f"Give {least} or more.", source=source)
+
+    def inputs(self, studies: Sequence[Study], rng: np.random.Generator, processor: Any) -> dict[str, Tensor]:
+        concepts, settings = processor.concepts, processor.settings
+        if not concepts.patients:
+            remedy = "Call ctvlp.prepare(data, processor) on the training rows first."
+            raise ReportError("the concept loss has no concepts yet", remedy)
+        readings = [concepts.read(study.report) for study in studies]
+        drawn = self._draw(concepts, readings, rng)
+        targets, weights = np.full((len(studies), self.per_batch), UNKNOWN), np.zeros((len(studies), self.per_batch))
+        for column, statement in enumerate(drawn):
+            targets[:, column] = [one.target(statement, settings.unmentioned_is_absent) for one in readings]
+            has_concept = [statement.concept in one.affirmed for one in readings]
+            weights[:, column] = balanced(targets[:, column], np.array(has_concept), self.balance)
+        names = [draw_wording(concepts[at], qualifier, processor.tokenizer, rng) for at, qualifier in drawn]
+        # Every process must give as many columns, so spare ones repeat a text and weigh nothing.
+        sentences = draw_statements(names or ["finding"], settings.prompts, 1, 1, rng)
+        input_ids, mask = processor.encode_per_study(
+            sentences + sentences[:2] * (self.per_batch - len(sentences) // 2), 1
+        )
+        owners = [statement.concept for statement in drawn] + [-1] * (self.per_batch - len(drawn))
+        return {
+            "concept_ids": input_ids.repeat_interleave(len(studies), 0),
+            "concept_mask": mask.repeat_interleave(len(studies), 0),
+            "concept_targets": torch.from_numpy(targets),
+            "concept_weights": torch.from_numpy(weights).float(),
+            "concept_numbers": torch.tensor([owners] * len(studies)),
+        }
+
+    def _draw(self, concepts: Concepts, readings: Sequence[Reading], rng: np.random.Generator) -> list[Statement]:
+        """Half of the draw is plain concepts and half qualified ones, as far as there are enough of each."""
+        plain, qualified = set[Statement](), set[Statement]()
+        for reading in readings:
+            for at in reading.affirmed:
+                told = reading.qualified(at)
+                plain.update([Statement(at)] if concepts[at].is_taught else [])
+                qualified.update(Statement(at, one) for one in concepts[at].qualifiers if told.get(one) == PRESENT)
+        first, second = ([kind[at] for at in rng.permutation(len(kind))] for kind in map(sorted, (plain, qualified)))
+        half = self.per_batch - min(len(second), int(self.per_batch * self.qshare))
+        return (first[:half] + second)[: self.per_batch]
+
+    def encode(self, batch: Mapping[str, Tensor], rows: Mapping[str, Tensor], model: Any) -> dict[str, Tensor]:
+        statements = model.embed_distinct(batch["concept_ids"], batch["concept_mask"]).unflatten(1, (-1, 2))
+        own = {name: batch[name] for name in ("concept_targets", "concept_weights")}
+        own["concept_similarities"] = (statements * rows["image_embeds"][:, None, None]).sum(-1)
+        if self.overlap_weight:
+            numbers = batch["concept_numbers"]
+            differ = (numbers[:, :, None] != numbers[:, None]) & (numbers[:, :, None] >= 0) & (numbers[:, None] >= 0)
+            own["concept_overlaps"] = direction_overlap(statements, differ)
+        return own
+
+    def loss(self, rows: Mapping[str, Tensor], model: Any) -> Tensor:
+        logits, weights = model.scale * rows["concept_similarities"].flatten(0, 1), rows["concept_weights"].float()
+        each = F.cross_entropy(logits, rows["concept_targets"].flatten(), ignore_index=UNKNOWN, reduction="none")
+        return (weights.flatten() * each).sum() / weights.sum().clamp(min=1e-6)
+
+    def weighted(self, rows: Mapping[str, Tensor], model: Any) -> dict[str, Tensor]:
+        terms = super().weighted(rows, model)
+        if self.overlap_weight:
+            terms["concept_overlap"] = self.weight * self.overlap_weight * rows["concept_overlaps"].mean()
+        return terms
+
+
+def balanced(targets: np.ndarray, has_concept: np.ndarray, power: float = 1.0) -> np.ndarray:
+    """A statement's weight for each scan. They sum to 1, and three groups share that equally.
+
+    The groups are: true of the scan; false, as the side or size is another; false, as the scan lacks the concept.
+    Otherwise the many scans without an effusion would teach "left effusion" nothing of left and right.
+    """
+    weights = np.zeros(len(targets))
+    for group in (targets == PRESENT, (targets == ABSENT) & has_concept, (targets == ABSENT) & ~has_concept):
+        weights[group] = 1 / max(group.sum(), 1) ** power
+    return weights / max(weights.sum(), 1e-9)

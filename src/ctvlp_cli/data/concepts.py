@@ -1,0 +1,47 @@
+"""``ctvlp concepts``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ctvlp_cli.console import JsonFlag, note, print_json, print_table, progress_bar
+
+
+def concepts(
+    source: Annotated[
+        str, typer.Argument(metavar="MODEL_OR_TABLE", help="A model, or a table with a `report` column.")
+    ],
+    min_patients: Annotated[
+        int | None, typer.Option(min=2, help="For a table: how many patients must share a phrase. Default: 10.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the concepts that a model learned from its reports, or that it would learn from a table's."""
+    if Path(source).is_file():
+        from ctvlp.data.manifest.concepts import table_concepts
+
+        with progress_bar("Mining reports") as progress:
+            found = table_concepts(source, min_patients, progress)
+    elif min_patients:
+        raise typer.BadParameter("--min-patients is for a table. A model's concepts were chosen when it was trained.")
+    else:
+        from ctvlp.inference.support import recorded_concepts
+
+        found = recorded_concepts(source)
+    rows = [concept.summary() for concept in (*found, *found.earlier)]
+    if as_json:
+        print_json({"patients": found.patients, "concepts": rows})
+        return
+    cells = (
+        (
+            row["name"],
+            row["patients"],
+            "; ".join(row["synonyms"]),
+            ", ".join(row["qualifiers"]),
+            "" if row["is_taught"] else "yes",
+        )
+        for row in rows
+    )
+    print_table(("Concept", "Patients", "Also written", "Side, lobe and size", "In nearly all"), cells)
+    note(f"{len(rows)} concepts, from the reports of {found.patients} patients. They are patients' text: keep them so.")
