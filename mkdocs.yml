@@ -80,6 +80,7 @@ nav:
       - data/cache.md
   - Methods:
       - methods/shared.md
+      - methods/concepts.md
       - methods/t3d.md
       - methods/spectrum.md
       - methods/scale-vlp.md

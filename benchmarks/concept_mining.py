@@ -3,15 +3,17 @@
     python benchmarks/concept_mining.py CT-CLIP/text_classifier/data --reports 25000
 
 It mines `train.csv`, and scores the concepts that bear a label's name against the labels of `val.csv`. The large corpus
-is made of `train.csv`'s sentences, drawn at random, with new numbers, so it repeats more than a real one would. To bound
-that, the time for the 800 real reports is also scaled up. The peer is ctvlp's parser on the same reports.
+is made of `train.csv`'s sentences, drawn at random, with new numbers, so it repeats more than a real one would. To
+bound that, the time for the 800 real reports is also scaled up. The peer is ctvlp's parser on the same reports.
 """
 
 import argparse
 import re
 import resource
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,7 +25,7 @@ from ctvlp.reports.concepts.concepts import PRESENT, UNKNOWN
 from ctvlp.reports.concepts.phrases import label_parts
 
 
-def timed(work):
+def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     began = time.process_time()
     return work(), time.process_time() - began
 
@@ -38,11 +40,9 @@ def main() -> None:
     concepts, seconds = timed(lambda: mine_concepts(reports))
     _, parsing = timed(lambda: list(map(parse_report, reports)))
     print(
-        f"{len(reports)} reports: {len(concepts)} concepts and {len(concepts.statements)} statements in {seconds:.1f} s,"
+        f"{len(reports)} reports: {len(concepts)} concepts, {len(concepts.statements)} statements, in {seconds:.1f} s,"
     )
-    print(
-        f"{seconds / parsing:.1f} times the parser's time, or {seconds * args.reports / len(reports):.0f} s scaled up."
-    )
+    print(f"{seconds / parsing:.1f} times the parser's, or {seconds * args.reports / len(reports):.0f} s scaled up.")
 
     readings = list(map(concepts.read, held_out["report_text"]))
     for finding in CT_RATE_FINDINGS:
@@ -62,9 +62,7 @@ def main() -> None:
     large = [re.sub(r"\d+", lambda _: str(rng.integers(1, 99)), text) for text in drawn]
     concepts, seconds = timed(lambda: mine_concepts(large))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(
-        f"{len(large):,} reports: {len(concepts):,} concepts in {seconds:.0f} CPU seconds; the process peaked at {peak:.2f} GB."
-    )
+    print(f"{len(large):,} reports: {len(concepts):,} concepts in {seconds:.0f} CPU seconds, peaking at {peak:.2f} GB.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
-# Other words for the labels that open_vocabulary.py scores. Training never reads this file, and the benchmark refuses
-# a wording that a training report holds.
+# Other words for the labels that open_vocabulary.py scores. Training never reads this file, and the benchmark sets apart
+# any wording that a training report holds or that was mined.
 lidc:
   Lobulation: [Lobulated contour, A lobular outline, A scalloped edge]
   A poorly defined margin: [An ill-defined edge, Blurred borders, A hazy outline]
