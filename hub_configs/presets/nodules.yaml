@@ -13,7 +13,7 @@ processor:
   size: {depth: 16, height: 32, width: 32}
   spacing: {depth: 1.2, height: 0.75, width: 0.75}
   max_text_length: 128
-  augmentation: {flip_left_right: 0.5, reorient: 1.0, shift: 0.05}
+  augmentation: {flip_left_right: 0.5, reorient: 1.0, shift: 0.05, sentence_dropout: 0.1}
 training:
   global_batch_size: 32
   max_steps: 350

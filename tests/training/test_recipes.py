@@ -16,7 +16,7 @@ def test_every_recipe_builds_in_every_preset_and_reads_back(name, preset, tmp_pa
     processor = build_processor(recipe, [], needs_text=False)
     with torch.device("meta"):
         model = recipe.classes.model(recipe.classes.config(**recipe.model | {"text_config": tiny.TEXT}))
-    assert bool(model.config.statement_weight) == any(processor.settings.augmentation.values()) == (preset != "paper")
+    assert bool(model.config.term_settings) == any(processor.settings.augmentation.values()) == (preset != "paper")
     (tmp_path / "recipe.yaml").write_text(recipe.to_yaml())
     assert load_recipe(tmp_path / "recipe.yaml") == recipe
 
@@ -83,7 +83,7 @@ def test_a_wrong_setting_is_named(assignment, message):
         ("extends: mine.yaml", "extends itself"),
         ("extends: t3d\nmodels: {}", "unknown setting"),
         ("method: t4d", "unknown"),
-        ("method: t3d\nformat_version: 2", "Upgrade"),
+        ("method: t3d\nformat_version: 3", "Upgrade"),
         ("extends: t3d\npreset: tiny", "no preset"),
         ("extends: t3d\ntraining: {global_batch_size: 8, per_device_train_batch_size: 2}", "states both"),
         ("", "not a recipe"),

@@ -36,8 +36,6 @@ class ConceptLoss(LossTerm):
     overlap_weight: float = 0.0
     min_patients: int = MIN_PATIENTS
     max_reports: int = 25_000
-    balance: float = 1.0
-    qshare: float = 0.5
 
     def __post_init__(self) -> None:
         for name, least in (("per_batch", 1), ("min_patients", 2), ("max_reports", 2), ("overlap_weight", 0)):
@@ -56,7 +54,7 @@ class ConceptLoss(LossTerm):
         for column, statement in enumerate(drawn):
             targets[:, column] = [one.target(statement, settings.unmentioned_is_absent) for one in readings]
             has_concept = [statement.concept in one.affirmed for one in readings]
-            weights[:, column] = balanced(targets[:, column], np.array(has_concept), self.balance)
+            weights[:, column] = balanced(targets[:, column], np.array(has_concept))
         names = [draw_wording(concepts[at], qualifier, processor.tokenizer, rng) for at, qualifier in drawn]
         # Every process must give as many columns, so spare ones repeat a text and weigh nothing.
         sentences = draw_statements(names or ["finding"], settings.prompts, 1, 1, rng)
@@ -73,7 +71,7 @@ class ConceptLoss(LossTerm):
         }
 
     def _draw(self, concepts: Concepts, readings: Sequence[Reading], rng: np.random.Generator) -> list[Statement]:
-        """Half of the draw is plain concepts and half qualified ones, as far as there are enough of each."""
+        """Three quarters of the draw are plain concepts and the rest qualified, as far as there are enough of each."""
         plain, qualified = set[Statement](), set[Statement]()
         for reading in readings:
             for at in reading.affirmed:
@@ -81,8 +79,8 @@ class ConceptLoss(LossTerm):
                 plain.update([Statement(at)] if concepts[at].is_taught else [])
                 qualified.update(Statement(at, one) for one in concepts[at].qualifiers if told.get(one) == PRESENT)
         first, second = ([kind[at] for at in rng.permutation(len(kind))] for kind in map(sorted, (plain, qualified)))
-        half = self.per_batch - min(len(second), int(self.per_batch * self.qshare))
-        return (first[:half] + second)[: self.per_batch]
+        room = self.per_batch - min(len(second), self.per_batch // 4)
+        return (first[:room] + second)[: self.per_batch]
 
     def encode(self, batch: Mapping[str, Tensor], rows: Mapping[str, Tensor], model: Any) -> dict[str, Tensor]:
         statements = model.embed_distinct(batch["concept_ids"], batch["concept_mask"]).unflatten(1, (-1, 2))
@@ -106,7 +104,7 @@ class ConceptLoss(LossTerm):
         return terms
 
 
-def balanced(targets: np.ndarray, has_concept: np.ndarray, power: float = 1.0) -> np.ndarray:
+def balanced(targets: np.ndarray, has_concept: np.ndarray) -> np.ndarray:
     """A statement's weight for each scan. They sum to 1, and three groups share that equally.
 
     The groups are: true of the scan; false, as the side or size is another; false, as the scan lacks the concept.
@@ -114,5 +112,5 @@ def balanced(targets: np.ndarray, has_concept: np.ndarray, power: float = 1.0) -
     """
     weights = np.zeros(len(targets))
     for group in (targets == PRESENT, (targets == ABSENT) & has_concept, (targets == ABSENT) & ~has_concept):
-        weights[group] = 1 / max(group.sum(), 1) ** power
+        weights[group] = 1 / max(group.sum(), 1)
     return weights / max(weights.sum(), 1e-9)
