@@ -8,11 +8,11 @@ model:
   micro_batch_size: null
   standardize_features: true
   freeze_word_embeddings: true
-  loss_terms: {concepts: {weight: 8.0, overlap_weight: 1.0, per_batch: 24}}
+  loss_terms: {concepts: {weight: 12.0, overlap_weight: 1.0, per_batch: 36}}
 processor:
   size: {depth: 32, height: 48, width: 48}
   max_text_length: 128
-  augmentation: {shift: 0.02}
+  augmentation: {shift: 0.02, sentence_dropout: 0.3}
 training:
   global_batch_size: 16
   max_steps: 300

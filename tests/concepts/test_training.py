@@ -50,15 +50,19 @@ def test_the_concept_loss_is_its_equation(step):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
     ways = [embed(model, batch, "concept", 0, 2 * j + 1) - embed(model, batch, "concept", 0, 2 * j) for j in range(6)]
-    numbers = batch["concept_numbers"][0]
-    pairs = [(f, g) for f in range(6) for g in range(6) if numbers[f] != numbers[g]]
+    distinct = batch["concept_distinct"][0]
+    pairs = [(f, g) for f in range(6) for g in range(6) if distinct[f, g] or distinct[g, f]]
+    assert pairs
     overlap = sum(torch.cosine_similarity(ways[f], ways[g], 0) ** 2 for f, g in pairs) / 6
     torch.testing.assert_close(out.losses["concept_overlap"], 2 * 0.5 * overlap, atol=1e-4, rtol=1e-3)
 
 
 def test_each_column_has_its_own_concepts_sentences_and_truth(step, monkeypatch):
     processor, *_, rows = step
-    monkeypatch.setattr("ctvlp.models.losses.concepts.draw_wording", lambda concept, *_: concept.name)
+    monkeypatch.setattr(
+        "ctvlp.models.losses.concepts.draw_wordings",
+        lambda concept, kinds, *_: [f"{kind} {concept.name}" for kind in kinds],
+    )
     monkeypatch.setattr("ctvlp.models.losses.phrasings.PHRASINGS", [processor.settings.prompts])
     batch, checked = ctvlp.StudyCollator(processor)(rows), 0
     for column, targets in enumerate(batch["concept_targets"].T.tolist()):

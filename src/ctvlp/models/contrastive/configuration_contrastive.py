@@ -22,8 +22,6 @@ class ContrastiveConfig(ScanConfig):
         projection_dim: the size of the shared space.
         standardize_features: put a BatchNorm before the vision projection. Pooled features share a large mean, which
             makes all scans look alike at first and slows a short run.
-        pool_sides: weigh every other channel towards the patient's left before pooling, and the rest towards the
-            right. A plain mean over a small convolutional network's map forgets which side a finding is on.
         text_pooling: a text's vector is its first token's state ("cls"), the "mean" state or the "last".
         temperature: logits are cosines over this. With `learn_temperature` it is only the starting value.
         learn_temperature: train the temperature. Otherwise it stays fixed.
@@ -54,7 +52,6 @@ class ContrastiveConfig(ScanConfig):
     text_config: Any = None
     projection_dim: int = 768
     standardize_features: bool = False
-    pool_sides: bool = False
     text_pooling: str = "cls"
     temperature: float = 0.07
     learn_temperature: bool = True
@@ -91,12 +88,8 @@ class ContrastiveConfig(ScanConfig):
         return [name for name in findings if any(name in term.taught_findings(findings) for term in terms)]
 
     def to_dict(self) -> dict[str, Any]:
-        # Unused, these are not written down, so that a config in format 1 is saved as it was read.
-        return {
-            name: value
-            for name, value in super().to_dict().items()
-            if value or name not in ("loss_terms", "pool_sides")
-        }
+        # No terms are not written down, so that a config in format 1 is saved as it was read.
+        return {name: value for name, value in super().to_dict().items() if name != "loss_terms" or value}
 
     def check(self) -> None:
         """Refuse settings that cannot work. A method extends this."""

@@ -2,11 +2,8 @@
 
 import math
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-
-from ctvlp.models.backbones import VisionFeatures
 
 HEAD_SIZE = 64
 
@@ -47,12 +44,3 @@ class TransformerLayer(nn.Module):
     def forward(self, tokens: Tensor, context: Tensor, visible: Tensor | None = None) -> Tensor:
         tokens = tokens + self.attention(self.query_norm(tokens), self.context_norm(context), visible)
         return tokens + self.mlp(self.mlp_norm(tokens))
-
-
-def by_side(features: VisionFeatures) -> VisionFeatures:
-    """Weigh even channels from 0 to 2 along the width, and odd ones from 2 to 0. The pooled vector moves with them."""
-    maps = features.feature_map
-    channels, width = (torch.arange(maps.shape[axis], device=maps.device) for axis in (1, -1))
-    ramps = (1 - 2 * (channels[:, None] % 2)) * (2 * width - width[-1]) / width[-1].clamp(min=1)
-    change = maps * ramps[:, None, None].to(maps.dtype)
-    return VisionFeatures(maps + change, features.pooled + change.mean((2, 3, 4)))

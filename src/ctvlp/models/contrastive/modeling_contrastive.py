@@ -32,7 +32,6 @@ from ctvlp.models.base.configuration_base import require_fields
 from ctvlp.models.base.modeling_base import USE_THE_COLLATOR, ScanModel
 from ctvlp.models.contrastive.batches import Rows, add_new, gather, in_micro_batches
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
-from ctvlp.models.contrastive.layers import by_side
 from ctvlp.models.initialization import marked, standard_init
 from ctvlp.models.loading import load_model
 from ctvlp.models.losses import LossTerm, build_terms
@@ -345,7 +344,7 @@ class ContrastiveModel(ScanModel):
         return states.features, {name: getattr(states, name) or None for name in names}
 
     def project_image(self, features: VisionFeatures) -> Tensor:
-        pooled = self.pool_image(by_side(features) if self.config.pool_sides else features)
+        pooled = self.pool_image(features)
         if self.feature_norm:
             pooled = self.feature_norm.train(self.training and len(pooled) > 1)(pooled)  # one scan has no variance
         return self.visual_projection(pooled)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ from ctvlp.data.dataset.collator import Study
 from ctvlp.errors import ModelError, ReportError
 from ctvlp.models.losses.base import LossTerm
 from ctvlp.models.losses.contrastive import direction_overlap
-from ctvlp.models.losses.phrasings import draw_statements
-from ctvlp.models.losses.wordings import draw_wording
+from ctvlp.models.losses.phrasings import draw_phrasing, fill
+from ctvlp.models.losses.wordings import draw_wordings
 from ctvlp.reports.concepts import Concepts, Statement
 from ctvlp.reports.concepts.concepts import ABSENT, PRESENT, UNKNOWN, Reading
 from ctvlp.reports.concepts.mining import MIN_PATIENTS
+from ctvlp.reports.concepts.phrases import LOBES
 
 
 @dataclass
@@ -26,7 +28,7 @@ class ConceptLoss(LossTerm):
 
     Args:
         per_batch: How many statements each batch draws, out of those that are true of one of its scans.
-        overlap_weight: The weight, relative to this term's, of keeping different concepts' statements distinct.
+        overlap_weight: The weight, relative to this term's, of keeping concepts and opposites distinct.
         min_patients: A phrase is a concept only if this many patients' reports hold it.
         max_reports: Of a larger corpus, this many reports are mined.
     """
@@ -49,29 +51,37 @@ class ConceptLoss(LossTerm):
             remedy = "Call ctvlp.prepare(data, processor) on the training rows first."
             raise ReportError("the concept loss has no concepts yet", remedy)
         readings = [concepts.read(study.report) for study in studies]
-        drawn = self._draw(concepts, readings, rng)
+        groups = self._draw(concepts, readings, rng)
+        drawn = [statement for group in groups for statement in group]
         targets, weights = np.full((len(studies), self.per_batch), UNKNOWN), np.zeros((len(studies), self.per_batch))
         for column, statement in enumerate(drawn):
             targets[:, column] = [one.target(statement, settings.unmentioned_is_absent) for one in readings]
             has_concept = [statement.concept in one.affirmed for one in readings]
             weights[:, column] = balanced(targets[:, column], np.array(has_concept))
-        names = [draw_wording(concepts[at], qualifier, processor.tokenizer, rng) for at, qualifier in drawn]
-        # Every process must give as many columns, so spare ones repeat a text and weigh nothing.
-        sentences = draw_statements(names or ["finding"], settings.prompts, 1, 1, rng)
-        input_ids, mask = processor.encode_per_study(
-            sentences + sentences[:2] * (self.per_batch - len(sentences) // 2), 1
-        )
-        owners = [statement.concept for statement in drawn] + [-1] * (self.per_batch - len(drawn))
+        sentences = []
+        for group in groups:
+            names = draw_wordings(
+                concepts[group[0].concept], [one.qualifier for one in group], processor.tokenizer, rng
+            )
+            templates = draw_phrasing(settings.prompts, rng)
+            sentences += [fill(template, name) for name in names for template in reversed(templates)]
+        # Every process must give as many columns, so the spare ones hold no text and weigh nothing.
+        input_ids, mask = processor.encode_per_study(sentences + [""] * (2 * self.per_batch - len(sentences)), 1)
+        distinct = torch.zeros(1, self.per_batch, self.per_batch, dtype=torch.bool)
+        for (row, first), (column, second) in combinations(enumerate(drawn), 2):
+            distinct[0, row, column] = first.concept != second.concept or second.qualifier in rivals(first.qualifier)
+        shared = {"concept_ids": input_ids, "concept_mask": mask, "concept_distinct": distinct}
         return {
-            "concept_ids": input_ids.repeat_interleave(len(studies), 0),
-            "concept_mask": mask.repeat_interleave(len(studies), 0),
+            **{name: tensor.repeat_interleave(len(studies), 0) for name, tensor in shared.items()},
             "concept_targets": torch.from_numpy(targets),
             "concept_weights": torch.from_numpy(weights).float(),
-            "concept_numbers": torch.tensor([owners] * len(studies)),
         }
 
-    def _draw(self, concepts: Concepts, readings: Sequence[Reading], rng: np.random.Generator) -> list[Statement]:
-        """Three quarters of the draw are plain concepts and the rest qualified, as far as there are enough of each."""
+    def _draw(self, concepts: Concepts, readings: Sequence[Reading], rng: np.random.Generator) -> list[list[Statement]]:
+        """Plain concepts alone, and qualified ones with a rival: "left effusion" beside "right effusion".
+
+        The qualified ones fill a quarter of the draw, and whatever room the plain ones leave.
+        """
         plain, qualified = set[Statement](), set[Statement]()
         for reading in readings:
             for at in reading.affirmed:
@@ -79,17 +89,21 @@ class ConceptLoss(LossTerm):
                 plain.update([Statement(at)] if concepts[at].is_taught else [])
                 qualified.update(Statement(at, one) for one in concepts[at].qualifiers if told.get(one) == PRESENT)
         first, second = ([kind[at] for at in rng.permutation(len(kind))] for kind in map(sorted, (plain, qualified)))
-        room = self.per_batch - min(len(second), self.per_batch // 4)
-        return (first[:room] + second)[: self.per_batch]
+        room, groups, taken = max(self.per_batch // 4, self.per_batch - len(first)), [], set[Statement]()
+        for at, qualifier in second:
+            others = [one for one in rivals(qualifier) if one in concepts[at].qualifiers]
+            group = [Statement(at, one) for one in (qualifier, *map(str, rng.permutation(others)[:1]))]
+            if taken.isdisjoint(group) and len(taken) + len(group) <= room:
+                groups.append(group)
+                taken.update(group)
+        return [[statement] for statement in first[: self.per_batch - len(taken)]] + groups
 
     def encode(self, batch: Mapping[str, Tensor], rows: Mapping[str, Tensor], model: Any) -> dict[str, Tensor]:
         statements = model.embed_distinct(batch["concept_ids"], batch["concept_mask"]).unflatten(1, (-1, 2))
         own = {name: batch[name] for name in ("concept_targets", "concept_weights")}
         own["concept_similarities"] = (statements * rows["image_embeds"][:, None, None]).sum(-1)
         if self.overlap_weight:
-            numbers = batch["concept_numbers"]
-            differ = (numbers[:, :, None] != numbers[:, None]) & (numbers[:, :, None] >= 0) & (numbers[:, None] >= 0)
-            own["concept_overlaps"] = direction_overlap(statements, differ)
+            own["concept_overlaps"] = direction_overlap(statements, batch["concept_distinct"])
         return own
 
     def loss(self, rows: Mapping[str, Tensor], model: Any) -> Tensor:
@@ -102,6 +116,12 @@ class ConceptLoss(LossTerm):
         if self.overlap_weight:
             terms["concept_overlap"] = self.weight * self.overlap_weight * rows["concept_overlaps"].mean()
         return terms
+
+
+def rivals(qualifier: str) -> list[str]:
+    """The qualifiers that say the opposite."""
+    axes = (("left", "right"), ("small", "large"), LOBES)
+    return [other for axis in axes if qualifier in axis for other in axis if other != qualifier]
 
 
 def balanced(targets: np.ndarray, has_concept: np.ndarray) -> np.ndarray:

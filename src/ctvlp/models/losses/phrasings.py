@@ -65,3 +65,8 @@ def draw_statements(
             pairs.append([fill(template, name) for template in reversed(templates)])
         columns.append([pairs[index] for index in rng.integers(phrasings, size=studies)])
     return [sentence for study in zip(*columns, strict=True) for pair in study for sentence in pair]
+
+
+def draw_phrasing(prompts: Sequence[str], rng: np.random.Generator) -> Sequence[str]:
+    """A "present" and an "absent" template: half of the time the model's own `prompts`."""
+    return prompts if rng.random() < 0.5 else PHRASINGS[rng.integers(len(PHRASINGS))]

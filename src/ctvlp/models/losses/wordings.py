@@ -12,10 +12,11 @@ from ctvlp.reports.concepts.phrases import LOBES, label_parts
 from ctvlp.reports.concepts.words import stem
 
 _QUALIFIED = {
+    "": ("{}",),
     "left": ("left {}", "left-sided {}", "{} on the left"),
     "right": ("right {}", "right-sided {}", "{} on the right"),
     "bilateral": ("bilateral {}", "{} on both sides"),
-    "small": ("small {}", "mild {}", "minimal {}"),
+    "small": ("small {}", "mild {}", "minimal {}", "slight {}"),
     "moderate": ("moderate {}",),
     "large": ("large {}", "severe {}", "extensive {}", "marked {}"),
     **{lobe: (f"{lobe} {{}}", f"{{}} in the {lobe}") for lobe in LOBES},
@@ -24,10 +25,13 @@ _GENERIC = ("lesion", "area", "appearance", "change", "focus", "pattern", "findi
 _CHANCE = 0.3
 
 
-def draw_wording(concept: Concept, qualifier: str, tokenizer: PreTrainedTokenizerBase, rng: np.random.Generator) -> str:
+def draw_wordings(
+    concept: Concept, qualifiers: Sequence[str], tokenizer: PreTrainedTokenizerBase, rng: np.random.Generator
+) -> list[str]:
     """One of the reports' own phrases, a rare one more often than they use it, with chance changes that keep its sense.
 
-    Without those, one word that training never met outweighs the word that matters: "solid lesion" reads as abnormal.
+    All `qualifiers` get the same phrase, so that their sentences differ in nothing else. Without the changes, one
+    word that training never met outweighs the word that matters: "solid lesion" reads as abnormal.
     """
 
     def pick(options: Sequence[str]) -> str:
@@ -45,10 +49,11 @@ def draw_wording(concept: Concept, qualifier: str, tokenizer: PreTrainedTokenize
     for _ in range(2):
         if rng.random() < _CHANCE and known:
             words.insert(rng.choice([0, len(words)]), pick(known))
-    name = pick(_QUALIFIED[qualifier]).replace("{}", " ".join(words)) if qualifier else " ".join(words)
-    if rng.random() < _CHANCE:
-        name = f"{'an' if name[0] in 'aeiou' else 'a'} {name}"
-    return name.capitalize()
+    form, has_article, names = rng.integers(12), rng.random() < _CHANCE, []
+    for forms in map(_QUALIFIED.__getitem__, qualifiers):
+        name = forms[form % len(forms)].replace("{}", " ".join(words))
+        names.append((f"{'an' if name[0] in 'aeiou' else 'a'} {name}" if has_article else name).capitalize())
+    return names
 
 
 @lru_cache(maxsize=2)
