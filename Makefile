@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint docs test-gpu bench-gpu
+.PHONY: install demo test test-lowest lint docs test-gpu bench-gpu
 
 install: $(INSTALLED)
 
@@ -19,6 +19,9 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-lowest:
+	PYTHON=$(PYTHON) .ci/lowest
 
 lint: install
 	$(BIN)/ruff check

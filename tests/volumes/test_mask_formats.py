@@ -131,7 +131,9 @@ class TestRtstruct:
     def test_any_outline_on_any_grid_fills_as_matplotlib_does(self, tmp_path, seed):
         rng, affine = np.random.default_rng(seed), np.diag([0.6, 0.8, 2.5, 1])
         affine[1, 2] = seed % 2  # a tilted gantry
-        affine[:3] = Rotation.random(rng=rng).as_matrix() @ affine[:3] + np.outer(rng.normal(0, 50, 3), [0, 0, 0, 1])
+        affine[:3] = Rotation.from_quat(rng.normal(size=4)).as_matrix() @ affine[:3] + np.outer(
+            rng.normal(0, 50, 3), [0, 0, 0, 1]
+        )
         scan, expected, outlines = Volume(np.zeros((30, 24, 6)), affine), np.zeros((30, 24, 6), bool), []
         for k in (1, 2, 3, 5):
             angles = np.linspace(0, 2 * np.pi, 9, endpoint=False)
