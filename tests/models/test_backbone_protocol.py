@@ -32,3 +32,15 @@ def test_feature_info_describes_the_stages_for_any_number_of_channels(name, sett
     assert backbone.config_class.from_dict(tower.config.to_dict()).num_channels == 2
     with pytest.raises(ModelError, match=r"shape \(batch, 2, depth"):
         tower(volumes[:, :1])
+
+
+@pytest.mark.parametrize(("name", "settings"), [*TOWERS, ("ct_i3d", {"depths": [1, 1], "embedding_size": 2})])
+def test_hidden_states_take_one_pass_and_give_the_same_features(name, settings):
+    backbone = backbone_class(name)
+    tower = backbone(backbone.config_class(**backbone.for_grid(SHAPE) | settings)).eval()
+    volumes, passes = torch.rand(1, 1, *SHAPE), []
+    expected = tower.forward_features(volumes)
+    stem = next(module for module in tower.modules() if isinstance(module, torch.nn.Conv3d))
+    stem.register_forward_hook(lambda *_: passes.append(1))
+    torch.testing.assert_close(tower.forward_states(volumes).features, expected)
+    assert len(passes) == 1

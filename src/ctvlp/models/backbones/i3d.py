@@ -7,7 +7,14 @@ from dataclasses import field
 import torch
 from torch import Tensor, nn
 
-from ctvlp.models.backbones.base import FeatureInfo, VisionBackbone, VisionConfig, VisionFeatures
+from ctvlp.models.backbones.base import (
+    FeatureInfo,
+    VisionBackbone,
+    VisionConfig,
+    VisionFeatures,
+    VisionStates,
+    as_tokens,
+)
 from ctvlp.models.backbones.convolutions import GuardedConv3d
 
 EXPANSION = 4
@@ -79,6 +86,10 @@ class I3D(VisionBackbone):
         """Only the last map is mirrored back. Copying the early ones would cost most of a GB a scan."""
         features = deque(self._mirrored_stages(volumes), maxlen=1).pop().flip(_IN_PLANE)
         return VisionFeatures(features, features.mean((2, 3, 4)))
+
+    def forward_states(self, volumes: Tensor, output_attentions: bool = False) -> VisionStates:
+        stages = tuple(self.forward_stages(volumes))
+        return VisionStates(VisionFeatures(stages[-1], stages[-1].mean((2, 3, 4))), tuple(map(as_tokens, stages)))
 
     def _mirrored_stages(self, volumes: Tensor) -> Iterator[Tensor]:
         # One small volume shrinks to a single value per channel, which has no batch statistics.
