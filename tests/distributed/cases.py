@@ -93,6 +93,8 @@ class Launches:
         for name, settings in STEPS.items():
             cases[name] = {"run": "step", "batch": self.folder / settings["name"], "deepspeed": deepspeed, **settings}
         cases["whole"] = self.method("t3d", "whole", **LONGER | own)
+        cases["dry"] = self.method("t3d", "dry", **LONGER | own)
+        cases["dry"]["args"].append("--dry-run")
         cases["terminated"] = self.method("t3d", "resumed", "sigterm", **LONGER | own)
         cases["resumed"] = self.method("t3d", "resumed", **LONGER | own)
         cases["to-damage"] = self.method("t3d", "damaged", "sigterm", **LONGER | own)

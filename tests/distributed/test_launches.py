@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoProcessor
 
 import ctvlp
+from ctvlp.core.files import PARTIAL_PREFIX
 from tests.distributed.cases import BACKENDS, HEADS, METHODS, SLURM_RUN, STEPS, Launches
 from tests.distributed.steps import expected_step, fixed_model, largest_error
 
@@ -82,6 +83,15 @@ def test_each_script_trains_and_saves(name, launch, backend, launches, trained):
     if name in HEADS:
         before = weights(trained)["vision_model.network.conv1.weight"]
         assert torch.equal(model.encoder.vision_model.network.conv1.weight, before) == model.config.freeze_vision
+
+
+def test_a_dry_run_foretells_the_run_and_leaves_nothing(launch):
+    told = launch.succeeded("dry").json
+    assert (told["processes"], told["steps"]) == (2, launch.succeeded("whole").json["steps"])
+    size = (launch.folder / "whole" / "model.safetensors").stat().st_size
+    assert told["output_bytes"] == 3 * told["checkpoint_bytes"] + size
+    assert launch.ranks("dry")[1].stdout == ""
+    assert not (launch.folder / "dry").exists() and not list(launch.folder.glob(f"{PARTIAL_PREFIX}*"))
 
 
 def test_the_reporter_writes_after_the_shipped_zero3(launches, phantoms):

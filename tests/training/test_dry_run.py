@@ -49,6 +49,14 @@ def test_it_tries_a_head_or_an_adaptation(recipe, cli, trained, phantom_manifest
     assert not list(tmp_path.iterdir())
 
 
+def test_it_counts_the_frozen_weights_that_checkpoints_leave_out(cli, trained, phantom_manifest, tmp_path):
+    command = ["train", "reporter", "--from", trained, "--data", phantom_manifest, "--out", tmp_path, "--json"]
+    command += tiny_reporter.assignments(model__lora_rank=1)
+    expected = cli(*command, "--dry-run").json["output_bytes"]
+    assert cli(*command).code == 0
+    assert expected == pytest.approx((tmp_path / "model.safetensors").stat().st_size, rel=0.02)
+
+
 def test_the_command_in_the_error_converts_a_pickled_tower(train, text_encoder, tmp_path, monkeypatch):
     folder = Path(shutil.copytree(text_encoder, tmp_path / "pickled"))
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")

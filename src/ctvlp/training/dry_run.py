@@ -1,4 +1,4 @@
-"""`ctvlp train --dry-run`: try the start of a run and one save, and tell what the whole will take."""
+"""`ctvlp train --dry-run`: try the start of a run and its saves, and tell what the whole will take."""
 
 import math
 import shutil
@@ -19,13 +19,14 @@ from ctvlp.core.distributed import all_gather_object, barrier, is_main_process, 
 from ctvlp.core.files import PARTIAL_PREFIX, StrPath, writing
 from ctvlp.core.progress import Stages, unwatched
 from ctvlp.errors import warn
+from ctvlp.training.checkpoints import saving
 from ctvlp.training.folder import RunFolder
 from ctvlp.training.identity import identify
 from ctvlp.training.job import TrainingJob, job_for
-from ctvlp.training.loop.arguments import StudyArguments, global_batch_size, training_arguments
+from ctvlp.training.loop.arguments import StudyArguments, global_batch_size
 from ctvlp.training.loop.failures import blamed_on_settings
 from ctvlp.training.recipes import Recipe
-from ctvlp.training.run import require_validation
+from ctvlp.training.run import as_begun, require_validation
 
 STEPS = 2
 """The first step warms up and creates the optimiser's state. The second is the one that is timed."""
@@ -44,14 +45,13 @@ class _Stopwatch(TrainerCallback):
 def dry_run(
     recipe: Recipe, data: Sequence[StrPath], out: StrPath, *, start: StrPath | None = None, stages: Stages = unwatched
 ) -> dict[str, Any]:
-    """Check what `train` would, take two steps and save once. `out` is left as it is; scans that were read stay cached.
+    """Check what `train` would, take two steps and save. `out` is left as it is; scans that were read stay cached.
 
     Returns:
         The run's `steps`, and what it is expected to take, in bytes and seconds.
     """
     folder = RunFolder(Path(out))
-    with blamed_on_settings(recipe.own):
-        args = training_arguments(recipe.trainer_settings, folder.checkpoints)
+    recipe, args, _ = as_begun(recipe, folder)
     stages = stages if args.process_index == 0 else unwatched
     on_main(folder.require_usable)
     with barrier():
@@ -67,8 +67,8 @@ def dry_run(
         studies = main_first(lambda: job.checked(studies))
         steps, kept = _steps(args, len(studies["train"])), _checkpoints_kept(args, len(studies["train"]))
         seconds, loader_bytes = _try(job, args, studies, scratch)
-        checkpoint, weights = on_main(lambda: (_size(scratch, "*"), _size(scratch, "*.safetensors")))
-        disk, free = kept * checkpoint + weights, shutil.disk_usage(scratch).free + checkpoint
+        checkpoint, weights = on_main(lambda: (_size(scratch, "checkpoint-*/**/*"), _size(scratch, "*.safetensors")))
+        disk, free = kept * checkpoint + weights, shutil.disk_usage(scratch).free + checkpoint + weights
     if disk > free:
         warn(f"has {_gb(free)} free, and the run takes {_gb(disk)}. Free some space.", source=out)
     device = None if args.device.type == "cpu" else max(all_gather_object(torch.accelerator.max_memory_allocated()))
@@ -124,6 +124,8 @@ def _try(job: TrainingJob, args: StudyArguments, studies: DatasetDict, scratch: 
         trainer.add_callback(stopwatch)
         trainer.train()
     trainer.save_checkpoint()
+    with saving(scratch):
+        trainer.save_model(str(scratch))  # which can be far larger: a checkpoint may leave out frozen weights
     return stopwatch.step_ends[-1] - stopwatch.step_ends[-2], trainer.loader_plan().peak_bytes
 
 
@@ -164,7 +166,7 @@ def _scratch_beside(out: Path) -> Iterator[Path]:
 
 
 def _size(folder: Path, pattern: str) -> int:
-    return sum(path.stat().st_size for path in folder.rglob(pattern) if path.is_file())
+    return sum(path.stat().st_size for path in folder.glob(pattern) if path.is_file())
 
 
 def _peak_memory() -> int | None:
