@@ -38,7 +38,7 @@ def filter_slices(
         window: What values are clipped to first, if anything.
         whole: Whether every value is a whole number.
     """
-    is_used = weights[SLICES].any(axis=0)
+    is_used = weights[SLICES].sum(axis=0) > 0
     matrices = [weights[SLICES][:, is_used], *weights[ROWS:]]
     planes: Planes = (values for values, used in zip(slices, is_used, strict=True) if used)
     if window:
@@ -158,7 +158,7 @@ def _filter_columns(planes: Planes, weights: np.ndarray) -> Iterator[np.ndarray]
     blocks = []
     for start in range(0, len(weights), BLOCK_OUTPUTS):
         outputs = slice(start, start + BLOCK_OUTPUTS)
-        inputs = span(weights[outputs].any(axis=0))
+        inputs = span(weights[outputs].sum(axis=0))
         blocks.append((outputs, inputs, weights[outputs, inputs].T.copy()))
     for plane in planes:
         plane = plane.astype(weights.dtype, copy=False)

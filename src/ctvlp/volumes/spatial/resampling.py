@@ -167,8 +167,8 @@ def _filter(
     axes = [frame.axes.index(axis) for axis in stream.axes]
     flips = [slice(None, None, -1 if frame.flipped[axis] else 1) for axis in axes]
     matrices = [weights[axis][flip, flip] for axis, flip in zip(axes, flips, strict=True)]
-    filled = [span(matrix.any(axis=1)) for matrix in matrices]
-    needed = [slice(None), *(span(matrix.any(axis=0)) for matrix in matrices[1:])]
+    filled = [span(matrix.sum(axis=1)) for matrix in matrices]
+    needed = [slice(None), *(span(matrix.sum(axis=0)) for matrix in matrices[1:])]
     matrices = [
         matrix[outputs, inputs].copy() for matrix, outputs, inputs in zip(matrices, filled, needed, strict=True)
     ]
