@@ -47,7 +47,7 @@ class ConceptLoss(LossTerm):
 
     def inputs(self, studies: Sequence[Study], rng: np.random.Generator, processor: Any) -> dict[str, Tensor]:
         concepts, settings = processor.concepts, processor.settings
-        if not concepts.patients:
+        if not concepts.patients and any(study.is_training for study in studies):
             remedy = "Call ctvlp.prepare(data, processor) on the training rows first."
             raise ReportError("the concept loss has no concepts yet", remedy)
         readings = [concepts.read(study.report) for study in studies]
@@ -67,10 +67,10 @@ class ConceptLoss(LossTerm):
             sentences += [fill(template, name) for name in names for template in reversed(templates)]
         # Every process must give as many columns, so the spare ones hold no text and weigh nothing.
         input_ids, mask = processor.encode_per_study(sentences + [""] * (2 * self.per_batch - len(sentences)), 1)
-        distinct = torch.zeros(1, self.per_batch, self.per_batch, dtype=torch.bool)
+        distinct = np.zeros((1, self.per_batch, self.per_batch), bool)
         for (row, first), (column, second) in combinations(enumerate(drawn), 2):
             distinct[0, row, column] = first.concept != second.concept or second.qualifier in rivals(first.qualifier)
-        shared = {"concept_ids": input_ids, "concept_mask": mask, "concept_distinct": distinct}
+        shared = {"concept_ids": input_ids, "concept_mask": mask, "concept_distinct": torch.from_numpy(distinct)}
         return {
             **{name: tensor.repeat_interleave(len(studies), 0) for name, tensor in shared.items()},
             "concept_targets": torch.from_numpy(targets),
