@@ -27,7 +27,7 @@ def test_a_run_leaves_a_model_its_recipe_its_log_and_what_it_saw(trained, phanto
     assert {path.suffix for path in trained.iterdir()} - {".md", ".py"} == {".json", ".safetensors", ".yaml"}
     log = json.loads((trained / "trainer_state.json").read_text())["log_history"]
     assert log[0]["loss"] == pytest.approx(
-        sum(log[0][f"loss/{term}"] for term in ("global", "multi_view", "statement", "overlap")), rel=1e-3
+        sum(log[0][f"loss/{term}"] for term in ("global", "multi_view", "concepts", "concept_overlap")), rel=1e-3
     )
     assert "eval_loss" in log[-1]
     seen = AutoModel.from_pretrained(trained).config.trained_on

@@ -14,7 +14,7 @@ from ctvlp.models import ContrastiveModel, ContrastiveProcessor
 from ctvlp.models.backbones import backbone_class
 from ctvlp.models.backbones.text import load_text_config, load_tokenizer, token_limit
 from ctvlp.models.contrastive.modeling_contrastive import RANDOM_TOWER
-from ctvlp.training.recipes import Recipe
+from ctvlp.training.recipes import Recipe, asks_for_statements
 from ctvlp.training.settings import Settings, merge
 from ctvlp.volumes import CTVolumeProcessor
 from ctvlp.volumes.processor import SETTING_TYPES
@@ -80,6 +80,9 @@ def build_continued(
     own_model, own_processor = recipe.own.get("model", {}), recipe.own.get("processor", {})
     if recipe.own.get("towers"):
         logger.warning("`towers` is not used with --from: both towers come from the checkpoint.")
+    if config.loss_terms.get("concepts") and asks_for_statements(recipe.own) and "statement_weight" in recipe.model:
+        named = _only(recipe.model, ("statement_weight", "overlap_weight"))  # as for a new model
+        own_model = merge(named | {"loss_terms": {"concepts": 0}}, own_model)
 
     kept = dict(vars(saved.settings))
     if findings and list(findings) != kept["findings"]:

@@ -119,12 +119,13 @@ def load_recipe(
     """
     recipe, formats = _resolve(name, preset, assignments, fallback_preset, None)
     earlier, _ = _resolve(name, preset, assignments, fallback_preset, CONFIGS / "format_1")
-    if 1 in formats or (recipe.method in METHODS and _asks_for_statements(recipe.own)):
+    if 1 in formats or (recipe.method in METHODS and asks_for_statements(recipe.own)):
         return earlier
     return recipe if earlier == recipe else replace(recipe, in_format_1=earlier)
 
 
-def _asks_for_statements(own: Settings) -> bool:
+def asks_for_statements(own: Settings) -> bool:
+    """Whether a user's settings set up the statement loss, and say nothing of the terms that have taken its place."""
     terms = own.get("model", {}).get("loss_terms") or {}
     stated = any(name in own.get(section, {}) for section, names in _OF_STATEMENTS.items() for name in names)
     return stated and not {"concepts", "labels"} & set(terms)

@@ -35,10 +35,10 @@ def draw_wordings(
     """
 
     def pick(options: Sequence[str]) -> str:
-        return options[rng.integers(len(options))]
+        return options[int(rng.integers(len(options)))]
 
     shares = np.sqrt(list(concept.wordings.values()))
-    words = list(concept.wordings)[rng.choice(len(shares), p=shares / shares.sum())].split()
+    words = list(concept.wordings)[int(rng.choice(len(shares), p=shares / shares.sum()))].split()
     known, relatives = _whole_words(tokenizer)
     if rng.random() < _CHANCE and label_parts(" ".join(words[:-1]))[0] >= set(concept.stems):
         words.pop()  # "solid nodule" is about "solid"
