@@ -25,6 +25,7 @@ RECIPES = {"t3d": "t3d", "spectrum": "spectrum", "scale_vlp": "scale-vlp", "ct_c
 CONVERTED = ("colipri", "merlin")
 ON_DEVICE = {"training__bf16": True, "training__max_steps": 1, "training__dataloader_num_workers": 0}
 ON_DEVICE |= {"training__dataloader_pin_memory": False, "training__global_batch_size": 4}
+TERMS = {"concepts": {"min_patients": 3}, "labels": 1}
 AUGMENTED = {"processor__augmentation": {"flip_left_right": 0.5, "shift": 0.1, "intensity_shift": 20}}
 
 
@@ -111,7 +112,7 @@ def test_a_method_trains(name, run, manifest, text_encoder, tmp_path):
     own = {"model__micro_batch_size": 2, "model__allow_random_frozen_tower": True}
     own |= {"processor__knowledge_model": text_encoder} if name == "scale_vlp" else {}
     own |= {"model__vision_config": tiny.BACKBONES["vit"]} if name == "ct_siglip" else {}
-    settings = tiny.assignments(text_encoder, **ON_DEVICE | AUGMENTED | own)
+    settings = tiny.assignments(text_encoder, **ON_DEVICE | AUGMENTED | own, model__loss_terms=TERMS)
     run("train", RECIPES[name], "--preset", "small", "--data", manifest, "--out", tmp_path, *settings)
 
 

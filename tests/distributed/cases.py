@@ -74,6 +74,7 @@ class Launches:
     def method(self, recipe, out, fault=None, **settings):
         if recipe == "scale-vlp":
             settings |= {"processor__knowledge_model": self.text_encoder, "towers__vision": self.trained}
+        settings |= {"model__loss_terms__concepts__min_patients": 3}
         args = [recipe, "--preset", "small", *tiny.assignments(self.text_encoder, **settings)]
         return self._script("pretrain", args, out, fault, settings)
 
