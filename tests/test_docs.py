@@ -139,7 +139,7 @@ def test_the_tutorials_commands_run(tutorial, last_output, desk, cli, phantoms, 
     assert last_output in ran.stdout
 
 
-WITH_THEIR_HEADS = ("classification.md", "report-generation.md", "segmentation.md")
+WITH_THEIR_HEADS = ("classification.md", "questions.md", "report-generation.md", "segmentation.md")
 """Pages whose Python runs in tests/heads. The cards' runs in tests/hub."""
 
 

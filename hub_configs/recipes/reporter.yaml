@@ -17,7 +17,7 @@ training:
 presets:
   paper: {}
   full:
-    model: {embedding_token: true}
+    model: {embedding_token: true, findings_first: true}
     processor: {augmentation: {shift: 0.04, intensity_shift: 20}}
   small:
     towers: {text: HuggingFaceTB/SmolLM2-135M-Instruct}
@@ -26,6 +26,7 @@ presets:
       token_grid: [1, 1, 2]
       embedding_token: true
       embedding_offset: true
+      findings_first: true
       lora_rank: 0
       embedding_stage: null
       limit_vocabulary: true

@@ -64,6 +64,7 @@ from .tasks.reporting import (
     CTReporterModel as CTReporterModel,
     CTReporterProcessor as CTReporterProcessor,
 )
+from .tasks.reporting.findings.fitting import fit_findings as fit_findings
 from .tasks.segmentation import (
     CTSegmenterConfig as CTSegmenterConfig,
     CTSegmenterModel as CTSegmenterModel,

@@ -14,12 +14,13 @@ from transformers import AutoModel, TrainerCallback, TrainingArguments, pipeline
 import ctvlp
 from ctvlp.errors import InputError, ModelError
 from ctvlp.hub import publish_locally
+from ctvlp.inference.drafts import DRAFT_MARK
 from ctvlp.tasks.reporting import CTReporterModel, CTReporterProcessor
-from ctvlp.tasks.reporting.predictor import DRAFT_MARK
 from ctvlp.tasks.reporting.two_stages import TwoStageTrainer
 from ctvlp.training import load_recipe, train
 from tests import tiny
 from tests.heads import tiny_reporter
+from tests.stored.outputs import FOLDER
 
 pytestmark = pytest.mark.filterwarnings("ignore::ctvlp.InputWarning")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -138,11 +139,11 @@ def test_the_command(cli, reporter, scans):
     assert cli("report", reporter, scans[0], "--stream", "--beams", 2).code == 2
 
 
-def test_a_model_without_the_head_gets_the_command_that_trains_one(cli, trained, scans):
-    ran = cli("report", trained, scans[0])
-    assert ran.code == 2 and f"ctvlp train reporter --from {trained}" in ran.stderr
+def test_a_model_that_can_write_nothing_gets_the_command_that_trains_a_reporter(cli, scans):
+    ran = cli("report", FOLDER / "ct_segmenter", scans[0])
+    assert ran.code == 2 and "ctvlp train reporter --from" in ran.stderr
     with pytest.raises(ModelError, match="ctvlp train reporter --from"):
-        pipeline("ct-report-generation", str(trained))
+        pipeline("ct-report-generation", str(FOLDER / "ct_segmenter"))
 
 
 def test_a_manifest_without_reports(cli, trained, scans, tmp_path):
@@ -182,11 +183,13 @@ def test_the_manuals_python(trained, phantom_manifest, scans, tmp_path, monkeypa
     shutil.copytree(trained, tmp_path / "ctvlp-demo" / "model")
     shutil.copytree(tiny_reporter.language_model(), tmp_path / SMOLLM)
     shutil.copy(scans[0], tmp_path / "scan.nii.gz")
-    page = (Path(__file__).parents[2] / "docs" / "how-to" / "report-generation.md").read_text()
+    manual = Path(__file__).parents[2] / "docs" / "how-to"
+    page = (manual / "report-generation.md").read_text()
     using, training = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     monkeypatch.chdir(tmp_path)
     exec(training.replace("max_steps=100", "max_steps=1, per_device_train_batch_size=2"), {})
     exec(using, {})
+    exec(re.findall(r"```python\n(.*?)```", (manual / "questions.md").read_text(), re.DOTALL)[0], {})
     assert not AutoModel.from_pretrained("reporter").config.lora_rank
 
 

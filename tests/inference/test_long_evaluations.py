@@ -23,7 +23,7 @@ KINDS = {"t3d": tiny, "classifier": tiny_classifier, "reporter": tiny_reporter, 
 WORK = {
     "t3d": (Embedder, "scans"),
     "classifier": (Classifier, "scores"),
-    "reporter": (ReportWriter, "write"),
+    "reporter": (ReportWriter, "drafts"),
     "segmenter": (Segmenter, "segment"),
 }
 

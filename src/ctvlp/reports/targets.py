@@ -92,10 +92,11 @@ def without_unseen(report: str, *, comparisons: bool = True, signatures: bool = 
     return _joined(kept)
 
 
-def in_finding_order(report: str, findings: Sequence[str]) -> str:
+def in_finding_order(report: str, findings: Sequence[str], *, keep_opening: bool = False) -> str:
     """`report` with the sentences under each heading in the order of `findings`. Those that name none come last.
 
-    A sentence that starts with "it" or the like moves with the one before it.
+    A sentence that starts with "it" or the like moves with the one before it. With `keep_opening`, a first sentence
+    that names no finding stays first, since the rest may describe what it introduces.
     """
     sentences = _sentences(report)
     keys: list[tuple[int, int]] = []
@@ -104,6 +105,7 @@ def in_finding_order(report: str, findings: Sequence[str]) -> str:
         if sentence.label or not _REFERS_BACK.match(sentence.words):
             found = parse_report(sentence.words, findings, organs=()).findings.values()
             rank = next((index for index, finding in enumerate(found) if finding.mentioned), len(findings))
+            rank = -1 if keep_opening and not keys and rank == len(findings) else rank
         keys.append((section + bool(sentence.label), rank))
     ordered: list[_Sentence] = []
     for _, group in groupby(range(len(sentences)), key=lambda index: keys[index][0]):

@@ -174,6 +174,11 @@ class Vocabulary:
     def organ_of(self, finding: str) -> str | None:
         return (self.owner(finding) or self)._data["findings"].get(self.canonical(finding), {}).get("organ")
 
+    def names_of(self, finding: str) -> tuple[str, ...]:
+        """A finding's name in the vocabulary that defines it, and its aliases."""
+        name = self.canonical(finding)
+        return (name, *(self.owner(finding) or self)._data["findings"][name].get("aliases", ())) if name else ()
+
     def typical_mm(self, name: str) -> float | None:
         """The size of an ordinary case, for a finding under the vocabulary's own name."""
         return self._data["findings"].get(name, {}).get("typical_mm")
@@ -222,6 +227,13 @@ class Vocabulary:
                 rule = Rule(name, sites, bool(given.get("near")), given.get("means", "present"), skipped)
                 for key, kind in (("terms", "term"), ("near", "near"), ("not_near", "not_near")):
                     yield from ((phrase, (kind, rule)) for phrase in given.get(key, ()))
+
+
+def as_vocabulary(given: Any) -> Vocabulary:
+    """From a file, a dict or a `Vocabulary`. None stands for the default."""
+    if given is None or isinstance(given, Vocabulary):
+        return given or Vocabulary.default()
+    return Vocabulary.from_dict(given) if isinstance(given, dict) else Vocabulary.load(given)
 
 
 @cache

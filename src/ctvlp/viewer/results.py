@@ -8,6 +8,7 @@ import numpy as np
 from nibabel.affines import apply_affine, rescale_affine
 from scipy import ndimage
 
+from ctvlp.inference.drafts import with_flags
 from ctvlp.inference.explain.overlays import HeatMap, Overlay
 from ctvlp.viewer.niivue import as_nifti
 from ctvlp.volumes import Volume
@@ -28,7 +29,7 @@ def shown(result: Any, offer: Offer) -> dict[str, Any]:
     if all(isinstance(entry, Mapping) and {"label", "score"} <= entry.keys() for entry in entries):
         return {"findings": entries}
     if all(isinstance(entry, Mapping) and "generated_text" in entry for entry in entries):
-        return {"title": "Draft report", "text": "\n\n".join(entry["generated_text"] for entry in entries)}
+        return {"title": "Draft report", "text": "\n\n".join(map(with_flags, entries))}
     return {"title": "Result", "text": json.dumps(result, indent=2, default=str)}
 
 

@@ -31,6 +31,13 @@ class CTReporterConfig(HeadConfig):
         num_output_tokens: how many those are. `from_encoder` counts them.
         adapter_only: leave the language model's own weights out of a saved folder, and fetch them on loading.
         language_model_id: the repo id that they are fetched by.
+        findings_first: decide each finding with a linear layer, and give the language model that list, a token each.
+        findings: those findings, as in the processor.
+        threshold: the score from which a finding is present. `fit_findings` sets it.
+        skill: for each finding, how well `fit_findings` learned its `presence`, `side` and `size`, from 0 at chance
+            to 1. None until then.
+        rewrites: how many more times the pipeline may write a draft whose text contradicts its findings.
+        own_scan_weight: of the loss that makes a report likelier given its own scan than given the next in the batch.
 
     Example:
         >>> config = CTReporterConfig(encoder_config=pretrained.config, text_config={"model_type": "qwen2"})
@@ -57,6 +64,17 @@ class CTReporterConfig(HeadConfig):
     num_output_tokens: int | None = None
     adapter_only: bool = False
     language_model_id: str | None = None
+    findings_first: bool = False
+    findings: list[str] = field(default_factory=list)
+    threshold: float = 0.5
+    skill: dict[str, dict[str, float]] | None = None
+    rewrites: int = 8
+    own_scan_weight: float = 0.0
+
+    @property
+    def scored_findings(self) -> list[str]:
+        """Those that training saw both present and absent."""
+        return [name for name in self.findings if "presence" in (self.skill or {}).get(name, ())]
 
     def build_sub_configs(self) -> None:
         super().build_sub_configs()
@@ -73,6 +91,10 @@ class CTReporterConfig(HeadConfig):
         self.require("embedding_stage", self.embedding_stage in (None, 1, 2), "1, 2 or null")
         self.require("projector_share", 0 <= self.projector_share <= 1, "from 0 to 1")
         self.require("from_scratch", not (self.from_scratch and self.freeze_vision), "false with model.freeze_vision")
+        self.require("rewrites", self.rewrites >= 0, "0 or more")
+        self.require("threshold", 0 < self.threshold < 1, "between 0 and 1")
+        is_distinct = 0 < len(set(self.findings)) == len(self.findings)
+        self.require("findings", is_distinct or not self.findings_first, "the processor's, with findings_first")
         name = self.language_model_id
         self.require("language_model_id", name is None or is_repo_id(name), "a repo id, since no path is ever saved")
         self.require("adapter_only", self.lora_rank > 0 or not self.adapter_only, "false without LoRA (lora_rank)")

@@ -2,10 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
 from ctvlp.core.files import StrPath
-from ctvlp.evaluation.cohort import Cohort
+from ctvlp.evaluation.cohort import EVERY_SPLIT, Cohort
 from ctvlp.evaluation.evaluator import Evaluator
+from ctvlp.inference.drafts import templated_draft
 from ctvlp.tasks.reporting.predictor import REPORTS_AT_ONCE, ReportWriter
+
+FLAGGED = "Share of drafts flagged"
 
 
 class ReporterEvaluator(Evaluator):
@@ -16,8 +21,19 @@ class ReporterEvaluator(Evaluator):
         return None if cohort.reports else ("no reports", "Add a `report` column.")
 
     def predict(self) -> None:
-        writer, rows = ReportWriter(self.model, self.processor), self.cohort.rows.select(self.cohort.reported)
+        predictions, cohort, writer = self.predictions, self.cohort, ReportWriter(self.model, self.processor)
         # Greedy whatever the checkpoint prefers, so that a report depends on its scan alone.
-        self.predictions.reports = self.map_scans(lambda scans: writer.write(scans, do_sample=False), rows)
-        self.predictions.target_text = self.processor.target_text
-        self.predictions.facts["generation"] = {"findings": list(self.processor.settings.findings)}
+        drafts = self.map_scans(
+            lambda scans: [draft for (draft,) in writer.drafts(scans, do_sample=False)],
+            cohort.rows.select(cohort.reported),
+        )
+        predictions.reports = [draft["generated_text"] for draft in drafts]
+        predictions.target_text = self.processor.target_text
+        predictions.facts["generation"] = {"findings": list(self.processor.settings.findings)}
+        if self.model.config.scored_findings:
+            predictions.templated = [templated_draft(draft["findings"])["generated_text"] for draft in drafts]
+            predictions.per_scan[FLAGGED] = np.full(len(cohort.rows), np.nan)
+            predictions.per_scan[FLAGGED][cohort.reported] = [bool(draft["flags"]) for draft in drafts]
+            if cohort.split in ("validation", EVERY_SPLIT):
+                note = f"The threshold of {predictions.name} was fitted on its validation scans, which may be these."
+                predictions.notes.append(note)

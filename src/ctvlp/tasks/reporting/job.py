@@ -13,22 +13,31 @@ from ctvlp.core.progress import Progress
 from ctvlp.errors import ManifestError, RecipeError
 from ctvlp.models.backbones.text import load_tokenizer
 from ctvlp.models.base.repo_ids import as_repo_id
+from ctvlp.tasks.reporting.findings.fitting import fit_findings
 from ctvlp.tasks.reporting.modeling_reporter import CTReporterModel
-from ctvlp.tasks.reporting.processing_reporter import CTReporterProcessor
+from ctvlp.tasks.reporting.processing_reporter import CTReporterProcessor, own_vocabulary
+from ctvlp.tasks.reporting.questions.table import pairs_of, with_questions
 from ctvlp.tasks.reporting.two_stages import TwoStageTrainer
 from ctvlp.training.job import HeadJob
+from ctvlp.training.loop import zero
 from ctvlp.training.loop.placement import place_weights
 from ctvlp.training.loop.trainer import StudyTrainer
 from ctvlp.training.recipes import Recipe
 from ctvlp.training.studies import findings_to_train
+
+_FITTED = (("model", "findings"), ("model", "threshold"), ("model", "skill"), ("processor", "questions"))
 
 
 class ReporterJob(HeadJob):
     trainer_class = TwoStageTrainer
 
     def studies(self, manifests: Sequence[StrPath], seed: int) -> DatasetDict:
+        for section, name in _FITTED:
+            if name in getattr(self.recipe, section):
+                remedy = "Leave it out. Name the findings in data.findings, and questions in processor.question_table."
+                raise RecipeError("is set by training", remedy, source=f"{section}.{name}")
         try:
-            return super().studies(manifests, seed)
+            studies = super().studies(manifests, seed)
         except ManifestError as error:
             if "'report'" not in str(error):
                 raise
@@ -37,6 +46,9 @@ class ReporterJob(HeadJob):
                 f"alone: ctvlp train classifier --from {shlex.quote(str(self.start))} --data manifest.csv --out DIR"
             )
             raise ManifestError(str(error), remedy) from error
+        if table := self.recipe.processor.get("question_table"):
+            studies["train"] = with_questions(studies["train"], table, manifests)
+        return studies
 
     def build(self, studies: DatasetDict) -> None:
         if not (source := self.towers.get("text")):
@@ -46,25 +58,45 @@ class ReporterJob(HeadJob):
         settings = {"language_model_id": as_repo_id(self.recipe.towers.get("text") or "")} | self.recipe.model
         shared = {name: settings[name] for name in CTReporterProcessor.shared_with_config if name in settings}
         findings = findings_to_train(studies, self.recipe.data) or pretrained.settings.findings
-        self.processor = CTReporterProcessor(
-            self.grid(pretrained), load_tokenizer(source), findings=findings, **shared, **self.processor_settings()
-        )
-        tokens = self.processor.tokens_in(studies["train"]["report"][:]) if settings.get("limit_vocabulary") else None
+        own = {"vocabulary": own_vocabulary(pretrained), "findings": findings} | shared | self.processor_settings()
+        self.processor = CTReporterProcessor(self.grid(pretrained), load_tokenizer(source), **own)
+        settings |= {"findings": list(findings)} if settings.get("findings_first") else {}
+        rows, tokens = studies["train"], None
+        if settings.get("limit_vocabulary"):
+            tokens = self.processor.tokens_in(
+                rows["report"][:], (answer for row in rows for _, answer in pairs_of(row))
+            )
         # As stored, the weights are mapped from their files, so that the processes of a node share one copy.
         self.model = CTReporterModel.from_encoder(encoder, source, tokens, language_dtype="auto", **settings)
         self.model.generation_config.max_new_tokens = self.processor.settings.max_report_tokens
         self._require_room()
+
+    def reads_ahead(self, split: str) -> bool:
+        """Fitting the findings encodes every scan, so they are decoded in parallel first."""
+        return self.model.config.findings_first or super().reads_ahead(split)
+
+    def begin(self, args: TrainingArguments, studies: DatasetDict) -> None:
+        """A frozen tower's findings are fitted now, so that every checkpoint can write."""
+        if self.model.config.findings_first and self.model.config.freeze_vision:
+            self.model.encoder.to(args.device)
+            self._fit_findings(studies)
 
     def trainer(self, args: TrainingArguments, studies: DatasetDict, progress: Progress, **more: Any) -> StudyTrainer:
         place_weights(self.model, args, may_be_rounded=self.model.language_model)
         return super().trainer(args, studies, progress, **more)
 
     def finish(self, trainer: StudyTrainer, studies: DatasetDict) -> None:
+        if self.model.config.findings_first and not self.model.config.freeze_vision:
+            with zero.gathered(trainer.model_wrapped, keep_changes=False, part=self.model.encoder):
+                self._fit_findings(studies)
         self.model.merge_on_save = not self.model.config.adapter_only
 
     def as_trained(self) -> Recipe:
         """A language model's folder is left out, as it says nothing on another machine."""
         return replace(self.recipe, towers={"text": self.model.config.language_model_id})
+
+    def _fit_findings(self, studies: DatasetDict) -> None:
+        fit_findings(self.model, self.processor, studies["train"], studies.get("validation"), self.stages)
 
     def _require_room(self) -> None:
         prompt = self.processor.prompts(1)["input_ids"].shape[1]

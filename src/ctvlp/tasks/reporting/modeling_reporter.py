@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Collection
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -26,6 +27,8 @@ from ctvlp.models.keywords import REPO_OPTIONS, only
 from ctvlp.models.pretrained import find_file, load_tokenizer
 from ctvlp.tasks.reporting import adapter, language
 from ctvlp.tasks.reporting.configuration_reporter import CTReporterConfig
+from ctvlp.tasks.reporting.findings.head import Findings, FindingsHead, list_id
+from ctvlp.tasks.reporting.losses import own_scan_loss
 from ctvlp.tasks.reporting.processing_reporter import DEFAULT_REPORT_TOKENS, IGNORED
 from ctvlp.tasks.reporting.projector import Projector
 
@@ -64,6 +67,7 @@ class CTReporterModel(HeadModel, GenerationMixin):
     main_input_name = "input_ids"
     input_modalities = ("image", "text")
     pools_image = True
+    required_parts = (*HeadModel.required_parts, "findings_head")
 
     merge_on_save = False
     """The default of `save_pretrained`'s `merge`, for `Trainer.save_model`. No run can resume from merged weights."""
@@ -81,8 +85,10 @@ class CTReporterModel(HeadModel, GenerationMixin):
                 language.narrow_output(language_model, len(written))
         self.language_model = language_model
         self.register_buffer("output_tokens", written)
-        width = self.get_input_embeddings().embedding_dim
-        self.projector = standard_init(Projector(config, self.encoder.vision_model.channels, width))
+        width, channels = self.get_input_embeddings().embedding_dim, self.encoder.vision_model.channels
+        self.projector = standard_init(Projector(config, channels, width))
+        sizes = len(config.findings), config.encoder_config.projection_dim, channels
+        self.findings_head = FindingsHead(*sizes) if config.findings_first else None
         self._keeps_logits = "logits_to_keep" in inspect.signature(language_model.forward).parameters
         self.post_init()
         if config.lora_rank:  # after post_init, which would undo LoRA's start at zero
@@ -133,7 +139,11 @@ class CTReporterModel(HeadModel, GenerationMixin):
             language.narrow_output(writer, len(written), written)
         config.text_config = writer.config
         model = cls(config, writer).train()
-        model.generation_config = _greedy(writer.generation_config, load_tokenizer(name))
+        tokenizer, words = load_tokenizer(name), model.get_input_embeddings()
+        model.generation_config = _greedy(writer.generation_config, tokenizer)
+        if config.findings_first:
+            ids = partial(tokenizer.encode, add_special_tokens=False, return_tensors="pt")
+            model.projector.start_list(config.findings, lambda text: words(ids(f" {text}"))[0].float().mean(0))
         if output_tokens:
             model.output_tokens = written
         model._copy_encoder(pretrained)
@@ -147,9 +157,30 @@ class CTReporterModel(HeadModel, GenerationMixin):
 
     def embed_scans(self, pixel_values: Tensor) -> tuple[Tensor, Tensor | None]:
         """What the language model reads of each scan: its `scan_tokens` and its `scan_offset`."""
+        return self.read_scans(pixel_values)[:2]
+
+    def read_scans(
+        self, pixel_values: Tensor, finding_states: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None, Findings | None]:
+        """As `embed_scans`, and the findings that it decided. In training, `finding_states` are listed instead."""
+        decides = self.findings_head is not None and finding_states is None
+        if decides and self.config.skill is None:
+            remedy = "Call ctvlp.fit_findings(model, processor, train, validation)."
+            raise ModelError("the reporter decides its findings first, and that layer was never fitted", remedy)
+        features, findings = self.encoder.encode_image(pixel_values), None
+        embedding = self.encoder.project_image(features) if self.config.embedding_token or decides else None
+        tokens, offset = self.projector(features.feature_map, embedding)
+        if self.findings_head is None:
+            return tokens, offset, None
+        if finding_states is None:
+            findings = self.findings_head(FindingsHead.features(features.feature_map, embedding), self.config.threshold)
+            finding_states = self.findings_head.states(findings)
+        return *self.projector.with_list(tokens, offset, finding_states), findings
+
+    def finding_features(self, pixel_values: Tensor) -> Tensor:
+        """What the findings are decided from, (batch, features)."""
         features = self.encoder.encode_image(pixel_values)
-        embedding = self.encoder.project_image(features) if self.config.embedding_token else None
-        return self.projector(features.feature_map, embedding)
+        return FindingsHead.features(features.feature_map, self.encoder.project_image(features))
 
     @can_return_tuple
     def forward(
@@ -175,7 +206,8 @@ class CTReporterModel(HeadModel, GenerationMixin):
             scan_positions: (batch, scan tokens).
             labels: Like `input_ids`, with -100 off the report.
             scan_tokens, scan_offset: What `embed_scans` gave, in place of `pixel_values`.
-            inputs_from_StudyCollator: Also `output_hidden_states`, `output_attentions` and `return_dict`.
+            inputs_from_StudyCollator: The reports' `finding_states`. Also `output_hidden_states`,
+                `output_attentions` and `return_dict`.
 
         Returns:
             A `ReporterOutput`: `logits` (batch, tokens, vocabulary), or with `labels` the `loss`.
@@ -187,11 +219,11 @@ class CTReporterModel(HeadModel, GenerationMixin):
         if input_ids is None:
             raise ModelError("the reporter was given no input_ids", f"{_USE_THE_PROCESSOR} {USE_THE_COLLATOR}")
         self.update_training_stats(inputs)
+        if "list_id" in inputs and (inputs["list_id"] != list_id(self.config.findings)).any():
+            remedy = "Give both findings_first=True, and the model findings=processor.settings.findings."
+            raise ModelError("the processor's findings, or their order, differ from the model's", remedy)
         if pixel_values is not None:
-            scan_tokens, scan_offset = self.embed_scans(pixel_values)
-        embeds = self._embed(input_ids, scan_tokens, scan_positions, cache.get_seq_length() if cache is not None else 0)
-        if scan_offset is not None:
-            embeds = embeds + scan_offset.to(embeds)
+            scan_tokens, scan_offset, _ = self.read_scans(pixel_values, inputs.get("finding_states"))
         given = {"attention_mask": attention_mask, "position_ids": position_ids, "cache": cache, "use_cache": use_cache}
         given |= self._output_flags(inputs)
         if labels is not None:
@@ -199,15 +231,31 @@ class CTReporterModel(HeadModel, GenerationMixin):
             logits_to_keep, given["use_cache"] = targets != IGNORED, False
         given["logits_to_keep"] = logits_to_keep if self._keeps_logits else None
         options = {name: value for name, value in given.items() if value is not None}
-        with eager_attention(self.language_model, "output_attentions" in options):
-            outputs = self.language_model(inputs_embeds=embeds, return_dict=True, **options)
+
+        def predict(tokens: Tensor | None, offset: Tensor | None) -> Any:
+            embeds = self._embed(input_ids, tokens, scan_positions, cache.get_seq_length() if cache is not None else 0)
+            embeds = embeds if offset is None else embeds + offset.to(embeds)
+            with eager_attention(self.language_model, "output_attentions" in options):
+                return self.language_model(inputs_embeds=embeds, return_dict=True, **options)
+
+        def token_losses(logits: Tensor) -> Tensor:
+            logits = logits if logits.ndim == 2 else logits[logits_to_keep]
+            return F.cross_entropy(logits.float(), targets[logits_to_keep], reduction="none")
+
+        outputs = predict(scan_tokens, scan_offset)
         states = {name: outputs.get(name) for name in ("cache", "hidden_states", "attentions")}
         if labels is None:
             return ReporterOutput(logits=self._over_vocabulary(outputs.logits), **states)
-        logits = outputs.logits if outputs.logits.ndim == 2 else outputs.logits[logits_to_keep]
-        loss = F.cross_entropy(logits.float(), targets[logits_to_keep])
+        own = token_losses(outputs.logits)
+        losses = {"report": own.mean()}
+        if weight := self.config.own_scan_weight:
+            rival = predict(*(part if part is None else part.roll(1, 0) for part in (scan_tokens, scan_offset)))
+            excess = own - token_losses(rival.logits)
+            losses["own_scan"] = weight * own_scan_loss(excess, targets != IGNORED, inputs.get("patient_ids"))
         statistics = {"report_tokens": (targets != IGNORED).sum(1).float().mean()}
-        return ReporterOutput(loss=loss, losses={"report": loss}, statistics=statistics, **states)
+        return ReporterOutput(
+            loss=torch.stack([*losses.values()]).sum(), losses=losses, statistics=statistics, **states
+        )
 
     def generate(self, *args: Any, pixel_values: Tensor | None = None, **options: Any) -> Any:
         """As for any causal language model. Each scan is read once, however many beams or samples there are.

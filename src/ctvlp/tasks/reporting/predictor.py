@@ -1,48 +1,134 @@
-"""Reports for scans."""
+"""Reports and answers for scans."""
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
+from transformers import LogitsProcessor, LogitsProcessorList
 
 from ctvlp.errors import InputError, InputWarning
+from ctvlp.inference.drafts import Scores, checked_draft
 from ctvlp.inference.embedding import require_text
 from ctvlp.inference.scans import batch_size_for, pixel_values_of, require_finite
+from ctvlp.tasks.reporting.findings.head import DIGITS, Findings
 from ctvlp.tasks.reporting.modeling_reporter import CTReporterModel
 from ctvlp.tasks.reporting.processing_reporter import CTReporterProcessor
+from ctvlp.tasks.reporting.questions.answering import answer
+from ctvlp.tasks.reporting.questions.reading import Question
 from ctvlp.volumes import Resampled
 
 REPORTS_AT_ONCE = 16
-DRAFT_MARK = "[Machine-generated draft. Not reviewed by a radiologist.]"
+_REWRITE_TEMPERATURE = 0.7
 CUT_OFF = "A report reached the token limit before its end, and may lack findings. Raise max_new_tokens."
 
+Results = list[list[dict[str, Any]]]
+"""For each scan, its drafts or its answers."""
 
-def as_draft(report: str) -> str:
-    """The mark is part of the text, so that it goes wherever the text is copied."""
-    return f"{DRAFT_MARK}\n{report}"
+
+class _Written(NamedTuple):
+    text: str
+    has_ended: bool
+
+
+class _Sampler(LogitsProcessor):
+    """Turns greedy decoding into sampling, by Gumbel noise.
+
+    The noise is seeded, and the same for every row, so neither the batch nor torch's random state changes a draft.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self.rng = np.random.default_rng(seed)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
+        noise = torch.from_numpy(self.rng.gumbel(size=scores.shape[-1]).astype(np.float32))
+        return scores + _REWRITE_TEMPERATURE * noise.to(scores.device)
 
 
 @dataclass
 class ReportWriter:
+    """Each method encodes its scans once. Spare keywords are those of `generate`, and no text has the draft mark."""
+
     model: CTReporterModel
     processor: CTReporterProcessor
 
-    def write(self, scans: Sequence[Resampled], prompt: str | None = None, **generate: Any) -> list[str]:
-        """Each scan's report, without the draft mark; or its `num_return_sequences` reports, one after the other.
-
-        Keywords are those of `generate`.
-        """
+    def drafts(self, scans: Sequence[Resampled], prompt: str | None = None, **generate: Any) -> Results:
+        """Each scan's report, or its `num_return_sequences` reports; with `findings_first`, checked against scores."""
         prompt = require_text(prompt) if isinstance(prompt, str) else prompt
-        prompts = {name: ids.to(self.model.device) for name, ids in self.processor.prompts(len(scans), prompt).items()}
+        tokens, offset, findings = self._read(scans)
+        written = self._write(tokens, offset, prompt, generate)
+        if findings is None or not self.model.config.scored_findings:
+            _warn_if_cut_off(written)
+            return [[{"generated_text": one.text} for one in row] for row in written]
+        scores, vocabulary = self._listed(findings), self.processor.vocabulary
+        drafts = [
+            [checked_draft(one.text, own, vocabulary) for one in row] for row, own in zip(written, scores, strict=True)
+        ]
+        for attempt in range(self.model.config.rewrites if prompt is None and self._is_greedy(generate) else 0):
+            if not (rows := [row for row, (draft,) in enumerate(drafts) if _contradictions(draft)]):
+                break
+            sampling = generate | {"logits_processor": LogitsProcessorList([_Sampler(attempt)])}
+            again = self._write(tokens[rows], None if offset is None else offset[rows], None, sampling)
+            for row, (one,) in zip(rows, again, strict=True):
+                draft = checked_draft(one.text, scores[row], vocabulary)
+                # An unreadable text has a flag but no contradiction, and is no improvement.
+                if one.has_ended and len(draft["flags"]) == _contradictions(draft) < _contradictions(drafts[row][0]):
+                    drafts[row], written[row] = [draft], [one]
+        _warn_if_cut_off(written)
+        return drafts
+
+    def scores(self, scans: Sequence[Resampled]) -> list[Scores]:
+        findings = self._read(scans)[2]
+        assert findings is not None
+        return self._listed(findings)
+
+    def answers(self, scans: Sequence[Resampled], questions: Sequence[Question | str], **generate: Any) -> Results:
+        """Each scan's answer to each question, as `understand` gave it."""
+        tokens, offset, findings = self._read(scans)
+        columns = []
+        for question in questions:
+            if isinstance(question, str):
+                _warn_if_cut_off(written := self._write(tokens, offset, question, generate))
+                columns.append([{"generated_text": row[0].text} for row in written])
+            else:
+                assert findings is not None
+                columns.append(
+                    [answer(question, self.model.config.findings, findings, row) for row in range(len(scans))]
+                )
+        return [list(row) for row in zip(*columns, strict=True)]
+
+    def _read(self, scans: Sequence[Resampled]) -> tuple[Tensor, Tensor | None, Findings | None]:
         size = batch_size_for(self.processor)  # far fewer scans fit on a device than reports do
         with self.model.evaluating():
             parts = [
-                self.model.embed_scans(pixel_values_of(scans[start : start + size], self.model, self.processor))
+                self.model.read_scans(pixel_values_of(scans[start : start + size], self.model, self.processor))
                 for start in range(0, len(scans), size)
             ]
-        tokens, offset = (None if part[0] is None else torch.cat(part) for part in zip(*parts, strict=True))
+        tokens, offsets, found = zip(*parts, strict=True)
+        findings = None
+        if found[0] is not None:
+            findings = Findings(*(torch.cat([getattr(one, f.name) for one in found]).cpu() for f in fields(Findings)))
+            require_finite(findings.scores, self.model)
+        return torch.cat(tokens), None if offsets[0] is None else torch.cat(offsets), findings
+
+    def _listed(self, findings: Findings) -> list[Scores]:
+        config = self.model.config
+        scored = {name: config.findings.index(name) for name in config.scored_findings}
+        return [
+            [
+                {"label": name, "score": round(scores[index], DIGITS), "present": present[index]}
+                for name, index in scored.items()
+            ]
+            for scores, present in zip(findings.scores.tolist(), findings.present.tolist(), strict=True)
+        ]
+
+    def _write(
+        self, tokens: Tensor, offset: Tensor | None, prompt: str | None, generate: dict[str, Any]
+    ) -> list[list[_Written]]:
+        prompts = {name: ids.to(self.model.device) for name, ids in self.processor.prompts(len(tokens), prompt).items()}
         head = self.model.get_output_embeddings()
         check = head.register_forward_hook(lambda _module, _inputs, logits: require_finite(logits, self.model))
         try:
@@ -55,6 +141,22 @@ class ReportWriter:
             check.remove()
         written = getattr(output, "sequences", output)[:, prompts["input_ids"].shape[1] :].cpu()
         ends = torch.tensor(generate.get("eos_token_id") or self.model.generation_config.eos_token_id)
-        if not torch.isin(written, ends).any(1).all():
-            warnings.warn(CUT_OFF, InputWarning, stacklevel=2)
-        return [text.strip() for text in self.processor.tokenizer.batch_decode(written, skip_special_tokens=True)]
+        texts = self.processor.tokenizer.batch_decode(written, skip_special_tokens=True)
+        results = list(map(_Written, map(str.strip, texts), torch.isin(written, ends).any(1).tolist()))
+        each = len(results) // len(tokens)
+        return [results[start : start + each] for start in range(0, len(results), each)]
+
+    def _is_greedy(self, generate: dict[str, Any]) -> bool:
+        """Whether the user left the way of decoding to the model, and shows nobody the text as it is written."""
+        settings = self.model.generation_config.to_dict() | generate
+        is_plain = generate.keys() <= {"tokenizer", "do_sample", "max_new_tokens"}
+        return is_plain and not settings["do_sample"] and (settings["num_beams"] or 1) == 1
+
+
+def _contradictions(draft: dict[str, Any]) -> int:
+    return sum(one["contradicted"] for one in draft["findings"])
+
+
+def _warn_if_cut_off(written: list[list[_Written]]) -> None:
+    if not all(one.has_ended for row in written for one in row):
+        warnings.warn(CUT_OFF, InputWarning, stacklevel=2)

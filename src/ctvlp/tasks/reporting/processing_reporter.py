@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -16,14 +17,20 @@ from transformers import BatchFeature, PreTrainedTokenizerBase
 
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Progress
-from ctvlp.data.dataset.collator import Study
+from ctvlp.data.cache.store import VolumeCache
+from ctvlp.data.dataset.collator import Study, is_training
+from ctvlp.data.dataset.rows import Row
 from ctvlp.errors import InputError, InputWarning, ManifestError, ModelError, warn
 from ctvlp.models.base.processing_base import ScanProcessor, ScanSettings
 from ctvlp.models.head import pretrained_processor
 from ctvlp.models.pretrained import load_tokenizer
-from ctvlp.reports import CT_RATE_FINDINGS, swap_sides
+from ctvlp.reports import CT_RATE_FINDINGS, Vocabulary, swap_sides
 from ctvlp.reports.targets import in_finding_order, without_unseen
+from ctvlp.reports.vocabulary import as_vocabulary
 from ctvlp.tasks.reporting.configuration_reporter import DEFAULT_TOKEN_GRID
+from ctvlp.tasks.reporting.findings.head import list_id
+from ctvlp.tasks.reporting.findings.targets import state_of, stated_findings
+from ctvlp.tasks.reporting.questions.table import PAIRS, learned_questions, pairs_of, with_questions
 from ctvlp.volumes import CTVolumeProcessor, Scan
 
 if TYPE_CHECKING:
@@ -34,6 +41,7 @@ logger = logging.getLogger(__name__)
 IGNORED = -100
 DEFAULT_REPORT_TOKENS = 768
 _SCAN = "\ue000"  # marks the scan's place while a chat template is filled; no tokenizer ever sees it
+_DRAWN = "<question and answer>"
 _KEEP_COMPARISONS = "To train on such sentences, set processor.drop_comparisons=false."
 
 
@@ -48,7 +56,11 @@ class ReporterSettings(ScanSettings):
         drop_signatures: Leave out signatures, and notes of who was told.
         sort_sentences: Train on each section's sentences in the order of `findings`.
         max_report_tokens: Longer targets are cut.
-        token_grid, embedding_token: As in the model's config.
+        token_grid, embedding_token, findings_first: As in the model's config.
+        vocabulary: The report parser's words, if not the shipped ones: a file, a dict or a `Vocabulary`.
+        question_table: A table of `volume`, `question` and `answer`, which `prepare` joins to the training rows.
+        question_share: The chance that a study which has such questions trains on one, and not on its report.
+        questions: Those of the table that the model answers. `prepare` lists them.
     """
 
     prompt: str = "Write the radiology report for this CT scan."
@@ -60,6 +72,11 @@ class ReporterSettings(ScanSettings):
     max_report_tokens: int = DEFAULT_REPORT_TOKENS
     token_grid: list[int] = field(default_factory=lambda: list(DEFAULT_TOKEN_GRID))
     embedding_token: bool = False
+    findings_first: bool = False
+    vocabulary: Any = None
+    question_table: str | None = None
+    question_share: float = 0.5
+    questions: list[str] = field(default_factory=list)
 
 
 class CTReporterProcessor(ScanProcessor):
@@ -75,7 +92,7 @@ class CTReporterProcessor(ScanProcessor):
     """
 
     settings_class: ClassVar[type[ScanSettings]] = ReporterSettings
-    shared_with_config = ("token_grid", "embedding_token")
+    shared_with_config = ("token_grid", "embedding_token", "findings_first")
     needs_report = True
 
     def __init__(
@@ -84,6 +101,9 @@ class CTReporterProcessor(ScanProcessor):
         super().__init__(feature_extractor, tokenizer, **settings)
         if (limit := self.settings.max_report_tokens) < 1:
             raise ModelError(f"cannot be {limit}", "Give 1 or more.", source="processor.max_report_tokens")
+        if not 0 < (share := self.settings.question_share) < 1:
+            raise ModelError(f"cannot be {share}", "Give a share between 0 and 1.", source="processor.question_share")
+        self.settings.vocabulary = self.settings.vocabulary and as_vocabulary(self.settings.vocabulary)
         if tokenizer.eos_token_id is None:
             raise ModelError("the tokenizer has no end token", "Set towers.text to a causal language model.")
 
@@ -101,6 +121,7 @@ class CTReporterProcessor(ScanProcessor):
         """
         pretrained = pretrained_processor(source)
         settings.setdefault("findings", list(getattr(pretrained.settings, "findings", CT_RATE_FINDINGS)))
+        settings.setdefault("vocabulary", own_vocabulary(pretrained))
         return cls(pretrained.feature_extractor, load_tokenizer(str(language_model)), **settings)
 
     def __call__(  # type: ignore[override]
@@ -137,6 +158,10 @@ class CTReporterProcessor(ScanProcessor):
     def model_input_names(self) -> list[str]:
         return ["pixel_values", "input_ids", "attention_mask", "scan_positions"]
 
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.settings.vocabulary or Vocabulary.default()
+
     def prompts(self, count: int, text: str | Sequence[str] | None = None) -> dict[str, Tensor]:
         """All that `generate` needs for `count` scans, but for their `pixel_values`."""
         text = self.settings.prompt if text is None else text
@@ -153,13 +178,18 @@ class CTReporterProcessor(ScanProcessor):
         settings = self.settings
         return without_unseen(report, comparisons=settings.drop_comparisons, signatures=settings.drop_signatures)
 
-    def tokens_in(self, reports: Iterable[str]) -> set[int]:
-        """The tokens that it takes to write these reports, and their mirror images."""
-        texts = {text for report in reports for text in (report, swap_sides(report))}
-        return {self.tokenizer.eos_token_id}.union(*map(self._report_ids, texts))
+    def tokens_in(self, reports: Iterable[str], answers: Iterable[str] = ()) -> set[int]:
+        """The tokens that it takes to write these reports and answers, and their mirror images."""
+        reports, answers = ({text for one in texts for text in (one, swap_sides(one))} for texts in (reports, answers))
+        written = [*map(self._report_ids, reports), *(self._encode(answer, is_report=True) for answer in answers)]
+        return {self.tokenizer.eos_token_id}.union(*written)
 
     def prepare(self, dataset: "Dataset", config: Any = None, progress: Progress | None = None) -> "Dataset":
         """Leave out the rows of whose report nothing remains, and say how many reports are shortened."""
+        if self.settings.question_table and len(dataset) and is_training(dataset[0]):
+            if PAIRS not in dataset.column_names:
+                dataset = with_questions(dataset, self.settings.question_table)
+            self.settings.questions = learned_questions(dataset)
         reports = [(report or "").strip() for report in dataset["report"][:]]
         targets = [self.target_text(report) for report in reports]
         kept = [index for index, target in enumerate(targets) if target or not reports[index]]
@@ -177,21 +207,46 @@ class CTReporterProcessor(ScanProcessor):
         warnings.warn(f"{message} {_KEEP_COMPARISONS}", InputWarning, stacklevel=2)
         return dataset.select(kept)
 
+    def load_study(self, row: Row, cache: VolumeCache, rng: np.random.Generator) -> Study:
+        """A training row may draw one of its questions, which is then mirrored along with the scan and its report."""
+        if not (pairs := is_training(row) and pairs_of(row)) or rng.random() >= self.settings.question_share:
+            return super().load_study(row, cache, rng)
+        joined = "\n".join([row["report"], *pairs[rng.integers(len(pairs))]])  # neither holds a line break
+        study = super().load_study({**row, "report": joined}, cache, rng)
+        study.report, *pair = study.report.rsplit("\n", 2)
+        study.row = {**row, _DRAWN: pair}
+        return study
+
     def loss_inputs(self, studies: Sequence[Study], rng: np.random.Generator) -> dict[str, Tensor]:
-        """Each prompt with its report, padded on the right. A report that is cut has no end token to learn."""
-        prompt, positions = self._prompt(self.settings.prompt)
-        sequences = []
+        """Each prompt with its report, or question with its answer, padded on the right. One that is cut has no end."""
+        settings, usual = self.settings, self._prompt(self.settings.prompt)
+        prompts, sequences = [], []
         for study in studies:
-            if not (report := self._report_ids(study.report)):
+            question, answer = study.row.get(_DRAWN) or (None, None)
+            if not (target := self._encode(answer, is_report=True) if answer else self._report_ids(study.report)):
                 remedy = f"ctvlp.prepare(data, processor) leaves such rows out. {_KEEP_COMPARISONS}"
                 cause = "its report holds only comparisons and signatures"
                 raise ManifestError(cause, remedy, source=str(study.row["volume"]))
-            sequences.append(prompt + [*report, self.tokenizer.eos_token_id][: self.settings.max_report_tokens])
+            prompts.append(self._prompt(question) if question else usual)
+            sequences.append(prompts[-1][0] + [*target, self.tokenizer.eos_token_id][: settings.max_report_tokens])
         input_ids, mask = self._padded(sequences, "right")
-        labels = input_ids.where(mask.bool(), IGNORED)  # by the mask, since the end token often pads too
-        labels[:, : len(prompt)] = IGNORED
-        positions = positions.repeat(len(studies), 1)
-        return {"input_ids": input_ids, "attention_mask": mask, "scan_positions": positions, "labels": labels}
+        is_answer = torch.arange(mask.shape[1]) >= torch.tensor([[len(ids)] for ids, _ in prompts])
+        labels = input_ids.where(mask.bool() & is_answer, IGNORED)  # by the mask, since the end token often pads too
+        positions = torch.stack([places for _, places in prompts])
+        inputs = {"input_ids": input_ids, "attention_mask": mask, "scan_positions": positions, "labels": labels}
+        if settings.findings_first:
+            read = partial(stated_findings, names=settings.findings, vocabulary=self.vocabulary)
+            listed = [read(self.target_text(study.report), study.row) for study in studies]
+            inputs["finding_states"] = torch.tensor([list(map(state_of, found)) for found in listed])
+            inputs["list_id"] = torch.full((len(studies),), list_id(settings.findings))
+        return inputs
+
+    def saved_settings(self) -> dict[str, Any]:
+        """No path is saved, nor any setting of a part that is not in use."""
+        saved = super().saved_settings() | {"vocabulary": self.settings.vocabulary and self.vocabulary.to_dict()}
+        unused = [name for name in ("findings_first", "vocabulary", "questions") if not saved[name]]
+        unused += ["question_table", *["question_share"] * (not saved["questions"])]
+        return {name: value for name, value in saved.items() if name not in unused}
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | ({"has_chat_template": True} if self.tokenizer.chat_template else {})
@@ -206,7 +261,7 @@ class CTReporterProcessor(ScanProcessor):
     def _report_ids(self, report: str) -> list[int]:
         text = self.target_text(report)
         if self.settings.sort_sentences:
-            text = in_finding_order(text, self.settings.findings)
+            text = in_finding_order(text, self.settings.findings, keep_opening=self.settings.findings_first)
         return self._encode(text, is_report=True)
 
     def _prompt(self, instruction: str) -> tuple[list[int], Tensor]:
@@ -224,6 +279,7 @@ class CTReporterProcessor(ScanProcessor):
             text = (self.tokenizer.bos_token or "") + (f"{system}\n" if system else "") + f"{text}\n"
         before, after = map(self._encode, text.split(_SCAN, 1))
         count = math.prod(self.settings.token_grid) + self.settings.embedding_token
+        count += len(self.settings.findings) * self.settings.findings_first
         return before + [self._filler] * count + after, len(before) + torch.arange(count)
 
     def _encode(self, text: str, is_report: bool = False) -> list[int]:
@@ -241,3 +297,9 @@ class CTReporterProcessor(ScanProcessor):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(grid={self.feature_extractor.grid_settings()}, prompt={self.settings.prompt!r})"
+
+
+def own_vocabulary(pretrained: ScanProcessor) -> Vocabulary | None:
+    """A pretrained model's vocabulary, if it defines findings that the shipped ones lack."""
+    vocabulary = getattr(pretrained.settings, "vocabulary", None)
+    return None if vocabulary is None or all(map(Vocabulary.default().knows, vocabulary.findings)) else vocabulary

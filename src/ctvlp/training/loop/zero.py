@@ -156,8 +156,8 @@ def require_engine(model: Any, stage: int) -> None:
 
 
 @contextmanager
-def gathered(engine: Any, keep_changes: bool) -> Iterator[None]:
-    """Under ZeRO-3, give every process all weights, and let each run any layer without waiting for the others."""
+def gathered(engine: Any, keep_changes: bool, part: Any = None) -> Iterator[None]:
+    """Under ZeRO-3, give every process all weights, or `part`'s, so that each can run them without the others."""
     if not (hasattr(engine, "zero_optimization_stage") and engine.zero_optimization_stage() == 3):
         yield
         return
@@ -167,7 +167,7 @@ def gathered(engine: Any, keep_changes: bool) -> Iterator[None]:
     engine.empty_partition_cache()
     hooks.destroy()
     try:
-        with GatheredParameters(engine.module.parameters(), modifier_rank=0 if keep_changes else None):
+        with GatheredParameters((part or engine.module).parameters(), modifier_rank=0 if keep_changes else None):
             yield
     finally:
         hooks.setup_zero_stage3_hooks()

@@ -1,0 +1,69 @@
+"""The layer that scores a scan's findings, and the list of them that the language model reads."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ctvlp.data.dataset.collator import stable_id
+from ctvlp.models.contrastive.batches import adaptive_pool
+
+UNMENTIONED, DENIED, PRESENT, HEDGED = range(4)
+"""What the list can say of a finding. Only a training report hedges."""
+STATE_WORDS = ("none", "no", "yes", "possible")
+DIGITS = 3
+"""Of a score in a result. Later ones would differ with the size of the batch."""
+SIDES = ("left", "right", "bilateral")
+COLUMNS = {"presence": slice(0, 1), "side": slice(1, 4), "size": slice(4, 5)}
+"""Of a finding's outputs: its log-odds, a logit for each of `SIDES`, and the logarithm of its size in mm."""
+
+
+@dataclass
+class Findings:
+    """Each of these has the shape (scans, findings). A side, an index of `SIDES`, and a size hold only if `present`."""
+
+    scores: Tensor
+    present: Tensor
+    sides: Tensor
+    sizes: Tensor
+
+
+class FindingsHead(nn.Module):
+    """Its weights are buffers, since `fit_findings` solves for them and no optimiser may move them."""
+
+    mean: Tensor
+    weight: Tensor
+    bias: Tensor
+    absent_states: Tensor
+    """How each finding is listed when it is absent: as `DENIED` if the training reports often deny it."""
+
+    def __init__(self, findings: int, embedding_size: int, channels: int) -> None:
+        super().__init__()
+        features, outputs = embedding_size + channels, COLUMNS["size"].stop
+        self.register_buffer("mean", torch.zeros(features))
+        self.register_buffer("weight", torch.zeros(findings, outputs, features))
+        self.register_buffer("bias", torch.zeros(findings, outputs))
+        self.register_buffer("absent_states", torch.full((findings,), UNMENTIONED))
+
+    @staticmethod
+    def features(feature_map: Tensor, embedding: Tensor) -> Tensor:
+        """The scan's unit vector, and the difference between its two sides, which pooling may have lost."""
+        halves = adaptive_pool(feature_map.float(), (1, 1, 2), torch.mean).flatten(2)
+        return torch.cat([F.normalize(embedding.float(), dim=-1), halves[..., 0] - halves[..., 1]], dim=1)
+
+    def forward(self, features: Tensor, threshold: float) -> Findings:
+        with torch.autocast(features.device.type, enabled=False):
+            outputs = F.linear(features - self.mean.float(), self.weight.float().flatten(0, 1))
+        outputs = outputs.unflatten(1, self.bias.shape) + self.bias.float()
+        presence, sides, size = (outputs[..., columns] for columns in COLUMNS.values())
+        scores = presence[..., 0].sigmoid()
+        return Findings(scores, scores >= threshold, sides.argmax(-1), size[..., 0].exp())
+
+    def states(self, findings: Findings) -> Tensor:
+        return torch.where(findings.present, PRESENT, self.absent_states)
+
+
+def list_id(findings: list[str]) -> int:
+    """Travels with each batch, so that a processor cannot list other findings than its model."""
+    return stable_id(repr(list(findings)))

@@ -1,0 +1,72 @@
+"""Which questions a reporter has learned, and the answers that its findings give."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ctvlp.errors import InputError, ModelError, warn
+from ctvlp.inference.drafts import statement
+from ctvlp.tasks.reporting.findings.head import COLUMNS, DIGITS, SIDES, Findings
+from ctvlp.tasks.reporting.questions.reading import Question, read_question
+from ctvlp.tasks.reporting.questions.table import MAX_QUESTION_LENGTH, question_key
+
+LEAST_SKILL = 0.3
+"""Of `config.skill`, which is 0 at chance and 1 if always right."""
+
+_PLACES = {"left": " on the left", "right": " on the right", "bilateral": " bilaterally"}
+_SHOWN = 20
+
+
+def understand(text: str, config: Any, processor: Any) -> Question | str:
+    """What a question asks of a finding; or for one from the user's table, the wording that the model was trained on.
+
+    Any other question is refused.
+    """
+    skill, own = getattr(config, "skill", None) or {}, getattr(processor.settings, "questions", ())
+    if not skill and not own:
+        remedy = "Train one that is: ctvlp train reporter --from PRETRAINED_MODEL --preset full --data manifest.csv"
+        raise ModelError("the model was not trained on questions", remedy, source=config.name_or_path or None)
+    if not isinstance(text, str) or not 0 < len(text.strip()) <= MAX_QUESTION_LENGTH:
+        raise InputError(f"a question must be text of 1 to {MAX_QUESTION_LENGTH:,} characters", "Ask it in words.")
+    key = question_key(text)
+    if trained := next((wording for wording in own if question_key(wording) == key), None):
+        return str(trained)
+    try:
+        if not skill:
+            raise InputError("it is not in the table that the model learned")
+        question = read_question(text, config.findings, processor.vocabulary)
+        kind = "side" if question.side else question.kind
+        if not _answers(skill.get(question.finding, {}), kind):
+            raise InputError(f"its training reports did not teach it the {kind} of {question.finding}")
+    except InputError as error:
+        raise InputError(f"the model was not trained to answer {text!r}: {error}", _offer(skill, own)) from None
+    if skill[question.finding].get("presence", 1) < LEAST_SKILL:
+        warn(f"Training did not show that the model can tell {question.finding}. Do not rely on its answers.")
+    return question
+
+
+def answer(question: Question, names: Sequence[str], findings: Findings, row: int) -> dict[str, Any]:
+    """The answer for one scan. It always restates the finding, so that it shows what the question was taken to mean."""
+    place = row, list(names).index(question.finding)
+    present, side = bool(findings.present[place]), SIDES[int(findings.sides[place])]
+    detail = ""
+    if present and question.kind == "size":
+        detail = f", measuring about {float(f'{findings.sizes[place].item():.2g}'):g} mm"
+    elif present and (question.kind == "side" or question.side):
+        detail = _PLACES[side]
+    text = statement(question.finding, present, detail)
+    if question.yes_if is not None:
+        holds = present and (not question.side or side in (question.side, "bilateral"))
+        text = f"{'Yes' if holds == question.yes_if else 'No'}. {text}"
+    return {"generated_text": text, "label": question.finding, "score": round(findings.scores[place].item(), DIGITS)}
+
+
+def _answers(skill: dict[str, float], kind: str) -> bool:
+    """Presence comes with its score, which shows doubt. A side or a size does not, so it must be beyond a guess."""
+    return kind in skill and (kind == "presence" or skill[kind] >= LEAST_SKILL)
+
+
+def _offer(skill: dict[str, dict[str, float]], own: Sequence[str]) -> str:
+    known = {kind: [name for name in skill if _answers(skill[name], kind)] for kind in COLUMNS}
+    offers = [f"the {kind} of {', '.join(names)}" for kind, names in known.items() if names]
+    offers += [*map(repr, own[:_SHOWN]), *[f"{len(own) - _SHOWN:,} more questions"] * (len(own) > _SHOWN)]
+    return f"Ask for one of these: {'; '.join(offers)}."

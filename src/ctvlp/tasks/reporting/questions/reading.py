@@ -1,0 +1,122 @@
+"""What a question asks of which finding. Every word must be accounted for, since any other could change the answer."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ctvlp.errors import InputError
+from ctvlp.reports import Vocabulary
+from ctvlp.reports.clauses import Sentence
+from ctvlp.reports.mentions import find_mentions
+from ctvlp.reports.words import name_key, singular, split_words
+from ctvlp.tasks.reporting.questions import words as english
+
+_STEM = 5  # letters that two forms of a word share, as "nodule" and "nodular" do
+
+
+@dataclass(frozen=True)
+class Question:
+    """A question that reports answer.
+
+    Attributes:
+        finding: As the model spells it.
+        kind: "presence", "side" or "size".
+        side: For a question of presence, the side that it names, if any.
+        yes_if: Whether "yes" means present or, as after "Is it absent?", absent. None if that is unclear.
+    """
+
+    finding: str
+    kind: str
+    side: str = ""
+    yes_if: bool | None = None
+
+
+def read_question(text: str, findings: Sequence[str], vocabulary: Vocabulary) -> Question:
+    """Raises an `InputError` that names the cause, unless `text` asks for one finding's presence, side or size."""
+    plain = " ".join(word for word in split_words(text) if word[0].isalnum())
+    for pattern, meaning in english.REWORDINGS:
+        plain = re.sub(rf"\b(?:{pattern})\b", meaning, plain)
+    words = plain.split()
+    left_over = {name: rest for name in findings if (rest := _beside(name, words, vocabulary)) is not None}
+    if not left_over:
+        raise InputError("it names none of the model's findings")
+    readings = {name: _read(name, rest, findings, vocabulary) for name, rest in left_over.items()}
+    understood = [question for question, unread in readings.values() if not unread]
+    named = [question for question in understood if _is_named(question.finding, words)]
+    if len(understood := sorted(named, key=lambda one: len(one.finding))[-1:] or understood) == 1:
+        return understood[0]
+    if len(readings) > 1:
+        raise InputError(f"it names more than one finding ({', '.join(readings)})")
+    [(name, (_, unread))] = readings.items()
+    raise InputError(f"it says {' '.join(unread)!r} of {name}, which no training question did")
+
+
+def _is_named(finding: str, words: list[str]) -> bool:
+    return f" {name_key(finding)} " in f" {' '.join(map(singular, words))} "
+
+
+def _beside(finding: str, words: list[str], vocabulary: Vocabulary) -> list[str] | None:
+    """The words, with "_" for each that names the finding. None if they do not speak of it.
+
+    The parser also counts kinds of a finding, such as a metastasis for a nodule. Those words stay, since a "yes" for
+    the finding would not hold for them.
+    """
+    own, places = set(name_key(finding).split()), set[int]()
+    if owner := vocabulary.owner(finding):
+        sentence, name = Sentence(words, owner), owner.canonical(finding)
+        spans = [mention.span for mention in find_mentions(sentence, frozenset()) if mention.finding == name]
+        if not spans and not _is_named(finding, words):
+            return None
+        own |= {word for alias in owner.names_of(finding) for word in name_key(alias).split()}
+        spans += [(start, end) for start, end, rule in sentence.hits["near"] if rule.finding == name]
+        places = {place for start, end in spans for place in range(start, end)}
+        places = {
+            place for place in places if singular(words[place]) in english.SYNONYMS or _has_stem(words[place], own)
+        }
+        organ = owner.organ_of(finding) or ""
+        own |= {organ, *english.ORGAN_WORDS.get(organ, ())}
+        places |= {start for start, _, _ in sentence.sites if _has_stem(words[start], own)}
+    elif not _is_named(finding, words):
+        return None
+    return ["_" if place in places or singular(word) in own else word for place, word in enumerate(words)]
+
+
+def _has_stem(word: str, others: set[str]) -> bool:
+    return any(len(word) >= _STEM and word[:_STEM] == other[:_STEM] for other in others)
+
+
+def _read(
+    finding: str, words: list[str], findings: Sequence[str], vocabulary: Vocabulary
+) -> tuple[Question, list[str]]:
+    """The question, and the words that it leaves unexplained."""
+    text = " ".join(words)
+
+    def take(pattern: str) -> list[str]:
+        nonlocal text
+        found = re.findall(rf"\b(?:{pattern})\b", text)
+        text = " ".join(re.sub(rf"\b(?:{pattern})\b", "_", text).split())
+        return found
+
+    if vocabulary.canonical(finding) in english.OF_A_NODULE and "Lung nodule" not in map(
+        vocabulary.canonical, findings
+    ):
+        take(r"(?:the|this) nodule")  # the model knows only scans of nodules
+    is_open = bool(take(english.OPEN))
+    take(english.PHRASES)
+    question = Question(finding, "presence")
+    if take(english.ASKS_SIZE):
+        question = Question(finding, "size")
+        take(english.SIZE_WORDS)
+    elif take(english.ASKS_SIDE):
+        question = Question(finding, "side")
+        take(english.SIDE_WORDS)
+    else:
+        sides = {"bilateral" for _ in take(english.BOTH_SIDES)} | set(take(english.ONE_SIDE))
+        if sides:
+            take("side|sided")
+        denials, bare = take(english.DENIALS), take("no|not")
+        is_clear = not (is_open or bare or len(denials) > 1 or (denials and "or" in text.split()))
+        if len(sides) > 1:
+            return question, sorted(sides)
+        question = Question(finding, "presence", "".join(sides), not denials if is_clear else None)
+    return question, [word for word in text.split() if word != "_" and not english.is_filler(word)]
