@@ -12,6 +12,7 @@ from transformers import AutoProcessor, pipeline
 
 import ctvlp
 from ctvlp.models.losses.concepts import balanced
+from ctvlp.models.losses.wordings import draw_wordings
 from ctvlp.training import load_recipe, train
 from tests import tiny
 
@@ -73,6 +74,16 @@ def test_each_column_has_its_own_concepts_sentences_and_truth(step, monkeypatch)
             assert all(row[finding] == 1 for row, target in zip(rows, targets, strict=True) if target == 1)
             checked += 1 in targets
     assert checked
+
+
+def test_a_concept_does_not_depend_on_the_noun_that_every_report_has(step):
+    """Or "a benign lesion" is read by its noun, and scores as its opposite."""
+    reports = [f"A nodule of {n} mm is seen. {'Benign nodule' if n % 2 else 'Spiculation is seen'}." for n in range(40)]
+    concepts, rng = ctvlp.mine_concepts(reports), np.random.default_rng(0)
+    assert concepts.subjects == ["nodule"]
+    for concept in filter(lambda one: one.is_taught, concepts):
+        drawn = [draw_wordings(concept, [""], step[0].tokenizer, rng, concepts.subjects)[0] for _ in range(100)]
+        assert 0.1 < np.mean(["nodule" in name for name in drawn]) < 0.7, concept.name
 
 
 def test_the_label_loss_is_its_equation(step):

@@ -131,7 +131,8 @@ def test_fitting_learns_presence_side_and_size(phantoms, monkeypatch, tmp_path):
     features[:, :3] = torch.tensor(np.column_stack([present, sides * present, np.log(sizes) * present])) + 5
     rows = [
         {"volume": number, "patient": f"p{number}", "report": "Emphysema. " * (rng.random() < 0.3)
-         + (f"A {SIDES[side]} pleural effusion of {size} mm." if on else "No pleural effusion.")}
+         + (f"A {'large' if size > 25 else 'small'} {SIDES[side]} pleural effusion of {size} mm."
+            if on else "No pleural effusion.")}
         for number, (on, side, size) in enumerate(zip(present, sides, sizes, strict=True))
     ]  # fmt: skip
     monkeypatch.setattr("ctvlp.data.VolumeCache.load", lambda _cache, row: row["volume"])
@@ -145,6 +146,7 @@ def test_fitting_learns_presence_side_and_size(phantoms, monkeypatch, tmp_path):
     assert found.present[:, 1].tolist() == present.tolist() and not found.present[:, 2].any()
     assert found.sides[present, 1].tolist() == sides[present].tolist()
     assert np.corrcoef(found.sizes[present, 1], sizes[present])[0, 1] > 0.95
+    assert np.mean(found.severities[present, 1].numpy() == 2 * (sizes[present] > 25)) > 0.75
     assert min(skill["Pleural effusion"].values()) > 0.5 and skill["Emphysema"]["presence"] < 0.3
     assert model.config.scored_findings == NAMES[:2]
     assert model.findings_head.absent_states.tolist() == [UNMENTIONED, DENIED, UNMENTIONED]

@@ -20,6 +20,7 @@ from ctvlp.tasks.reporting.questions.table import PAIRS, learned_questions, pair
 from tests.heads import tiny_reporter
 
 EFFUSION, NODULE, HEART = "Pleural effusion", "Lung nodule", "Cardiomegaly"
+SIZE = "size", "", None, "", True
 
 
 def read(text, findings=FINDINGS):
@@ -60,9 +61,15 @@ def read(text, findings=FINDINGS):
         ("Is the nodule in the left or right lung?", (NODULE, "side")),
         ("Is the effusion left, right or bilateral?", (EFFUSION, "side")),
         ("Where is the consolidation located?", ("Consolidation", "side")),
-        ("How big is the largest nodule?", (NODULE, "size")),
-        ("What's the size of the hiatal hernia in mm?", ("Hiatal hernia", "size")),
-        ("What does the nodule measure?", (NODULE, "size")),
+        ("How big is the largest nodule?", (NODULE, *SIZE)),
+        ("What's the size of the hiatal hernia in mm?", ("Hiatal hernia", *SIZE)),
+        ("What does the nodule measure?", (NODULE, *SIZE)),
+        ("How severe is the emphysema?", ("Emphysema", "severity")),
+        ("What is the extent of the emphysema?", ("Emphysema", "severity")),
+        ("Is the effusion small, moderate or large?", (EFFUSION, "severity", "", None, "", True)),
+        ("Is there a large effusion?", (EFFUSION, "presence", "", True, "severe", True)),
+        ("Is the emphysema mild?", ("Emphysema", "presence", "", True, "mild")),
+        ("After reviewing the images, did they turn up an effusion?", (EFFUSION, "presence", "", True)),
     ],
 )
 def test_what_a_question_asks(text, expected):
@@ -86,7 +93,8 @@ def test_what_a_question_asks(text, expected):
         "Is the nodule suspicious?",
         "Is the effusion a concern?",
         "Is the effusion loculated?",
-        "Is there a large effusion?",
+        "Is there a large left effusion?",
+        "Is the effusion too large?",
         "Is the nodule larger than 6 mm?",
         "Is there a nodule in the left upper lobe?",
         "Is the effusion only on the left?",
@@ -95,7 +103,7 @@ def test_what_a_question_asks(text, expected):
         "Has the effusion changed?",
         "Is there a history of emphysema?",
         "How many nodules are there?",
-        "How severe is the emphysema?",
+        "How severe was the emphysema before?",
         "What caused the effusion?",
         "What is a pleural effusion?",
         "What does the effusion indicate?",
@@ -141,6 +149,10 @@ def test_no_unknown_word_is_passed_over(word, place):
         ("Any right effusion?", "Yes. Pleural effusion is present on the right."),
         ("Any bilateral effusion?", "No. Pleural effusion is present on the right."),
         ("How deep is the effusion?", "Pleural effusion is present, measuring about 120 mm."),
+        ("Is the effusion large?", "Yes. Pleural effusion is present, graded as large."),
+        ("Is the effusion mild?", "No. Pleural effusion is present, graded as severe."),
+        ("How severe is the effusion?", "Pleural effusion is present, graded as severe."),
+        ("Any mild emphysema?", "No. Emphysema is not present."),
         ("Any nodule on the left?", "Yes. Lung nodule is present bilaterally."),
         ("Any emphysema?", "No. Emphysema is not present."),
         ("Is emphysema absent?", "Yes. Emphysema is not present."),
@@ -149,23 +161,25 @@ def test_no_unknown_word_is_passed_over(word, place):
 )
 def test_answers(text, expected):
     names, scores = ["Emphysema", EFFUSION, NODULE], torch.tensor([[0.9, 0.1, 0.1], [0.25, 0.75, 0.5]])
-    findings = Findings(
-        scores, scores >= 0.5, torch.tensor([[2, 0, 0], [0, 1, 2]]), torch.tensor([[1.0] * 3, [5, 123, 7]])
-    )
+    sides, sizes = torch.tensor([[2, 0, 0], [0, 1, 2]]), torch.tensor([[1.0] * 3, [5, 123, 7]])
+    findings = Findings(scores, scores >= 0.5, sides, sizes, torch.tensor([[1, 1, 1], [0, 2, 0]]))
     found = answer(read(text, names), names, findings, 1)
     assert (found["generated_text"], found["score"]) == (expected, scores[1, names.index(found["label"])])
 
 
 def test_only_what_training_taught_is_answered():
     skill = {EFFUSION: {"presence": 0.9, "side": 0.1, "size": 0.6}, NODULE: {"presence": 0.0}}
-    config = SimpleNamespace(findings=[EFFUSION, NODULE, HEART], skill=skill, name_or_path="")
+    skill["Emphysema"] = {"presence": 0.9, "severity": 0.5}
+    config = SimpleNamespace(findings=[*skill, HEART], skill=skill, name_or_path="")
     processor = SimpleNamespace(vocabulary=Vocabulary.default(), settings=SimpleNamespace(questions=["Is it > 5 mm?"]))
     assert understand("How large is the effusion?", config, processor).kind == "size"
+    assert understand("How large is the emphysema?", config, processor).kind == "severity"
     assert understand("please: is it >5 MM", config, processor) == "Is it > 5 mm?"
     for text in (
         "Where is the effusion?",
         "Any left effusion?",
         "How big is the nodule?",
+        "Is the effusion large?",
         "Any cardiomegaly?",
         "Is it < 5 mm?",
     ):

@@ -69,6 +69,20 @@ def test_each_finding_in_a_sentence_takes_its_own_grade():
     assert findings[EFFUSION].burden == read("Large effusion.", EFFUSION).burden
 
 
+@pytest.mark.parametrize(
+    ("text", "size", "severity"),
+    [
+        ("A small effusion of 1.2 cm, and a large nodule.", 12, "mild"),
+        ("Trace left effusion. Moderate right effusion.", None, "moderate"),
+        ("Extensive effusion.", None, "severe"),
+        ("An effusion. A 4 mm nodule.", None, ""),
+        ("No large effusion.", None, ""),
+    ],
+)
+def test_a_finding_gives_its_size_and_severity(text, size, severity):
+    assert (read(text, EFFUSION).size, read(text, EFFUSION).severity) == (size, severity)
+
+
 def test_a_later_size_does_not_leak_into_the_next_report():
     assert read("A nodule is seen. It measures 3 cm.").burden > read("A nodule is seen.").burden == 2.0
 

@@ -68,6 +68,7 @@ def test_a_gain_is_found_and_recorded(cli, trained, tmp_path):
         training__text_learning_rate=1e-2,
         training__activation_checkpointing="false",
         model__micro_batch_size="null",
+        model__statement_weight=12,  # a random text tower learns eight names in these few steps, and not their wordings
     )
     out = tmp_path / "out"
     ran = cli(

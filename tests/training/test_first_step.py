@@ -112,8 +112,8 @@ def test_coverage_is_judged_once_on_all_rows_and_not_on_the_batches_so_far(train
     table = table[table["split"] == "train"].head(20).assign(report=["Emphysema."] * 11 + ["The liver is normal."] * 9)
     # Steps that meet only the silent reports, 210 of them in all.
     monkeypatch.setattr(StudyTrainer, "default_sampler", lambda _: list(range(11, 20)) * 24)
-    ran = train(recipe="clip", frame=table, training__global_batch_size=70)
+    ran = train(recipe="clip", frame=table, training__global_batch_size=70, model__statement_weight=1)
     assert ran.code == 0, ran.stderr
     table.loc[table.index[:2], "report"] = "The liver is normal."
     monkeypatch.setattr(StudyTrainer, "training_step", None)
-    assert "only 9 of 20 reports" in train(recipe="clip", frame=table, out="other").stderr
+    assert "only 9 of 20 reports" in train(recipe="clip", frame=table, out="other", model__statement_weight=1).stderr

@@ -124,6 +124,7 @@ def test_bad_input_stops_the_command_before_any_training(fault, train, table, tr
         table.loc[1, "patient"] = expected = table["patient"][0]
     elif fault == "healthy":
         table["report"], expected = "The liver is normal.", "everyone is healthy"
+        options = {"model__statement_weight": 1}
     elif fault != "missing":
         options, expected = {
             "key": ({"model__crops": 2}, "model.crops"),

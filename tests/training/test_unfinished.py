@@ -160,7 +160,8 @@ def test_the_shipped_recipes_still_match_the_records_of_format_1(name, digests):
     )
     args = SimpleNamespace(deepspeed=None, gradient_accumulation_steps=1, global_batch_size=16)
     recipes = (load_recipe(name, preset) for preset in ("paper", "full", "small", "nodules"))
-    assert [identity.format_1(recipe, args, rows, None)[:8] for recipe in recipes] == digests.split()
+    kept = (recipe.in_format_1 or recipe for recipe in recipes)
+    assert [identity.format_1(recipe, args, rows, None)[:8] for recipe in kept] == digests.split()
 
 
 @pytest.mark.parametrize("has_checksums", [True, False])

@@ -1,8 +1,8 @@
 """How much of a finding there is, from the sizes and grading words that go with it."""
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from ctvlp.reports.clauses import Sentence
 from ctvlp.reports.phrases import Span
@@ -11,6 +11,7 @@ from ctvlp.reports.scope import Stance, stance_on
 from ctvlp.reports.words import millimetres
 
 PLAIN_BURDEN = 2.0
+SEVERITIES = ("mild", "moderate", "severe")
 _LEAST_BURDEN = 0.1
 _PLAIN_SIZE_MM = 8.0
 _CONFIDENCE = {Stance.AFFIRMED: 1.0, Stance.LIKELY: 0.75, Stance.HEDGED: 0.25, Stance.DENIED: 1.0}
@@ -42,6 +43,13 @@ def score(stance: Stance, grades: Iterable[Grade], typical_mm: float | None = No
     burden = max(_LEAST_BURDEN, PLAIN_BURDEN + sum(highest.values()))
     support = 1 + sum(_CONFIDENCE_PER_SCALE.get(scale, 0.0) for scale in highest)
     return Score(round(burden, 4), _CONFIDENCE[stance] * support)
+
+
+def severity_of(grades: Sequence[tuple[str, Any]]) -> int | None:
+    """Its place in `SEVERITIES`, from grading words. "Extensive" counts only where nothing says how severe."""
+    if stated := [value for scale, value in grades if scale == "severity"]:
+        return int(max(stated) >= 0) + int(max(stated) > 0.7)
+    return 2 if any(scale == "extent" and value >= 0.8 for scale, value in grades) else None
 
 
 def by_phrase(sentence: Sentence, heads: Iterable[Span], stated: Iterable[tuple[int, T]]) -> list[list[T]]:

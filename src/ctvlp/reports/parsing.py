@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from ctvlp.core.files import StrPath
 from ctvlp.errors import ReportError
-from ctvlp.reports.burden import score
+from ctvlp.reports.burden import SEVERITIES, score, severity_of
 from ctvlp.reports.clauses import Sentence
 from ctvlp.reports.mentions import Mention, sites_at
 from ctvlp.reports.reading import Reading, read_sentences
@@ -35,6 +35,7 @@ class Finding:
         side: ``left``, ``right`` or ``bilateral``, where the report says so of a finding that is present.
         covered: False if the report is silent on it and of another region or language: it is unknown, not absent.
         size: The largest measurement that the report gives of a finding that is present, in mm.
+        severity: ``mild``, ``moderate`` or ``severe``, where the report grades it. "Small" is mild, and "large" severe.
     """
 
     present: bool = False
@@ -46,6 +47,7 @@ class Finding:
     side: str = ""
     covered: bool = True
     size: float | None = None
+    severity: str = ""
 
 
 @dataclass(frozen=True)
@@ -237,7 +239,11 @@ def _conclude(said: list[tuple[Mention, str]], typical_mm: float | None) -> Find
     sides = {side for mention, _ in agreeing if stance > Stance.DENIED for side in mention.sides}
     side = "bilateral" if len(sides) > 1 else "".join(sides)
     size = max((value for scale, value in grades if scale == "size" and stance > Stance.DENIED), default=None)
-    return Finding(stance > Stance.DENIED, stance is Stance.HEDGED, True, burden, confidence, evidence, side, size=size)
+    found = Finding(
+        stance > Stance.DENIED, stance is Stance.HEDGED, True, burden, confidence, evidence, side, size=size
+    )
+    grade = severity_of(grades) if found.present else None
+    return found if grade is None else replace(found, severity=SEVERITIES[grade])
 
 
 def _snippet(readings: dict[Vocabulary, list[Reading]], organ: str) -> str:

@@ -60,9 +60,8 @@ class ConceptLoss(LossTerm):
             weights[:, column] = balanced(targets[:, column], np.array(has_concept))
         sentences = []
         for group in groups:
-            names = draw_wordings(
-                concepts[group[0].concept], [one.qualifier for one in group], processor.tokenizer, rng
-            )
+            concept, qualifiers = concepts[group[0].concept], [one.qualifier for one in group]
+            names = draw_wordings(concept, qualifiers, processor.tokenizer, rng, concepts.subjects)
             templates = draw_phrasing(settings.prompts, rng)
             sentences += [fill(template, name) for name in names for template in reversed(templates)]
         # Every process must give as many columns, so the spare ones hold no text and weigh nothing.

@@ -23,15 +23,21 @@ _QUALIFIED = {
 }
 _GENERIC = ("lesion", "area", "appearance", "change", "focus", "pattern", "finding", "process", "abnormality")
 _CHANCE = 0.3
+_SUBJECT_CHANCE = 0.5
 
 
 def draw_wordings(
-    concept: Concept, qualifiers: Sequence[str], tokenizer: PreTrainedTokenizerBase, rng: np.random.Generator
+    concept: Concept,
+    qualifiers: Sequence[str],
+    tokenizer: PreTrainedTokenizerBase,
+    rng: np.random.Generator,
+    subjects: Sequence[str] = (),
 ) -> list[str]:
     """One of the reports' own phrases, a rare one more often than they use it, with chance changes that keep its sense.
 
     All `qualifiers` get the same phrase, so that their sentences differ in nothing else. Without the changes, one
-    word that training never met outweighs the word that matters: "solid lesion" reads as abnormal.
+    word that training never met outweighs the word that matters: "solid lesion" reads as abnormal. `subjects`
+    are the words for what nearly every scan has, such as "nodule" in a cohort of nodules. They come and go too.
     """
 
     def pick(options: Sequence[str]) -> str:
@@ -42,6 +48,11 @@ def draw_wordings(
     known, relatives = _whole_words(tokenizer)
     if rng.random() < _CHANCE and label_parts(" ".join(words[:-1]))[0] >= set(concept.stems):
         words.pop()  # "solid nodule" is about "solid"
+    if concept.is_taught and subjects and rng.random() < _SUBJECT_CHANCE:
+        if words[-1] in subjects and words[:-1]:
+            words.pop()
+        elif rng.random() < 0.5:
+            words.append(pick(subjects))
     if rng.random() < _CHANCE and (own := relatives.get(stem(words[at := rng.integers(len(words))]))):
         words[at] = pick(own)
     if rng.random() < _CHANCE:

@@ -159,6 +159,13 @@ class Concepts(Sequence[Concept]):
             for qualifier in [""] * concept.is_taught + list(concept.qualifiers)
         ]
 
+    @cached_property
+    def subjects(self) -> list[str]:
+        """The single words for what nearly every report affirms."""
+        return [
+            word for concept in self.concepts if not concept.is_taught for word in concept.wordings if " " not in word
+        ]
+
     def read(self, report: str) -> Reading:
         return Reading(self, read_phrases(report))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from ctvlp.reports.burden import by_phrase, stated_grades
+from ctvlp.reports.burden import by_phrase, severity_of, stated_grades
 from ctvlp.reports.clauses import Sentence
 from ctvlp.reports.concepts.words import Stems, compounded, organs, stem, vocabulary
 from ctvlp.reports.parsing import is_foreign
@@ -264,8 +264,4 @@ class _Words:
 
 
 def _size(grades: list) -> set[str]:
-    """From the parser's grading words. "Extensive" counts only where nothing says how severe."""
-    severity = [value for scale, value in grades if scale == "severity"]
-    if not severity:
-        return {"large"} if any(scale == "extent" and value >= 0.8 for scale, value in grades) else set()
-    return {SIZES[(max(severity) >= 0) + (max(severity) > 0.7)]}
+    return set() if (severity := severity_of(grades)) is None else {SIZES[severity]}

@@ -34,8 +34,8 @@ class CTReporterConfig(HeadConfig):
         findings_first: decide each finding with a linear layer, and give the language model that list, a token each.
         findings: those findings, as in the processor.
         threshold: the score from which a finding is present. `fit_findings` sets it.
-        skill: for each finding, how well `fit_findings` learned its `presence`, `side` and `size`, from 0 at chance
-            to 1. None until then.
+        skill: for each finding, how well `fit_findings` learned its `presence`, `side`, `severity` and `size`,
+            from 0 at chance to 1. None until then.
         rewrites: how many more times the pipeline may write a draft whose text contradicts its findings.
         own_scan_weight: of the loss that makes a report likelier given its own scan than given the next in the batch.
 

@@ -15,6 +15,7 @@ from ctvlp.inference.scans import batch_size_for, pixel_values_of, require_finit
 from ctvlp.inference.sharding import map_sharded
 from ctvlp.inference.target import DEFAULT_THRESHOLD
 from ctvlp.reports import Finding
+from ctvlp.reports.burden import SEVERITIES
 from ctvlp.tasks.classification.calibration import best_cut, fit_platt
 from ctvlp.tasks.reporting.findings.head import COLUMNS, DENIED, SIDES, UNMENTIONED
 from ctvlp.tasks.reporting.findings.targets import state_of, stated_findings
@@ -30,6 +31,7 @@ _PRIOR_VARIANCE = 16.0  # of the weights, on standardised features scaled to uni
 _ENOUGH = 10  # answers of a class, to judge or calibrate by
 _FOLDS = 5
 _OFTEN = 0.25  # of the reports that lack a finding: if more deny it outright, so do the drafts
+_CLASSES = {"side": SIDES, "severity": SEVERITIES}
 _NEVER = -30.0  # the logit of a class that no report states
 
 
@@ -120,8 +122,8 @@ def _answer(found: Finding, kind: str) -> float:
         return np.nan
     if kind == "presence":
         return float(found.present)
-    if kind == "side":
-        return SIDES.index(found.side) if found.side else np.nan
+    if kind in _CLASSES:
+        return _CLASSES[kind].index(stated) if (stated := getattr(found, kind)) else np.nan
     return np.log(found.size) if found.size else np.nan
 
 
@@ -129,20 +131,20 @@ def _solve(kind: str, answers: _Answers) -> np.ndarray:
     """The weights and the bias of each of a kind's outputs: ridge regression for size, and else logistic."""
     from sklearn.linear_model import LogisticRegression, Ridge
 
-    layer = np.zeros((len(SIDES) if kind == "side" else 1, answers.features.shape[1] + 1))
+    layer = np.zeros((len(_CLASSES[kind]) if kind in _CLASSES else 1, answers.features.shape[1] + 1))
     classes = np.unique(answers.values).astype(int)
     if kind == "size":
         if len(classes):
             line = Ridge(1 / _PRIOR_VARIANCE).fit(answers.features, answers.values)
             layer[0] = [*line.coef_, line.intercept_]
         return layer
-    logits = np.zeros((len(SIDES), layer.shape[1]))
+    logits = np.zeros((max(len(layer), 2), layer.shape[1]))
     logits[:, -1] = _NEVER
     logits[classes if len(classes) else 0] = 0
     if len(classes) > 1:  # of two classes, scikit-learn gives the second's logit against the first's 0
         line = LogisticRegression(C=_PRIOR_VARIANCE, max_iter=1000).fit(answers.features, answers.values)
         logits[classes[-len(line.coef_) :]] = np.column_stack([line.coef_, line.intercept_])
-    return logits if kind == "side" else logits[1:2] - logits[:1]
+    return logits if kind in _CLASSES else logits[1:2] - logits[:1]
 
 
 def _outputs(layer: np.ndarray, answers: _Answers) -> np.ndarray:
@@ -170,7 +172,7 @@ def _skill(kind: str, layer: np.ndarray, train: _Answers, validation: _Answers) 
         return float(2 * roc_auc_score(truth, outputs[:, 0]) - 1)
     if kind == "size":
         return float(r2_score(truth, outputs[:, 0]))
-    recalls = [np.mean(outputs[truth == side].argmax(1) == side) for side in np.unique(truth)]
+    recalls = [np.mean(outputs[truth == one].argmax(1) == one) for one in np.unique(truth)]
     return float((np.sum(recalls) - 1) / (len(recalls) - 1))
 
 

@@ -15,18 +15,19 @@ STATE_WORDS = ("none", "no", "yes", "possible")
 DIGITS = 3
 """Of a score in a result. Later ones would differ with the size of the batch."""
 SIDES = ("left", "right", "bilateral")
-COLUMNS = {"presence": slice(0, 1), "side": slice(1, 4), "size": slice(4, 5)}
-"""Of a finding's outputs: its log-odds, a logit for each of `SIDES`, and the logarithm of its size in mm."""
+COLUMNS = {"presence": slice(0, 1), "side": slice(1, 4), "severity": slice(4, 7), "size": slice(7, 8)}
+"""Of a finding's outputs: its log-odds, a logit for each side and each severity, and the log of its size in mm."""
 
 
 @dataclass
 class Findings:
-    """Each of these has the shape (scans, findings). A side, an index of `SIDES`, and a size hold only if `present`."""
+    """Each of these has the shape (scans, findings). The last three hold only where a finding is `present`."""
 
     scores: Tensor
     present: Tensor
     sides: Tensor
     sizes: Tensor
+    severities: Tensor
 
 
 class FindingsHead(nn.Module):
@@ -56,9 +57,9 @@ class FindingsHead(nn.Module):
         with torch.autocast(features.device.type, enabled=False):
             outputs = F.linear(features - self.mean.float(), self.weight.float().flatten(0, 1))
         outputs = outputs.unflatten(1, self.bias.shape) + self.bias.float()
-        presence, sides, size = (outputs[..., columns] for columns in COLUMNS.values())
+        presence, sides, severities, size = (outputs[..., columns] for columns in COLUMNS.values())
         scores = presence[..., 0].sigmoid()
-        return Findings(scores, scores >= threshold, sides.argmax(-1), size[..., 0].exp())
+        return Findings(scores, scores >= threshold, sides.argmax(-1), size[..., 0].exp(), severities.argmax(-1))
 
     def states(self, findings: Findings) -> Tensor:
         return torch.where(findings.present, PRESENT, self.absent_states)

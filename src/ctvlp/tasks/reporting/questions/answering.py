@@ -1,10 +1,13 @@
 """Which questions a reporter has learned, and the answers that its findings give."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ctvlp.errors import InputError, ModelError, warn
 from ctvlp.inference.drafts import statement
+from ctvlp.reports.burden import SEVERITIES
+from ctvlp.reports.concepts.phrases import SIZES
 from ctvlp.tasks.reporting.findings.head import COLUMNS, DIGITS, SIDES, Findings
 from ctvlp.tasks.reporting.questions.reading import Question, read_question
 from ctvlp.tasks.reporting.questions.table import MAX_QUESTION_LENGTH, question_key
@@ -34,8 +37,11 @@ def understand(text: str, config: Any, processor: Any) -> Question | str:
         if not skill:
             raise InputError("it is not in the table that the model learned")
         question = read_question(text, config.findings, processor.vocabulary)
-        kind = "side" if question.side else question.kind
-        if not _answers(skill.get(question.finding, {}), kind):
+        learned = skill.get(question.finding, {})
+        if question.kind == "size" and not _answers(learned, "size") and _answers(learned, "severity"):
+            question = replace(question, kind="severity")
+        kind = "side" if question.side else "severity" if question.grade else question.kind
+        if not _answers(learned, kind):
             raise InputError(f"its training reports did not teach it the {kind} of {question.finding}")
     except InputError as error:
         raise InputError(f"the model was not trained to answer {text!r}: {error}", _offer(skill, own)) from None
@@ -48,20 +54,23 @@ def answer(question: Question, names: Sequence[str], findings: Findings, row: in
     """The answer for one scan. It always restates the finding, so that it shows what the question was taken to mean."""
     place = row, list(names).index(question.finding)
     present, side = bool(findings.present[place]), SIDES[int(findings.sides[place])]
-    detail = ""
+    grade, detail = int(findings.severities[place]), ""
     if present and question.kind == "size":
         detail = f", measuring about {float(f'{findings.sizes[place].item():.2g}'):g} mm"
+    elif present and (question.kind == "severity" or question.grade):
+        detail = f", graded as {(SIZES if question.by_size else SEVERITIES)[grade]}"
     elif present and (question.kind == "side" or question.side):
         detail = _PLACES[side]
     text = statement(question.finding, present, detail)
     if question.yes_if is not None:
         holds = present and (not question.side or side in (question.side, "bilateral"))
+        holds = holds and question.grade in ("", SEVERITIES[grade])
         text = f"{'Yes' if holds == question.yes_if else 'No'}. {text}"
     return {"generated_text": text, "label": question.finding, "score": round(findings.scores[place].item(), DIGITS)}
 
 
 def _answers(skill: dict[str, float], kind: str) -> bool:
-    """Presence comes with its score, which shows doubt. A side or a size does not, so it must be beyond a guess."""
+    """Presence comes with its score, which shows doubt. A side or an extent does not, so it must be beyond a guess."""
     return kind in skill and (kind == "presence" or skill[kind] >= LEAST_SKILL)
 
 

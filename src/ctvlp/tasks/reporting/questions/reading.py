@@ -20,19 +20,23 @@ class Question:
 
     Attributes:
         finding: As the model spells it.
-        kind: "presence", "side" or "size".
+        kind: "presence", "side", "size" or "severity".
         side: For a question of presence, the side that it names, if any.
         yes_if: Whether "yes" means present or, as after "Is it absent?", absent. None if that is unclear.
+        grade: For a question of presence, the severity that it names, if any.
+        by_size: Whether it calls the severities small and large.
     """
 
     finding: str
     kind: str
     side: str = ""
     yes_if: bool | None = None
+    grade: str = ""
+    by_size: bool = False
 
 
 def read_question(text: str, findings: Sequence[str], vocabulary: Vocabulary) -> Question:
-    """Raises an `InputError` that names the cause, unless `text` asks for one finding's presence, side or size."""
+    """Raises an `InputError` that names the cause, unless `text` asks for one finding's presence, side or extent."""
     plain = " ".join(word for word in split_words(text) if word[0].isalnum())
     for pattern, meaning in english.REWORDINGS:
         plain = re.sub(rf"\b(?:{pattern})\b", meaning, plain)
@@ -104,8 +108,11 @@ def _read(
     is_open = bool(take(english.OPEN))
     take(english.PHRASES)
     question = Question(finding, "presence")
-    if take(english.ASKS_SIZE):
-        question = Question(finding, "size")
+    by_size = bool(re.search(rf"\b(?:{english.BY_SIZE})\b", text))
+    if take(english.ASKS_SEVERITY):
+        question = Question(finding, "severity", by_size=by_size)
+    elif take(english.ASKS_SIZE):
+        question = Question(finding, "size", by_size=True)
         take(english.SIZE_WORDS)
     elif take(english.ASKS_SIDE):
         question = Question(finding, "side")
@@ -116,7 +123,9 @@ def _read(
             take("side|sided")
         denials, bare = take(english.DENIALS), take("no|not")
         is_clear = not (is_open or bare or len(denials) > 1 or (denials and "or" in text.split()))
-        if len(sides) > 1:
-            return question, sorted(sides)
-        question = Question(finding, "presence", "".join(sides), not denials if is_clear else None)
+        grades = [grade for grade, pattern in english.GRADES.items() if take(pattern)]
+        if len(sides) + len(grades) > 1:  # the model knows a finding's largest part, and not on which side that is
+            return question, [*grades, *sorted(sides)]
+        yes_if = not denials if is_clear else None
+        question = Question(finding, "presence", "".join(sides), yes_if, "".join(grades), by_size)
     return question, [word for word in text.split() if word != "_" and not english.is_filler(word)]

@@ -39,7 +39,12 @@ PHRASES = (
     r"|(?:concern|concerned|concerning|worry|worried|worrying|suspicious|suspicion) (?:for|of|about)"
     r"|affected (?:by|with)|(?<=_ )(?:spaces?|cavity|cavities)|(?:on )?(?:either|any) side|in keeping with"
     r"|(?:any|some) (?:degree|amount|kind|form|type|sort|trace) of|one or more|at least one|ma[kd]e out|good reason"
-    r"|(?:based|going) (?:on|by)|what you (?:can )?see|to what extent if any|let me know|(?:hi|hello|thanks|thank you)"
+    r"|(?:based|going) (?:on|by)|what you (?:can )?see|to what extent if any|let me know"
+    r"|what (?:is|s) your (?:take|verdict|reading)|(?:turn(?:s|ed)?|comes?|came|crops?|pops?) up"
+    r"|comes? with|dealing with|after (?:review|look|read|examin|study)\w+"
+    r"|(?:raises? )?(?:the |a |any )?possibility of|(?:among|one of) the abnormalities|(?:take|have) a (?:close )?look"
+    r"|as far as|(?:to|in) your (?:eye|knowledge|judge?ment)|by any chance|to any (?:degree|extent)"
+    r"|(?:hi|hello|thanks|thank you)"
 )
 ASKS_SIZE = (
     r"how (?:big|large|wide|thick|deep)|how many (?:mm|cm|millimet\w+|centimet\w+)|^measure|what size"
@@ -47,9 +52,22 @@ ASKS_SIZE = (
     r"(?: ?(?:is|are|s|me|the|_|approximate|largest|maximum))* ?(?:size|diameter|dimensions?|measurements?)"
     r"|what (?:does|do)(?= .*measure$)"
 )
+GRADES = {
+    "mild": "mild|small",
+    "moderate": "moderate(?: sized?)?|medium(?: sized?)?",
+    "severe": "severe|extensive|large|big",
+}
+BY_SIZE = r"small|large|big|sized?"
+_GRADE = "(?:" + "|".join(GRADES.values()) + ")"
+ASKS_SEVERITY = (
+    rf"how (?:severe|bad|extensive|advanced|marked|much)|{_GRADE}(?: {_GRADE})? or {_GRADE}(?: in size)?"
+    r"|(?:what (?:is|s) the|^(?:please )?(?:give|estimate|state|rate) the|^) ?(?:severity|grade|extent|degree)"
+    r"|^(?:please )?grade"
+)
 SIZE_WORDS = r"size|measures?|mm|cm|millimet\w+|centimet\w+|across|largest|biggest|roughly|approximately|estimate"
 ASKS_SIDE = (
-    r"(?:which|what) (?:is the )?(?:side|hemithorax|_(?= (?:is|has|shows|contains)))|where|laterality|^side of"
+    r"(?:which|what) (?:is the )?(?:side|half|hemithorax|_(?= (?:is|has|shows|contains|holds)))"
+    r"|where|laterality|^side of"
     r"|(?:left|right)(?: sided?| _)?(?: or| right or) (?:on |in )?(?:the )?(?:left|right|both|bilateral)"
     r"|unilateral or bilateral"
 )
@@ -81,7 +99,12 @@ _FILLERS = word_set("""
     establish identify identified detect observe notice note recognise recognize visualise visualize appreciate
     discern perceive locate pick report mention document diagnose suspect conclude consider call agree suffer having
     got get harbour harbor state comment help ask curious interested provide attach upload represent capture flag
-    warrant read interpret
+    warrant read interpret being towards toward develop list hold bear carry experience encounter discover uncover
+    disclose describe highlight signal denote affirm prove shows showcase portray reflect characterise characterize
+    clearly plainly definitely definite readily today presently particular specific sample available scanned obtained
+    acquired result record say yes honestly carefully anyone someone reader clinician expert physician basis ground
+    reason safe reasonable infer deduce expect assume classify label qualify count sight witness instance example
+    proven going let us wish hope try searching attention
 """)
 
 
