@@ -60,6 +60,7 @@ nav:
       - how-to/fine-tuning.md
       - how-to/classification.md
       - how-to/report-generation.md
+      - how-to/questions.md
       - how-to/segmentation.md
       - how-to/evaluation.md
       - how-to/publishing.md
