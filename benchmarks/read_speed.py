@@ -1,4 +1,4 @@
-"""Time one NIfTI scan to a 256 × 256 × 128 tensor, beside MONAI, TorchIO and plain nibabel + torch, on one thread.
+"""Time one NIfTI scan to a 256 × 256 × 128 tensor, beside MONAI, TorchIO and plain nibabel + torch.
 
     python benchmarks/read_speed.py chest_thin.nii.gz
 
@@ -125,7 +125,9 @@ def main() -> None:
     parser.add_argument("scan", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cpu-time", action="store_true", help="count CPU seconds, for a busy machine")
+    parser.add_argument("--threads", type=int, default=1, help="that torch may use, in every reader")
     args = parser.parse_args()
+    torch.set_num_threads(args.threads)
     timing = args.repeats, time.process_time if args.cpu_time else time.perf_counter
     peers = {"MONAI": with_monai, "TorchIO": with_torchio, "nibabel + torch": with_nibabel}
     readers = peers | {"ctvlp": with_ctvlp}

@@ -1,4 +1,5 @@
 import gzip
+import threading
 import tracemalloc
 import warnings
 
@@ -32,6 +33,26 @@ def test_every_encoding_gives_the_same_scan(tmp_path, name, kind, dtype):
     header = kind.header_class(endianness=dtype[0])
     nibabel.save(kind(SCAN.array[..., None].astype(dtype), SCAN.affine, header, dtype=dtype), tmp_path / name)
     assert_is_scan(load_volume(tmp_path / name))
+
+
+@pytest.mark.parametrize("slices", [1, 2, 5])
+def test_reading_ahead_gives_the_same_scan_and_errors_and_leaves_no_thread(tmp_path, monkeypatch, slices):
+    path, threads = write_nifti(tmp_path / "a.nii.gz", SCAN), threading.active_count()
+    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
+    monkeypatch.setattr(
+        "ctvlp.volumes.io.nifti.BLOCK_BYTES", slices * np.asarray(nibabel.load(path).dataobj)[..., 0].nbytes
+    )
+    assert_is_scan(load_volume(path))
+    packed = path.read_bytes()
+    for damaged in (
+        packed[: len(packed) * 2 // 3],
+        gzip.compress(gzip.decompress(packed)[:-2]),
+        packed[:-8] + bytes(8),
+    ):
+        path.write_bytes(damaged)
+        with pytest.raises(VolumeError, match=r"truncated|corrupt"):
+            load_volume(path)
+    assert threading.active_count() == threads
 
 
 def test_content_decides_whether_it_is_compressed(tmp_path):

@@ -3,9 +3,12 @@
 import io
 import math
 import re
+import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +29,7 @@ from ctvlp.volumes.spatial.geometry import is_sheared, is_usable, voxel_spacing
 
 MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # by NIfTI's code: metres, microns
 CHUNK_BYTES = 1 << 20
+BLOCK_BYTES = 1 << 21
 FETCH_AGAIN = "Copy or download it again."
 
 
@@ -147,17 +151,34 @@ def _truncated(source: Path, shape: Shape) -> VolumeError:
 
 def _slices(location: Any, source: Path, offset: int, shape: Shape, dtype: np.dtype) -> Iterator[np.ndarray]:
     size = shape[0] * shape[1] * dtype.itemsize
-    with _opened(location, source) as handle:
+    # Workers set torch to one thread. Reading a file does not itself import torch.
+    is_threaded = "torch" in sys.modules and sys.modules["torch"].get_num_threads() > 1
+    step = max(BLOCK_BYTES // size, 1) if is_threaded else 1
+    sizes = [size * min(step, shape[2] - start) for start in range(0, shape[2], step)]
+    with _opened(location, source) as handle, closing(_blocks(handle, sizes, is_threaded)) as blocks:
         handle.seek(offset)
-        for _ in range(shape[2]):
-            if len(data := handle.read(size)) < size:
+        for data, expected in zip(blocks, sizes, strict=True):
+            if len(data) < expected:
                 raise _truncated(source, shape)
-            yield np.frombuffer(data, dtype).reshape(shape[1], shape[0])
+            yield from np.frombuffer(data, dtype).reshape(-1, shape[1], shape[0])
         # Only at its end does gzip verify its checksum.
         surplus = sum(len(chunk) for chunk in iter(partial(handle.read, CHUNK_BYTES), b""))
     if surplus >= max(size, 4096):
         message = f"{source}: holds {surplus} bytes more than its header describes. Check its shape and data type."
         warnings.warn(message, InputWarning, stacklevel=2)
+
+
+def _blocks(handle: io.BufferedIOBase, sizes: list[int], is_threaded: bool) -> Generator[bytes, None, None]:
+    """With `is_threaded`, another thread decompresses the next blocks while one is resampled."""
+    if not is_threaded or len(sizes) == 1:
+        yield from map(handle.read, sizes)
+        return
+    with ThreadPoolExecutor(1) as reader:
+        ahead = deque(reader.submit(handle.read, size) for size in sizes[:2])
+        for size in sizes[2:]:
+            ahead.append(reader.submit(handle.read, size))
+            yield ahead.popleft().result()
+        yield from (block.result() for block in ahead)
 
 
 def _geometry(header: Any, file: ScanFile) -> dict[str, Any]:
