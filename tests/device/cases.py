@@ -109,7 +109,7 @@ def test_no_model_is_left_out():
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_method_trains(name, run, manifest, text_encoder, tmp_path):
-    own = {"model__micro_batch_size": 2, "model__allow_random_frozen_tower": True}
+    own = {"model__micro_batch_size": 2, "model__allow_random_frozen_tower": True, "data__findings": ["Cardiomegaly"]}
     own |= {"processor__knowledge_model": text_encoder} if name == "scale_vlp" else {}
     own |= {"model__vision_config": tiny.BACKBONES["vit"]} if name == "ct_siglip" else {}
     settings = tiny.assignments(text_encoder, **ON_DEVICE | AUGMENTED | own, model__loss_terms=TERMS)

@@ -55,8 +55,9 @@ def test_metrics_follow_from_the_predictions_which_are_the_pipeline_s(cli, train
     for entry in cli("classify", trained, predictions["volume"][4], "--json").json[0]["scores"]:
         assert predictions[entry["label"]][4] == pytest.approx(entry["score"], abs=1e-5)
     reread = cli("evaluate", "--predictions", out / "predictions.csv", "--out", tmp_path / "reread", *common)
-    assert ran.json["zero_shot"]["papers"].pop("by_support")  # a table of scores cannot tell what its model learned
-    assert reread.json["classification"]["papers"] == ran.json["zero_shot"]["papers"]
+    papers = ran.json["zero_shot"]["papers"]
+    assert papers.pop("by_support")  # a table of scores cannot tell what its model learned
+    assert reread.json["classification"]["papers"] == papers
     again = cli("evaluate", trained, "--out", out, *common)
     assert (again.code, "already exists" in again.stderr) == (2, True)
 

@@ -119,7 +119,7 @@ def test_the_example_serves_training_evaluation_and_a_pipeline(cli, phantoms, te
 
     training = "train", "t3d", "--data", manifest, "--preset", "small", *tiny.assignments(text_encoder)
     refused = cli(*training, "--out", tmp_path / "by-rules")
-    assert refused.code == 2 and "name any of the findings" in refused.stderr
+    assert refused.code == 2 and "teach named findings with processor.labeller" in refused.stderr
     ran = cli(*training, "--out", model, "--set", "processor.labeller=german")
     assert ran.code == 0, ran.stderr
     batch = ctvlp.StudyCollator(AutoProcessor.from_pretrained(model))(ctvlp.load_studies(manifest)["test"].to_list())

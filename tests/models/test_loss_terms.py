@@ -63,7 +63,8 @@ def test_through_training_evaluation_and_a_pipeline(
     assert cli("evaluate", tmp_path / "with", "--data", phantom_manifest, "--out", tmp_path / "report").code == 0
     assert json.loads((tmp_path / "report" / "metrics.json").read_text())["zero_shot"]["findings"]
     config = AutoModel.from_pretrained(tmp_path / "with").config
-    assert (config.loss_terms, config.taught_findings(["Emphysema"])) == (TERMS, ["Emphysema"])
+    assert config.loss_terms.pop("concepts") and config.loss_terms == TERMS  # beside the preset's own
+    assert config.taught_findings(["Emphysema"]) == []
     assert tiny.model(statement_weight=0.0).config.taught_findings(["Emphysema"]) == []
 
 

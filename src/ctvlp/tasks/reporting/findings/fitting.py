@@ -59,7 +59,8 @@ def fit_findings(
     `ctvlp train` does this itself. Under a plain `Trainer`, call it once the vision tower has stopped changing.
 
     Args:
-        model: The reporter. Its layer changes, and so do `threshold` and `skill` in its config.
+        model: The reporter. Its layer's weights (findings, outputs, features) change, and so do `threshold` and
+            `skill` in its config.
         processor: Its processor.
         train: Rows of `load_studies`, with reports.
         validation: Other patients' rows. They calibrate the scores and set the threshold.
