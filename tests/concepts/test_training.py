@@ -249,4 +249,6 @@ def test_the_list_is_printed_for_a_model_and_for_its_table(mined, cli):
     listed = cli("concepts", mined, "--json").json
     assert listed == cli("concepts", mined.parent / "m.csv", "--min-patients", 3, "--json").json
     assert "cardiomegaly" in cli("concepts", mined).stdout
-    assert cli("concepts", mined.parent / "none.csv").code == 2
+    assert "Hub" not in (missing := cli("concepts", mined.parent / "none.csv")).stderr and missing.code == 2
+    (blank := mined.parent / "blank.csv").write_text("report,patient\n,a\n")
+    assert "no report to mine" in cli("concepts", blank).stderr

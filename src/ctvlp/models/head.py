@@ -85,7 +85,14 @@ class HeadModel(ScanModel):
     """
 
     config_class = HeadConfig
-    required_parts = ("encoder", "classifier", "decoder", "projector", "language_model", "output_tokens")
+    required_parts: ClassVar[tuple[str, ...]] = (
+        "encoder",
+        "classifier",
+        "decoder",
+        "projector",
+        "language_model",
+        "output_tokens",
+    )
     pools_image: ClassVar[bool] = False
 
     def __init__(self, config: HeadConfig) -> None:

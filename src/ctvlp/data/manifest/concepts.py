@@ -18,6 +18,8 @@ def table_concepts(manifest: StrPath, min_patients: int | None = None, progress:
     if "split" in table:
         table = table[~stated_splits(table["split"], str(manifest))[0].isin(("validation", "test"))]
     table = table[table["report"].str.strip() != ""]
+    if table.empty:
+        raise ManifestError("has no report to mine", "Fill in `report` for the training rows.", source=manifest)
     patients = (
         table["patient"].str.strip().where(lambda ids: ids != "", table["report"]) if "patient" in table else None
     )

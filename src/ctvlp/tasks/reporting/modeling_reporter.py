@@ -173,6 +173,7 @@ class CTReporterModel(HeadModel, GenerationMixin):
         if self.findings_head is None:
             return tokens, offset, None
         if finding_states is None:
+            assert embedding is not None
             findings = self.findings_head(FindingsHead.features(features.feature_map, embedding), self.config.threshold)
             finding_states = self.findings_head.states(findings)
         return *self.projector.with_list(tokens, offset, finding_states), findings

@@ -51,7 +51,7 @@ class CTReportGenerationPipeline(ScanPipeline):
     """
 
     model_class = CTReporterModel
-    default_batch_size = REPORTS_AT_ONCE
+    default_batch_size: int | None = REPORTS_AT_ONCE
     options = ("question", "return_full_text", "templated", *_OF_TEMPLATES, *_OF_WRITING)
 
     def __init__(self, model: PreTrainedModel, processor: Any = None, **kwargs: Any) -> None:
@@ -123,7 +123,7 @@ class CTReportGenerationPipeline(ScanPipeline):
             if not isinstance(item, Chat):
                 replies += self._results([item], **options)
                 continue
-            own = options | ({"question": item.question} if item.question else {})
+            own: dict[str, Any] = options | ({"question": item.question} if item.question else {})
             self._check(own)
             replies.append([item.replied(one, return_full_text) for one in self._results([item.scan], **own)[0]])
         return replies

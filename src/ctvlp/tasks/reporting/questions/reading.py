@@ -68,7 +68,7 @@ def _beside(finding: str, words: list[str], vocabulary: Vocabulary) -> list[str]
     own, places = set(name_key(finding).split()), set[int]()
     if owner := vocabulary.owner(finding):
         sentence, name = Sentence(words, owner), owner.canonical(finding)
-        spans = [mention.span for mention in find_mentions(sentence, frozenset()) if mention.finding == name]
+        spans: list[tuple[int, int]] = [one.span for one in find_mentions(sentence, frozenset()) if one.finding == name]
         if not spans and not _is_named(finding, words):
             return None
         own |= {word for alias in owner.names_of(finding) for word in name_key(alias).split()}

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
+from unicodedata import normalize
 
 from ctvlp.core.files import StrPath
 from ctvlp.data.dataset.rows import Row
@@ -29,7 +30,7 @@ _WORD = re.compile(r"[^\W_]+|[<>=≤≥%+]")
 
 def question_key(question: str) -> tuple[str, ...]:
     """What two wordings share that differ only in case, punctuation and a few small words."""
-    return tuple(word for word in _WORD.findall(question.casefold()) if word not in POLITE)
+    return tuple(word for word in _WORD.findall(normalize("NFKC", question).casefold()) if word not in POLITE)
 
 
 def pairs_of(row: Row) -> list[list[str]]:
