@@ -8,14 +8,14 @@ model:
   micro_batch_size: null
   standardize_features: true
   freeze_word_embeddings: true
-  loss_terms: {concepts: {weight: 12.0, overlap_weight: 1.0, per_batch: 36}}
+  loss_terms: {concepts: {weight: 12.0, overlap_weight: 0.06, per_batch: 36}}
 processor:
   size: {depth: 32, height: 48, width: 48}
   max_text_length: 128
   augmentation: {shift: 0.02, sentence_dropout: 0.3}
 training:
   global_batch_size: 16
-  max_steps: 300
+  max_steps: 400
   learning_rate: 1.0e-3
   text_learning_rate: 5.0e-4
   warmup_steps: 0.05
