@@ -133,6 +133,10 @@ def test_training_goes_on_from_a_model(name, run, stored, manifest, tmp_path):
 def test_a_head_trains(recipe, head, run, stored, manifest, tmp_path):
     settings = ["--preset", "small", *head.assignments(**ON_DEVICE)]
     run("train", recipe, "--from", stored / "t3d", "--data", manifest, "--out", tmp_path, *settings)
+    if recipe == "reporter":
+        asked = "report", tmp_path, ctvlp.load_studies(manifest)["test"][0]["volume"], "--dtype", "bfloat16"
+        assert "Cardiomegaly is" in run(*asked, "--question", "Is the heart enlarged?").stdout
+        assert '"contradicted"' in run(*asked, "--json").stdout
 
 
 def test_a_probe_trains(cli, stored, manifest, tmp_path):
@@ -156,6 +160,11 @@ def test_a_pipeline_gives_what_it_gives_on_the_cpu(name):
     else:
         assert all([entry["score"]] == expected(name)[entry["label"]] for entry in exact)
         assert all([entry["score"]] == pytest.approx(known[entry["label"]], abs=0.1) for entry in rounded)
+
+
+@pytest.mark.parametrize("name", ["t3d", "ct_classifier"])
+def test_a_templated_draft(name, run, stored, manifest):
+    assert "present." in run("report", stored / name, ctvlp.load_studies(manifest)["test"][0]["volume"]).stdout
 
 
 def test_the_embedding_pipeline():
