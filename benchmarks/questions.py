@@ -2,12 +2,11 @@
 
     python benchmarks/questions.py REPORTER MANIFEST [--split test] [--wordings FILE]
 
-Presence is measured against the manifest's finding columns, and side and size against what the true reports state.
+Presence is measured against the manifest's finding columns, and the rest against what the true reports state.
 A question that the model refuses counts as a wrong answer.
 """
 
 import argparse
-import re
 from pathlib import Path
 
 import numpy as np
@@ -18,19 +17,30 @@ from transformers import Pipeline, pipeline
 import ctvlp
 from ctvlp.evaluation.generation import other_patients
 
+# Written after the rules that read questions. Do not fit those to these.
 WORDINGS = (
-    "Does this scan demonstrate {}?",
-    "Can you spot any {} here?",
-    "Would you say that the patient has {}?",
-    "Is {} apparent on these images?",
-    "Any sign of {}?",
-    "Are there features consistent with {}?",
-    "Please check whether the chest shows {}.",
-    "{}: yes or no?",
-    "Has {} been picked up on this CT?",
-    "Should I be worried about {} in this case?",
+    "Does the CT show {}?",
+    "Are there any signs of {}?",
+    "Is {} seen anywhere in the chest?",
+    "Can you detect {} in this study?",
+    "Was {} found?",
+    "Do these images reveal {}?",
+    "Is this patient suffering from {}?",
+    "Could this be {}?",
+    "Is there any indication of {} on the scan?",
+    "Does the scan suggest {}?",
+    "Would you report {}?",
+    "Is {} depicted in this volume?",
+    "Have you noticed {}?",
+    "Is {} something you can identify here?",
+    "I suspect {}. Am I correct?",
+    "Is a diagnosis of {} justified?",
+    "Is this a case of {}?",
+    "In this patient, is {} evident?",
+    "Does the imaging back up {}?",
+    "Is {} likely to be present?",
 )
-SIDE, SIZE = "Which side is the {} on?", "How large is the {}?"
+SIDE, SIZE, SEVERITY = "Which side is the {} on?", "How large is the {}?", "How severe is the {}?"
 
 
 def main() -> None:
@@ -43,7 +53,7 @@ def main() -> None:
     wordings = args.wordings.read_text().strip().splitlines() if args.wordings else WORDINGS
     ask, rows = pipeline("ct-report-generation", args.reporter), ctvlp.load_studies(args.manifest)[args.split]
     findings = [name for name in ask.model.config.findings if name in rows.column_names]
-    asked = {(wording, name): wording.format(name.lower()) for wording in (*wordings, SIDE, SIZE) for name in findings}
+    asked = {(one, name): one.format(name.lower()) for one in (*wordings, SIDE, SIZE, SEVERITY) for name in findings}
     accepted = [question for question in asked.values() if is_accepted(ask, question)]
     results = ask(rows, question=accepted, batch_size=16)
     own = pd.DataFrame([[answer["generated_text"] for answer in result] for result in results], columns=accepted)
@@ -68,18 +78,22 @@ def main() -> None:
 
     parsed = [ctvlp.parse_report(report, findings).findings for report in rows["report"][:]]
     for key, said in systems.items():
-        sides, errors = [], []
-        for name in findings:
-            for found, side, size in zip(parsed, said[asked[SIDE, name]], said[asked[SIZE, name]], strict=True):
-                if side and found[name].side:
-                    sides.append(ctvlp.parse_report(side, [name]).findings[name].side == found[name].side)
-                if size and (true := found[name].size):
-                    number = re.search(r"([\d.]+) mm", size)
-                    errors.append(abs((float(number[1]) if number else 0) - true) / true)
-        print(f"{key}: side right in {sum(sides)} of {len(sides)}; ", end="")
-        print(f"median error of {len(errors)} sizes {np.median(errors or np.nan):.0%}")
-    for kind, wording in (("side", SIDE), ("size", SIZE)):
-        print(f"Answers on {kind}:", ", ".join(name for name in findings if asked[wording, name] in accepted))
+        print(key)
+        for kind, wording in (("side", SIDE), ("severity", SEVERITY), ("size", SIZE)):
+            names = [name for name in findings if asked[wording, name] in accepted]
+            pairs = [
+                (true, getattr(ctvlp.parse_report(text, [name]).findings[name], kind))
+                for name in names
+                for found, text in zip(parsed, said[asked[wording, name]], strict=True)
+                if (true := getattr(found[name], kind))
+            ]
+            if kind == "size":
+                errors = [abs(given - true) / true if given else 1 for true, given in pairs]
+                result = f"median error {np.median(errors or np.nan):.0%}"
+            else:
+                recalls = pd.DataFrame(pairs, columns=["true", "given"]).eval("right = true == given").groupby("true")
+                result = f"balanced accuracy {recalls['right'].mean().mean():.3f}"
+            print(f"  {kind}: {result}, on {len(pairs)} cases of {', '.join(names)}")
 
 
 def is_accepted(ask: Pipeline, question: str) -> bool:

@@ -143,7 +143,9 @@ def _solve(kind: str, answers: _Answers) -> np.ndarray:
     logits[:, -1] = _NEVER
     logits[classes if len(classes) else 0] = 0
     if len(classes) > 1:  # of two classes, scikit-learn gives the second's logit against the first's 0
-        line = LogisticRegression(C=_PRIOR_VARIANCE, max_iter=1000).fit(answers.features, answers.values)
+        weights = "balanced" if kind in _CLASSES else None  # only presence is a calibrated score
+        line = LogisticRegression(C=_PRIOR_VARIANCE, class_weight=weights, max_iter=1000)
+        line.fit(answers.features, answers.values)
         logits[classes[-len(line.coef_) :]] = np.column_stack([line.coef_, line.intercept_])
     return logits if kind in _CLASSES else logits[1:2] - logits[:1]
 
