@@ -49,7 +49,7 @@ def main() -> None:
         studies = ctvlp.load_studies(write_cohort(folder, 100))["train"].select(range(LARGE))
         print(f"{'':<12}{'MB at 4':>10}{'at 64':>8}{'ratio':>7}{'ms a pair at 4':>17}{'at 64':>8}{'ratio':>7}")
         for name in recipes:
-            recipe = load_recipe(name, "small", [f"model.micro_batch_size={SMALL}"])
+            recipe = load_recipe(name, "small", [f"model.micro_batch_size={SMALL}", "model.statement_weight=16"])
             model, processor = build_new(recipe, finding_names(studies))
             rows = ctvlp.prepare(studies, processor, cache_dir=folder, workers=1).to_list()
             collate = ctvlp.StudyCollator(processor, folder)

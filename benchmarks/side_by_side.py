@@ -2,7 +2,7 @@
 
     python benchmarks/side_by_side.py --out DIR
 
-Each method reads whole reports, and gets the same two trials: its preset, and one other setting of its own loss. The
+Each method reads whole reports, and gets the same two trials: its defaults, and one other setting of its own loss. The
 better by validation zero-shot AUROC is trained with the other seeds. The cohort is phantoms, whose grades, organ masks
 and small lesions are what the papers' terms feed on; --manifest and --preset choose another. Training sees the reports
 alone: the label columns are blanked. Run it again to resume, or to print the tables.
@@ -45,11 +45,12 @@ from ctvlp.inference import Embedder, ZeroShotScorer, load_model, load_processor
 from ctvlp.training import load_recipe, train
 
 NO_WEIGHTS = ("model.use_spatial=false", "model.use_knowledge=false")
+MOSTLY_DIRECTION = ("model.delta_weight=0.1", "model.direction_weight=2", "model.direction_margin=1")
 MOSTLY_DELTA = ("model.delta_weight=1", "model.direction_weight=0.1", "model.direction_margin=0.05")
 METHODS = {  # the recipe, its fixed settings, and the second trial's
     "CLIP": ("clip", (), ("model.temperature=0.15",)),
     "T3D": ("t3d", (), ("model.multi_view_weight=0.3",)),
-    "Spectrum": ("spectrum", (), MOSTLY_DELTA),
+    "Spectrum": ("spectrum", MOSTLY_DIRECTION, MOSTLY_DELTA),
     "SCALE-VLP, no weights": ("scale-vlp", NO_WEIGHTS, ("model.beta=5",)),
     "SCALE-VLP": ("scale-vlp", (), ("model.beta=5",)),
 }

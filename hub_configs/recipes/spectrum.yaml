@@ -4,5 +4,7 @@ method: spectrum
 presets:
   nodules:  # a lesion's size is easy to order, so equal weights do not collapse here
     model: {delta_weight: 1.0, direction_weight: 1.0, direction_margin: 0.2}
+  small:  # chosen on validation phantoms, over the defaults
+    model: {delta_weight: 1.0, direction_weight: 0.1, direction_margin: 0.05}
   full:
     data: {sampler: shared_finding}
