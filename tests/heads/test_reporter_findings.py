@@ -13,8 +13,9 @@ from ctvlp.errors import InputError, ModelError
 from ctvlp.evaluation import evaluate
 from ctvlp.inference.drafts import DRAFT_MARK, checked_draft, templated_draft
 from ctvlp.reports import CT_RATE_FINDINGS, MERLIN_FINDINGS, Vocabulary
+from ctvlp.reports.concepts.phrases import SIDES
 from ctvlp.reports.targets import in_finding_order
-from ctvlp.tasks.reporting.findings.head import DENIED, HEDGED, PRESENT, SIDES, UNMENTIONED
+from ctvlp.tasks.reporting.findings.head import DENIED, HEDGED, PRESENT, UNMENTIONED
 from ctvlp.tasks.reporting.predictor import ReportWriter, _Sampler, _Written
 from ctvlp.training import load_recipe, train
 from tests import tiny

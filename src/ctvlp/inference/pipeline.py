@@ -2,9 +2,7 @@
 
 import os
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from numbers import Integral
@@ -15,6 +13,7 @@ from torch.utils.data import Dataset as TorchDataset
 from transformers import Pipeline, PreTrainedModel
 
 from ctvlp.core.files import StrPath
+from ctvlp.core.threads import read_ahead
 from ctvlp.data import VolumeCache, scan_of
 from ctvlp.data.dataset.rows import Row
 from ctvlp.data.manifest.columns import READING_COLUMNS
@@ -95,7 +94,7 @@ class ScanPipeline(Pipeline):
         for name, count in (("batch_size", size), ("num_workers", workers)):
             if count is not None and not (isinstance(count, Integral) and int(count) >= 0):
                 raise InputError(f"cannot be {count!r}", "Give a whole number that is not negative.", source=name)
-        items = _read_ahead(partial(self.preprocess, **reading), inputs if is_many else [inputs], workers or 0)
+        items = read_ahead(partial(self.preprocess, **reading), inputs if is_many else [inputs], workers or 0)
         results = self._in_batches(items, size or 1, forward)
         return results if is_stream else list(results) if is_many else next(results)
 
@@ -178,17 +177,3 @@ def if_found(name: str) -> str | None:
     except ModelError:
         return None
     return name
-
-
-def _read_ahead(read: Callable[[Any], Any], items: Iterable[Any], workers: int) -> Iterator[Any]:
-    """`map`, in order, with a bounded number of results waiting."""
-    if not workers:
-        yield from map(read, items)
-        return
-    with ThreadPoolExecutor(workers) as pool:
-        pending: deque[Future[Any]] = deque()
-        for item in items:
-            pending.append(pool.submit(read, item))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)

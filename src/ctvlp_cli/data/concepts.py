@@ -18,7 +18,9 @@ def concepts(
     as_json: JsonFlag = False,
 ) -> None:
     """List the concepts that a model learned from its reports, or that it would learn from a table's."""
-    if Path(source).is_file() or Path(source).suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl"):
+    from ctvlp.data.tables.io import TABLE_SUFFIXES
+
+    if Path(source).is_file() or Path(source).suffix.lower() in TABLE_SUFFIXES:
         from ctvlp.data.manifest.concepts import table_concepts
 
         with progress_bar("Mining reports") as progress:

@@ -11,12 +11,12 @@ from ctvlp.data.importers import dicom_export
 from ctvlp.data.importers.context import ImportContext
 from ctvlp.data.importers.folder_reports import SCAN_SUFFIX, encode_text, normal, pair, read_report_table
 from ctvlp.data.manifest.columns import column_key, expanded, printable
+from ctvlp.data.tables.io import TABLE_SUFFIXES
 from ctvlp.errors import ManifestError
 from ctvlp.volumes.io.dicom.rules import SeriesRules
 from ctvlp.volumes.io.pictures import PICTURE_SUFFIXES
 
 _SCAN = re.compile(rf".+{SCAN_SUFFIX}", re.IGNORECASE | re.DOTALL)
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 _COLUMNS = ("volume", "series", "patient", "study")
 
 
@@ -65,7 +65,7 @@ def read(
 
 def _own_reports(context: ImportContext) -> Path | None:
     """The root's one table, or else its text files. A manifest from an earlier import has a sidecar, and is not it."""
-    tables = [context.root / name for name in context.folders()[0][1] if name.lower().endswith(_TABLE_SUFFIXES)]
+    tables = [context.root / name for name in context.folders()[0][1] if name.lower().endswith(TABLE_SUFFIXES)]
     tables = [path for path in tables if not path.with_suffix(".json").exists()]
     if len(tables) > 1:
         names = ", ".join(path.name for path in tables[:5])
@@ -80,7 +80,7 @@ def find_scans(context: ImportContext, rules: SeriesRules, all_series: bool) -> 
         files += [f"{folder}/{name}" for name in names if _SCAN.fullmatch(name)]
         if sum(name.lower().endswith(PICTURE_SUFFIXES) for name in names) > 1:
             stacks.append(folder)
-        skipped = (*PICTURE_SUFFIXES, *_TABLE_SUFFIXES, ".txt", ".json")
+        skipped = (*PICTURE_SUFFIXES, *TABLE_SUFFIXES, ".txt", ".json")
         if rest := [name for name in names if not _SCAN.fullmatch(name) and not name.lower().endswith(skipped)]:
             others.append((folder, rest))
     series, holding = dicom_export.find_series(context, others)

@@ -18,6 +18,7 @@ from ctvlp.data.tables.delimited import Columns, columns_of, read_delimited, rea
 from ctvlp.data.tables.workbooks import read_workbook, write_workbook
 from ctvlp.errors import ManifestError, OutputError
 
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 _JSON_SUFFIXES = (".jsonl", ".ndjson")
 _WRITTEN_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", *_JSON_SUFFIXES)
 _FORMATS = "CSV, TSV, JSON Lines (.jsonl), Parquet or xlsx"

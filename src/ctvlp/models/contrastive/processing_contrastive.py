@@ -27,8 +27,9 @@ from ctvlp.models.contrastive.corpus import training_concepts, warn_if_truncated
 from ctvlp.models.losses import build_terms
 from ctvlp.models.losses import phrasings as statements
 from ctvlp.models.pretrained import find_file
-from ctvlp.reports import CT_RATE_FINDINGS, Report, Vocabulary, parse_report, swap_sides
+from ctvlp.reports import CT_RATE_FINDINGS, Report, parse_report, swap_sides
 from ctvlp.reports.concepts import Concepts
+from ctvlp.reports.vocabulary import as_vocabulary
 from ctvlp.volumes import CTVolumeProcessor, Scan
 
 CONCEPTS_FILE = "_concepts.json"  # Trainer uploads no file that starts with an underscore
@@ -96,7 +97,7 @@ class ContrastiveProcessor(ScanProcessor):
         self.concepts = Concepts()
         self.settings.findings = list(self.settings.findings)
         self.settings.prompts = list(statements.prompt_pair(self.settings.prompts))
-        self.settings.vocabulary = _as_vocabulary(self.settings.vocabulary)
+        self.settings.vocabulary = as_vocabulary(self.settings.vocabulary)
         if self.settings.phrasings < 1:
             raise ModelError(f"cannot be {self.settings.phrasings}", "Give 1 or more.", source="processor.phrasings")
 
@@ -259,9 +260,3 @@ def _strategy(name: str, given: Any, strategies: Any, on: str, off: str) -> str:
     if isinstance(given, str) and given not in known:
         raise InputError(f"cannot be {given!r}", f"Give True, False or one of {', '.join(known)}.", source=name)
     return strategies(given).value if isinstance(given, str) else on if given else off
-
-
-def _as_vocabulary(given: Any) -> Vocabulary:
-    if given is None or isinstance(given, Vocabulary):
-        return given or Vocabulary.default()
-    return Vocabulary.from_dict(given) if isinstance(given, dict) else Vocabulary.load(given)

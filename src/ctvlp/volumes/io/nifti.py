@@ -5,9 +5,7 @@ import math
 import re
 import sys
 import warnings
-from collections import deque
-from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -21,6 +19,7 @@ from nibabel.filebasedimages import ImageFileError
 from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 
+from ctvlp.core.threads import read_ahead
 from ctvlp.errors import InputWarning, VolumeError
 from ctvlp.volumes.io.packed import MAX_DEFLATE_RATIO
 from ctvlp.volumes.io.scan_file import ScanFile
@@ -155,7 +154,8 @@ def _slices(location: Any, source: Path, offset: int, shape: Shape, dtype: np.dt
     is_threaded = "torch" in sys.modules and sys.modules["torch"].get_num_threads() > 1
     step = max(BLOCK_BYTES // size, 1) if is_threaded else 1
     sizes = [size * min(step, shape[2] - start) for start in range(0, shape[2], step)]
-    with _opened(location, source) as handle, closing(_blocks(handle, sizes, is_threaded)) as blocks:
+    workers = int(is_threaded and len(sizes) > 1)  # one decompresses the next blocks while this one is resampled
+    with _opened(location, source) as handle, closing(read_ahead(handle.read, sizes, workers)) as blocks:
         handle.seek(offset)
         for data, expected in zip(blocks, sizes, strict=True):
             if len(data) < expected:
@@ -166,19 +166,6 @@ def _slices(location: Any, source: Path, offset: int, shape: Shape, dtype: np.dt
     if surplus >= max(size, 4096):
         message = f"{source}: holds {surplus} bytes more than its header describes. Check its shape and data type."
         warnings.warn(message, InputWarning, stacklevel=2)
-
-
-def _blocks(handle: io.BufferedIOBase, sizes: list[int], is_threaded: bool) -> Generator[bytes, None, None]:
-    """With `is_threaded`, another thread decompresses the next blocks while one is resampled."""
-    if not is_threaded or len(sizes) == 1:
-        yield from map(handle.read, sizes)
-        return
-    with ThreadPoolExecutor(1) as reader:
-        ahead = deque(reader.submit(handle.read, size) for size in sizes[:2])
-        for size in sizes[2:]:
-            ahead.append(reader.submit(handle.read, size))
-            yield ahead.popleft().result()
-        yield from (block.result() for block in ahead)
 
 
 def _geometry(header: Any, file: ScanFile) -> dict[str, Any]:

@@ -14,7 +14,6 @@ UNMENTIONED, DENIED, PRESENT, HEDGED = range(4)
 STATE_WORDS = ("none", "no", "yes", "possible")
 DIGITS = 3
 """Of a score in a result. Later ones would differ with the size of the batch."""
-SIDES = ("left", "right", "bilateral")
 COLUMNS = {"presence": slice(0, 1), "side": slice(1, 4), "severity": slice(4, 7), "size": slice(7, 8)}
 """Of a finding's outputs: its log-odds, a logit for each side and each severity, and the log of its size in mm."""
 

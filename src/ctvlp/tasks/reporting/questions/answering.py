@@ -7,8 +7,8 @@ from typing import Any
 from ctvlp.errors import InputError, ModelError, warn
 from ctvlp.inference.drafts import statement
 from ctvlp.reports.burden import SEVERITIES
-from ctvlp.reports.concepts.phrases import SIZES
-from ctvlp.tasks.reporting.findings.head import COLUMNS, DIGITS, SIDES, Findings
+from ctvlp.reports.concepts.phrases import SIDES, SIZES
+from ctvlp.tasks.reporting.findings.head import COLUMNS, DIGITS, Findings
 from ctvlp.tasks.reporting.questions.reading import Question, read_question
 from ctvlp.tasks.reporting.questions.table import MAX_QUESTION_LENGTH, question_key
 
