@@ -1,16 +1,18 @@
 """Turning what a pipeline returns into what the page shows. A result's form decides, so a new task needs no code."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import nibabel
 import numpy as np
 from nibabel.affines import apply_affine, rescale_affine
 from scipy import ndimage
 
 from ctvlp.inference.drafts import with_flags
+from ctvlp.inference.engine import HOW_TO_FORCE
 from ctvlp.inference.explain.overlays import HeatMap, Overlay
-from ctvlp.viewer.niivue import as_nifti
 from ctvlp.volumes import Volume
 from ctvlp.volumes.spatial.geometry import voxel_spacing
 
@@ -19,6 +21,30 @@ HEAT_MAP_SIDE = 256
 
 Offer = Callable[[bytes], str]
 """Takes an image, and gives the address that the page fetches it from."""
+
+_REWORDINGS = {
+    r"(?:/[^/\n:]+)*/ctvlp-uploads-\w+/upload \d+/": "",
+    re.escape(HOW_TO_FORCE): "To see a result all the same, start the viewer with --force.",
+    r"For another, set series to .*": "Choose another in the list.",
+    r"Give the id with --exclude-patient.*": "Untick “Other patients”.",
+    r"Give the model that made the index with --model.*": "Start the viewer with the model that made the index.",
+    r" ?For any other, use the pretrained model.*": "",
+}
+"""The library's messages name an upload by its temporary path, and advise other commands' options."""
+
+
+def for_the_page(message: str) -> str:
+    for pattern, replacement in _REWORDINGS.items():
+        message = re.sub(pattern, replacement, message)
+    return message
+
+
+def as_nifti(array: np.ndarray, affine: np.ndarray, *, labels: bool = False) -> bytes:
+    """An uncompressed file whose axes run to the right, the front and the head, however the scan was stored."""
+    image = nibabel.as_closest_canonical(nibabel.Nifti1Image(array, affine, dtype=array.dtype))
+    image.header["cal_max"] = 1  # given any range, NiiVue does not go through the voxels for one
+    image.header.set_intent("label" if labels else "none")
+    return image.to_bytes()
 
 
 def shown(result: Any, offer: Offer) -> dict[str, Any]:
@@ -53,9 +79,9 @@ def _structures(mask: Volume, labels: Mapping[int, str], volumes: Mapping[str, f
     for number, (name, box) in enumerate(zip(labels.values(), ndimage.find_objects(array, len(labels)), strict=True)):
         inside = None
         if box is not None:
-            own = array[box] == number + 1
-            fullest = int(own.sum((0, 1)).argmax())
-            depth = ndimage.distance_transform_edt(np.pad(own[..., fullest], 1))[1:-1, 1:-1]
+            voxels = array[box] == number + 1
+            fullest = int(voxels.sum((0, 1)).argmax())
+            depth = ndimage.distance_transform_edt(np.pad(voxels[..., fullest], 1))[1:-1, 1:-1]
             index = np.add([*np.unravel_index(depth.argmax(), depth.shape), fullest], [side.start for side in box])
             inside = apply_affine(mask.affine, index).tolist()
         structures.append({"name": name, "millilitres": float(volumes[name]), "inside": inside})

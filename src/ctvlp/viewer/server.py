@@ -1,33 +1,54 @@
 """The viewer's web server. It listens on loopback, under a secret path that keeps other users and other sites out."""
 
+import asyncio
 import itertools
+import json
+import logging
+import re
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+import threading
+import warnings
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from functools import partial
+from importlib import metadata
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import Body, FastAPI, HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, Field
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.staticfiles import StaticFiles
 
+from ctvlp.core.progress import Progress, Stages
+from ctvlp.errors import InputError, InputWarning
 from ctvlp.serving import server
-from ctvlp.viewer import niivue
-from ctvlp.viewer.jobs import events
+from ctvlp.viewer.results import for_the_page
 from ctvlp.viewer.viewing import Viewer
 
-LONGEST_TEXT = 10_000
+logger = logging.getLogger(__name__)
+
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; connect-src 'self' data: blob:; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "Referrer-Policy": "no-referrer",
 }
 
-Number = Annotated[int, Body(embed=True)]
+Method = Literal["describe", "open", "predict", "scores", "explain", "search", "remove"]
+"""The methods of `Viewer` that the page may call."""
+
+
+class Arguments(BaseModel):
+    """The arguments of a `Method`. The page sends only those that the method takes."""
+
+    scan: int = 0
+    label: str = Field("", max_length=10_000)
+    text: str = Field("", max_length=10_000)
+    other_patients: bool = False
 
 
 @contextmanager
@@ -46,42 +67,11 @@ def listening(viewer: Viewer, port: int = 0) -> Iterator[server.Listening]:
 
 
 def _routes(viewer: Viewer, uploads: Path) -> FastAPI:
-    app, bundle, upload_numbers = FastAPI(openapi_url=None), niivue.bundle(), itertools.count(1)
-
-    def stream(job: Callable[..., Any], **arguments: Any) -> Response:
-        return StreamingResponse(events(partial(job, **arguments)), media_type="application/x-ndjson")
+    app, niivue, upload_numbers = FastAPI(openapi_url=None), _niivue_module(), itertools.count(1)
 
     @app.get("/niivue.js")
     def library() -> Response:
-        return Response(bundle, media_type="text/javascript")
-
-    @app.post("/describe")
-    def describe() -> Response:
-        return stream(lambda _stages: viewer.describe())
-
-    @app.post("/open")
-    def open_(scan: Number) -> Response:
-        return stream(viewer.open, scan=scan)
-
-    @app.post("/predict")
-    def predict(scan: Number) -> Response:
-        return stream(viewer.predict, scan=scan)
-
-    @app.post("/scores")
-    def scores(scan: Number) -> Response:
-        return stream(viewer.scores, scan=scan)
-
-    @app.post("/explain")
-    def explain(scan: Number, label: Annotated[str, Body(max_length=LONGEST_TEXT)]) -> Response:
-        return stream(viewer.explain, scan=scan, label=label)
-
-    @app.post("/search")
-    def search(
-        text: Annotated[str | None, Body(max_length=LONGEST_TEXT)] = None,
-        scan: Annotated[int | None, Body()] = None,
-        other_patients: Annotated[bool, Body()] = False,
-    ) -> Response:
-        return stream(viewer.search, text=text, scan=scan, other_patients=other_patients)
+        return Response(niivue, media_type="text/javascript")
 
     @app.post("/upload")
     async def upload(request: Request, name: str) -> Response:
@@ -97,11 +87,12 @@ def _routes(viewer: Viewer, uploads: Path) -> FastAPI:
         except (OSError, ClientDisconnect) as error:
             shutil.rmtree(path.parent, ignore_errors=True)
             raise HTTPException(507, f"{name}: {getattr(error, 'strerror', 'was cut off')}. {remedy}") from None
-        return stream(viewer.add_upload, path=path)
+        return StreamingResponse(_events(partial(viewer.add_upload, path=path)), media_type="application/x-ndjson")
 
-    @app.post("/remove")
-    def remove(scan: Number) -> Response:
-        return stream(lambda _stages: viewer.remove_upload(scan))
+    @app.post("/{method}")
+    def call(method: Method, arguments: Annotated[Arguments, Body(default_factory=Arguments)]) -> Response:
+        job = partial(getattr(viewer, method), **arguments.model_dump(exclude_unset=True))
+        return StreamingResponse(_events(job), media_type="application/x-ndjson")
 
     @app.get("/images/{name}")
     def image(name: str) -> Response:
@@ -111,3 +102,58 @@ def _routes(viewer: Viewer, uploads: Path) -> FastAPI:
 
     app.mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True))
     return app
+
+
+def _niivue_module() -> str:
+    """NiiVue as a JavaScript module, from its makers' Python package. That exports a notebook widget, not the class."""
+    path = metadata.distribution("ipyniivue").locate_file("ipyniivue/static/widget.js")
+    code = Path(str(path)).read_text(encoding="utf-8")
+    if not (constructor := re.search(r'"Creating new Niivue instance".{0,200}?=new ([\w$]+)\(', code)):
+        raise InputError("the viewer does not work with this release of ipyniivue", "Run: pip install 'ctvlp[view]'.")
+    return f"{code}\nexport {{ {constructor[1]} as Niivue }};\n"
+
+
+async def _events(job: Callable[[Stages], Any]) -> AsyncIterator[str]:
+    """Lines of JSON: any number with a `stage` or a `warning`, and then one with the `result` or an `error`.
+
+    A job that the page no longer waits for ends at its next step.
+    """
+    loop, abandoned = asyncio.get_running_loop(), threading.Event()
+    lines: asyncio.Queue[str | None] = asyncio.Queue()
+
+    def send(**event: Any) -> None:
+        if abandoned.is_set():
+            raise CancelledError
+        loop.call_soon_threadsafe(lines.put_nowait, json.dumps(event, allow_nan=False) + "\n")
+
+    loop.run_in_executor(server.WORKER, _run, job, send).add_done_callback(lambda _: lines.put_nowait(None))
+    try:
+        while line := await lines.get():
+            yield line
+    finally:
+        abandoned.set()
+
+
+def _run(job: Callable[[Stages], Any], send: Callable[..., None]) -> None:
+    @contextmanager
+    def stages(stage: str) -> Iterator[Progress]:
+        send(stage=stage)
+        yield lambda done, total: send(stage=stage, done=done, total=total)
+
+    def show(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+        if issubclass(category, InputWarning):
+            send(warning=for_the_page(str(message)))
+        else:
+            logger.warning("%s", message)
+
+    with warnings.catch_warnings(action="always", category=InputWarning):
+        warnings.showwarning = show
+        try:
+            send(result=job(stages))
+        except CancelledError:
+            pass
+        except (InputError, OSError) as error:
+            send(error=for_the_page(str(error)))
+        except Exception as error:  # such as a GPU out of memory: the next scan may well fit
+            logger.error("%s: %s", type(error).__name__, error, exc_info=error)
+            send(error=f"{type(error).__name__}: {error}")

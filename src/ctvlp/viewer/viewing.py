@@ -1,4 +1,4 @@
-"""What the page can ask for."""
+"""The viewer's state, and the methods that the page calls."""
 
 import re
 import secrets
@@ -26,10 +26,8 @@ from ctvlp.inference.index.search import ScanIndex
 from ctvlp.inference.pipeline import all_notes
 from ctvlp.inference.task import task_of
 from ctvlp.models import ContrastiveModel
-from ctvlp.viewer.jobs import for_the_page
 from ctvlp.viewer.listing import ScanList
-from ctvlp.viewer.niivue import as_nifti
-from ctvlp.viewer.results import heat_map, shown
+from ctvlp.viewer.results import as_nifti, for_the_page, heat_map, shown
 from ctvlp.volumes import Resampled, Volume
 from ctvlp.volumes.io.reading import read_volume
 
@@ -71,7 +69,7 @@ class Viewer:
         self.scans.add(scans)
         self._hits: dict[int, dict[str, Any]] = {}
         self._scored: dict[int, tuple[Any, Result]] = {}
-        self._held: tuple[int, Volume, str] | None = None
+        self._open_volume: tuple[int, Volume, str] | None = None
         self._resampled: tuple[int, Any] | None = None
 
     def add_upload(self, stages: Stages, path: Path) -> int:
@@ -82,12 +80,12 @@ class Viewer:
         self.scans.uploads |= dict.fromkeys(numbers, path)
         return numbers[0]
 
-    def remove_upload(self, scan: int) -> None:
+    def remove(self, _stages: Stages, scan: int) -> None:
         """Delete the uploaded file that holds a scan, and any voxels in memory."""
         self.scans.remove_upload(scan)
-        self._held = self._resampled = None
+        self._open_volume = self._resampled = None
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, _stages: Stages) -> dict[str, Any]:
         """What the page needs before any scan is open."""
         return {
             "model": self.pipeline.model.name_or_path,
@@ -101,7 +99,7 @@ class Viewer:
 
     def open(self, stages: Stages, scan: int) -> dict[str, Any]:
         """Read a scan afresh, and offer its Hounsfield units, on its own grid. A search hit comes with its report."""
-        self._held = self._resampled = None
+        self._open_volume = self._resampled = None
         volume, series = self._volume(stages, scan)
         if (tilt := np.degrees(obliquity(volume.affine)).max()) > NOTABLE_TILT_DEGREES:
             warn(f"The planes follow the scan's own axes, which are {tilt:.0f}° off the patient's.")
@@ -115,9 +113,9 @@ class Viewer:
     def predict(self, stages: Stages, scan: int) -> dict[str, Any]:
         """What the task's pipeline makes of a scan."""
         options: dict[str, Any] = {"stages": stages} if "stages" in self.pipeline.options else {}
-        engine, seen = self.pipeline.engine(force=self.force, **options), self._fit_scan(stages, scan)
+        engine, resampled = self.pipeline.engine(force=self.force, **options), self._checked_input(stages, scan)
         with stages("Running the model"):
-            (value,) = engine.run([seen])
+            (value,) = engine.run([resampled])
             return shown(value, self._offer)
 
     def scores(self, stages: Stages, scan: int) -> dict[str, Any]:
@@ -137,11 +135,11 @@ class Viewer:
         label = self.explainer.label(label)
         with warnings.catch_warnings(action="ignore"):  # the page keeps these beside the label's score
             notes = self.explainer.label_notes(label, self.force)
-        seen, (volume, _) = self._fit_scan(stages, scan, [label]), self._volume(stages, scan)
+        resampled, (volume, _) = self._checked_input(stages, scan, [label]), self._volume(stages, scan)
         asked = self.pipeline.forward_options | {"candidate_labels": [label]}
         threshold = self.pipeline.resolve_options(asked, force=True).get("thresholds", {}).get(label)
         with stages(f"Explaining {label}") as progress:
-            score, heat = self.explainer.evidence(seen, volume.array.shape, volume.affine, label, None, progress)
+            score, heat = self.explainer.evidence(resampled, volume.array.shape, volume.affine, label, None, progress)
             present = None if threshold is None else score >= threshold
             return {"label": label, "score": score, "present": present, "notes": notes, **heat_map(heat, self._offer)}
 
@@ -178,26 +176,26 @@ class Viewer:
 
     def _volume(self, stages: Stages, number: int) -> tuple[Volume, str]:
         """The scan on its own grid. Of a DICOM study it is the series that the model is given, which is named too."""
-        if self._held is None or self._held[0] != number:
-            self._held, file = None, self.scans.file(number)
+        if self._open_volume is None or self._open_volume[0] != number:
+            self._open_volume, file = None, self.scans.file(number)
             if not re.search(f"{SCAN_SUFFIX}$", file.path.name.lower()):
-                file = replace(file, series=self._seen(stages, number).series or file.series)
+                file = replace(file, series=self._model_input(stages, number).series or file.series)
             with stages("Reading the scan"):
-                self._held = number, read_volume(file), file.series or ""
-        return self._held[1:]
+                self._open_volume = number, read_volume(file), file.series or ""
+        return self._open_volume[1:]
 
-    def _seen(self, stages: Stages, number: int) -> Any:
+    def _model_input(self, stages: Stages, number: int) -> Any:
         """The scan as the pipeline reads it."""
         if self._resampled is None or self._resampled[0] != number:
             with stages("Resampling the scan"):
                 self._resampled = number, self.pipeline.preprocess(self.scans.row(number))
         return self._resampled[1]
 
-    def _fit_scan(self, stages: Stages, number: int, labels: Sequence[str] = ()) -> Resampled:
+    def _checked_input(self, stages: Stages, number: int, labels: Sequence[str] = ()) -> Resampled:
         """The scan on the model's grid. Its notes reach the page as warnings, and an unfit scan is refused."""
-        seen, file = self._seen(stages, number), self.scans.file(number)
-        judge_scan(self.pipeline.model, self.pipeline.processor, seen, file, self.force, labels).warn_or_raise(None)
-        return seen
+        scan, file = self._model_input(stages, number), self.scans.file(number)
+        judge_scan(self.pipeline.model, self.pipeline.processor, scan, file, self.force, labels).warn_or_raise(None)
+        return scan
 
     def _offer(self, image: bytes) -> str:
         """An image is dropped once it is fetched, or when newer ones show that nobody will."""

@@ -38,10 +38,9 @@ def view(
 ) -> None:
     """Look at scans in the browser, with a model's findings, heat maps, masks or draft."""
     from ctvlp.errors import InputError
-    from ctvlp.viewer.niivue import INSTALL
 
     if missing := [name for name in ("fastapi", "ipyniivue", "uvicorn") if not find_spec(name)]:
-        raise InputError(f"the viewer needs {' and '.join(missing)}", INSTALL)
+        raise InputError(f"the viewer needs {' and '.join(missing)}", "Run: pip install 'ctvlp[view]'.")
 
     from ctvlp.inference.batch.inputs import list_scans
     from ctvlp.inference.placement import load_on_device
