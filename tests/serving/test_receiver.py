@@ -197,6 +197,7 @@ def test_an_image_that_cannot_be_kept_is_not_acknowledged(site, jobs, tmp_path):
     with site.running(jobs) as port:
         assert send(port, write_study(tmp_path / "a", StudyInstanceUID=None, SeriesInstanceUID="1.2")[:1]) == {0xC000}
         (site.spool / "partial").rmdir()
+        (site.spool / "partial").write_text("a file in the way")
         assert send(port, write_study(tmp_path / "b")[:1]) == {0xA700}
 
 

@@ -14,6 +14,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, File, Request, Response, UploadFile
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
@@ -25,12 +26,12 @@ from ctvlp.data.manifest.columns import READING_COLUMNS
 from ctvlp.errors import InputError
 from ctvlp.inference.batch.inputs import list_scans
 from ctvlp.inference.batch.table import Job, Line, table_lines
-from ctvlp.serving.log import log, log_failure
-from ctvlp.serving.server import LARGEST_UPLOAD_MB, WORKER, upload_name
+from ctvlp.serving.server import LARGEST_UPLOAD_MB, WORKER, log, log_failure, upload_name
 from ctvlp.serving.service import Service
 from ctvlp.volumes import ScanFile
 
 LONGEST_QUEUE = 32
+Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 Text = Annotated[str, Field(max_length=2000)]
 Texts = Annotated[list[Text], Field(max_length=500)]
 
@@ -53,7 +54,7 @@ class ScanFields(BaseModel, extra="forbid"):
 
     @model_validator(mode="before")
     @classmethod
-    def _as_typed(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def _from_form(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """A name may have hyphens, as an option does. A blank field, which forms send, counts as left out."""
         return {name.replace("-", "_"): value for name, value in fields.items() if value not in ("", [""], [], None)}
 
@@ -147,45 +148,42 @@ def _rows(make_jobs: Callable[[str], list[Job]], fields: ScanFields, uploads: Pa
 
 def _guarded_route(token: str, max_queue: int) -> type[APIRoute]:
     """Routes that check the token and the queue before they read a request's body, which a dependency cannot."""
-    taken: set[int] = set()
+    queue: set[int] = set()
 
-    async def guard(handle: Callable[[Request], Coroutine[Any, Any, Response]], request: Request) -> Response:
+    async def respond(handle: Handler, request: Request) -> Response:
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), token.encode()):
-            raise HTTPException(401, "Send the header `Authorization: Bearer TOKEN`.", {"WWW-Authenticate": "Bearer"})
-        if request.method == "POST" and len(taken) >= max_queue:
-            raise HTTPException(503, f"The queue is full ({max_queue} requests). Try again.", {"Retry-After": "5"})
-        taken.add(id(request))
+            return _error(401, "Send the header `Authorization: Bearer TOKEN`.", {"WWW-Authenticate": "Bearer"})
+        if request.method == "POST" and len(queue) >= max_queue:
+            return _error(503, f"The queue is full ({max_queue} requests). Try again.", {"Retry-After": "5"})
+        queue.add(id(request))
         try:
             return await handle(request)
         except RequestValidationError as error:
             causes = (f"{'.'.join(map(str, one['loc'][1:]))}: {one['msg']}." for one in error.errors())
-            raise HTTPException(422, f"{' '.join(causes)} The fields are listed at /docs.") from None
+            return _error(422, f"{' '.join(causes)} The fields are listed at /docs.")
         except InputError as error:
-            raise HTTPException(422, str(error)) from None
-        except HTTPException:
-            raise
+            return _error(422, str(error))
+        except HTTPException as error:
+            return _error(error.status_code, error.detail)
         except Exception as error:  # such as a GPU out of memory: the next scan may well fit
             log_failure("A request", error)
-            raise HTTPException(500, f"{type(error).__name__}: {error}") from None
+            return _error(500, f"{type(error).__name__}: {error}")
         finally:
-            taken.discard(id(request))
+            queue.discard(id(request))
 
     class GuardedRoute(APIRoute):
-        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-            handle = super().get_route_handler()
+        def get_route_handler(self) -> Handler:
+            return partial(self.logged, super().get_route_handler())
 
-            async def logged(request: Request) -> Response:
-                began, status = time.monotonic(), 500
-                try:
-                    status = (response := await guard(handle, request)).status_code
-                    return response
-                except HTTPException as error:
-                    status = error.status_code
-                    raise
-                finally:
-                    log(f"{request.method} {self.path} {status} in {time.monotonic() - began:.2f} s")
-
-            return logged
+        async def logged(self, handle: Handler, request: Request) -> Response:
+            began = time.monotonic()
+            response = await respond(handle, request)
+            log(f"{request.method} {self.path} {response.status_code} in {time.monotonic() - began:.2f} s")
+            return response
 
     return GuardedRoute
+
+
+def _error(status: int, detail: str, headers: dict[str, str] | None = None) -> Response:
+    return JSONResponse({"detail": detail}, status, headers)

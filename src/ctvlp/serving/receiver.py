@@ -22,8 +22,7 @@ from ctvlp.inference.batch.inputs import list_scans
 from ctvlp.inference.batch.jobs import public_name
 from ctvlp.inference.batch.table import Job, Line, route, table_columns, table_line
 from ctvlp.inference.engine import HOW_TO_FORCE, REFUSAL, Result
-from ctvlp.serving.log import log, log_failure
-from ctvlp.serving.server import WORKER
+from ctvlp.serving.server import WORKER, log, log_failure
 from ctvlp.serving.spool import Spool
 from ctvlp.volumes.io.dicom.writing import write_dicom_sr
 
@@ -74,13 +73,8 @@ class Receiver:
             for context in AllStoragePresentationContexts:
                 listener.add_supported_context(str(context.abstract_syntax), ALL_TRANSFER_SYNTAXES)
             listener.add_supported_context(sop_class.Verification)  # type: ignore[attr-defined]
-            handlers: Any = [
-                (evt.EVT_C_STORE, _store, [spool]),
-                (
-                    evt.EVT_REJECTED,
-                    lambda _: log("Refused an association: its AE title is no --sender, or 10 are open."),
-                ),
-            ]
+            rejected = "Refused an association: its AE title is no --sender, or 10 are open."
+            handlers: Any = [(evt.EVT_C_STORE, _store, [spool]), (evt.EVT_REJECTED, lambda _: log(rejected))]
             try:
                 server: Any = listener.start_server((host, port), block=False, evt_handlers=handlers)
             except OSError as error:

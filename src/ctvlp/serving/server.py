@@ -1,14 +1,18 @@
-"""The web server of `ctvlp serve` and `ctvlp view`, with its folder of uploads and the thread that runs the models."""
+"""The web server of `ctvlp serve` and `ctvlp view`: its uploads, its log, and the thread that runs the models."""
 
+import logging
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
+import time
+import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -85,3 +89,27 @@ def upload_name(name: str, remedy: str) -> str:
     if not name.lower().endswith(UPLOAD_SUFFIXES) or "\0" in name:
         raise HTTPException(415, f"{name}: an upload must be one of {', '.join(UPLOAD_SUFFIXES)}. {remedy}")
     return Path(name).name.encode(errors="replace")[-200:].decode(errors="ignore")
+
+
+def log(message: str) -> None:
+    """Write a line to stderr. It does not use `logging`, which is turned off while a scan is read.
+
+    Log no file name, DICOM value or exception's message, as those can identify a patient.
+    """
+    with suppress(OSError):
+        sys.stderr.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n")
+
+
+def log_failure(what: str, error: BaseException) -> None:
+    log(f"{what} failed with {type(error).__name__}:\n{''.join(traceback.format_tb(error.__traceback__))}")
+
+
+@contextmanager
+def libraries_silenced() -> Iterator[None]:
+    """Drop all warnings and `logging`'s messages below errors, since readers name files and quote headers there."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

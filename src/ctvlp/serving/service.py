@@ -23,22 +23,20 @@ class Service:
 
     def __init__(self, models: Mapping[str, Any]) -> None:
         self.pipelines: dict[str, dict[str, ScanPipeline]] = {"classify": {}, "report": {}, "embed": {}, "segment": {}}
+        classifiers, reporters, embedders, segmenters = self.pipelines.values()
         for name, model in models.items():
             if task_of(model.config).target:
-                scorer = self.pipelines["classify"][name] = scoring_pipeline(model)
-                self.pipelines["report"][name] = CTReportGenerationPipeline(
-                    model, scorer.processor, device=model.device
-                )
+                scorer = classifiers[name] = scoring_pipeline(model)
+                reporters[name] = CTReportGenerationPipeline(model, scorer.processor, device=model.device)
                 if isinstance(model, ContrastiveModel) and model.config.has_shared_space:
-                    embedder = CTFeatureExtractionPipeline(model, scorer.processor, device=model.device)
-                    self.pipelines["embed"][name] = embedder
+                    embedders[name] = CTFeatureExtractionPipeline(model, scorer.processor, device=model.device)
             elif isinstance(model, CTReportGenerationPipeline.model_class):
-                self.pipelines["report"][name] = CTReportGenerationPipeline(model, device=model.device)
+                reporters[name] = CTReportGenerationPipeline(model, device=model.device)
             elif isinstance(model, CTSegmentationPipeline.model_class):
-                self.pipelines["segment"][name] = CTSegmentationPipeline(model, device=model.device)
+                segmenters[name] = CTSegmentationPipeline(model, device=model.device)
             else:
                 raise ModelError("cannot classify, report, embed or segment", "Leave it out.", source=name)
-        self.reporters = [name for name in self.pipelines["report"] if name not in self.pipelines["classify"]]
+        self.trained_reporters = reporters.keys() - classifiers.keys()
 
     def classify(self, model: str | None = None, **options: Any) -> list[Job]:
         return classify_jobs(self._chosen("classify", model), workers=1, **options)
@@ -46,7 +44,7 @@ class Service:
     def report(self, model: str | None = None, **options: Any) -> list[Job]:
         """By default, the jobs of the trained reporters. If there is none, other models fill in a template."""
         chosen = self._chosen("report", model)
-        names = [name for name in chosen if name in self.reporters] or chosen
+        names = [name for name in chosen if name in self.trained_reporters] or chosen
         return [report_job(name, chosen[name], workers=1, **options) for name in names]
 
     def embed(self, model: str | None = None, **options: Any) -> list[Job]:
@@ -55,10 +53,9 @@ class Service:
     def dicom_jobs(self, **options: Any) -> list[Job]:
         """A job for each model, which saves an SR or a SEG. The `options` are for those that classify."""
         jobs = self.classify(**options) if self.pipelines["classify"] or options else []
-        jobs += self.report() if self.reporters else []
-        return jobs + [
-            segment_job(name, one, as_seg=True, workers=1) for name, one in self.pipelines["segment"].items()
-        ]
+        jobs += self.report() if self.trained_reporters else []
+        jobs += [segment_job(name, one, as_seg=True, workers=1) for name, one in self.pipelines["segment"].items()]
+        return jobs
 
     def _chosen(self, action: str, model: str | None) -> dict[str, ScanPipeline]:
         able = self.pipelines[action]

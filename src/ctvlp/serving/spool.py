@@ -10,14 +10,13 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ctvlp.core.files import contents, make_private
+from ctvlp.core.files import atomic_path, contents, make_private
 from ctvlp.errors import OutputError
 
 FORMAT_FILE = "ctvlp-spool-format-1"
@@ -109,10 +108,9 @@ class Spool:
 
     def _write(self, path: Path, data: bytes) -> None:
         """The file appears whole, and outlasts a power cut."""
-        with tempfile.TemporaryDirectory(dir=self.partial) as folder:
-            (partial := make_private(Path(folder, "file"))).write_bytes(data)
+        with atomic_path(path, overwrite=True, staging=self.partial, private=True) as partial:
+            partial.write_bytes(data)
             _sync(partial)
-            partial.replace(path)
         _sync(path.parent)
 
 

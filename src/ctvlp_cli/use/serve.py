@@ -59,8 +59,7 @@ def serve(
 
     from ctvlp.inference.placement import load_on_device
     from ctvlp.serving.api import build_api
-    from ctvlp.serving.log import libraries_silenced
-    from ctvlp.serving.server import listening
+    from ctvlp.serving.server import libraries_silenced, listening
     from ctvlp.serving.service import Service
 
     service = Service({name: load_on_device(name, device, dtype) for name in models})
