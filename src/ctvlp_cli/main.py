@@ -23,10 +23,9 @@ from ctvlp_cli.data.import_ import import_
 from ctvlp_cli.data.label import label
 from ctvlp_cli.data.prepare import cache_app, prepare
 from ctvlp_cli.data.review import review
-from ctvlp_cli.demo import demo
-from ctvlp_cli.doctor import doctor
 from ctvlp_cli.fetch import fetch
 from ctvlp_cli.publish import publish
+from ctvlp_cli.start import demo, doctor
 from ctvlp_cli.train import train
 from ctvlp_cli.use.benchmark import benchmark
 from ctvlp_cli.use.classify import classify
@@ -72,19 +71,11 @@ app = typer.Typer(
 )
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+@app.callback(invoke_without_command=True)
+def _options(show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if show_version:
         print(f"ctvlp {version('ctvlp')}")
         raise typer.Exit
-
-
-@app.callback()
-def _options(
-    _: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_show_version, is_eager=True)
-    ] = False,
-) -> None:
-    pass
 
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
@@ -123,7 +114,7 @@ def _flush_results() -> None:
 
 def main(args: list[str] | None = None) -> None:
     """Run a command. Bad input exits 2 with its message and no traceback."""
-    if args is None:  # the process is ours. A full collection walks all that torch and transformers have imported.
+    if args is None:  # run as a program. A full garbage collection walks all that torch and transformers have imported.
         gc.set_threshold(10_000, 10, 100)
         atexit.register(gc.freeze)
     for library in ("HUB", "DATASETS"):  # their bars would tear ours
@@ -131,13 +122,13 @@ def main(args: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a path need not be text in the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     logger, handler = logging.getLogger("ctvlp"), _NoteHandler()
-    tell_once = cache(partial(note, style="yellow"))
+    note_once = cache(partial(note, style="yellow"))
     logging.getLogger("DeepSpeed").addFilter(_off_stdout)
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: tell_once(f"Warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: note_once(f"Warning: {message}")
             try:
                 app(args, prog_name="ctvlp")
             finally:
