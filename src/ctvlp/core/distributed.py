@@ -1,6 +1,6 @@
 """Working as one of several processes, as `accelerate launch` or `torchrun` starts them.
 
-Without a launcher, each function here does the plain thing. With one, every process must make the same calls.
+Each function also works in a single process. Under a launcher, every process must make the same calls.
 """
 
 import os
@@ -69,7 +69,7 @@ def barrier() -> Iterator[None]:
 
 
 def on_main(work: Callable[[], Result]) -> Result:
-    """Run `work`, which makes no collective call, on rank 0 alone. Every process gets its result, or its refusal."""
+    """Run `work`, which makes no collective call, on rank 0 alone. Every process gets its result, or its error."""
     with barrier():
         result: Any = work() if is_main_process() else None
     return all_gather_object(result)[0]

@@ -6,7 +6,7 @@ import torch
 
 
 def prefers_bf16(device: torch.device) -> bool:
-    """Whether the device computes in bf16 natively. `CTVLP_BF16`, if it is 0 or 1, answers in its place."""
+    """Whether the device computes in bf16 natively. `CTVLP_BF16`, if it is 0 or 1, overrides that."""
     if (forced := os.environ.get("CTVLP_BF16")) in ("0", "1"):
         return forced == "1"
     if device.type == "cuda":

@@ -1,10 +1,10 @@
-"""How a long job tells of its progress."""
+"""Progress callbacks for long jobs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 Progress = Callable[[int, int], None]
-"""Told ``(done, total)`` as a long job advances."""
+"""Called with ``(done, total)`` as a long job advances."""
 Stages = Callable[[str], AbstractContextManager[Progress]]
 """Opens a `Progress` for each named stage of a job."""
 

@@ -1,4 +1,4 @@
-"""A table of things that can be added by name, from other packages too."""
+"""Registries of methods, tasks, backbones, loss terms and labellers, which other packages can add to."""
 
 from collections.abc import Iterator, Mapping
 from functools import cache

@@ -5,7 +5,9 @@ import re
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
+
+import huggingface_hub as hub
 
 from ctvlp.errors import ManifestError, OutputError, VolumeError
 
@@ -40,7 +42,7 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        """The libraries wrap a refusal in an error that blames the connection, so the innermost answer counts."""
+        """The libraries wrap a refusal in an error that blames the connection, so its causes are searched too."""
         chain = [error]
         while (inner := chain[-1].__cause__) and inner not in chain:
             chain.append(inner)
@@ -92,28 +94,19 @@ class HubPath(NamedTuple):
         return bool(re.fullmatch("[0-9a-f]{40}", self.revision))
 
     def pinned(self) -> Self:
-        """At the commit that its revision means now."""
-        from huggingface_hub import dataset_info
-
-        commit = self._ask(lambda: dataset_info(self.repo_id, revision=self.revision).sha)
+        """The same file, at the commit that its revision now points to."""
+        commit = self._ask(lambda: hub.dataset_info(self.repo_id, revision=self.revision).sha)
         return self._replace(revision=commit or self.revision)
 
     def etag(self, *, missing_ok: bool = False) -> str | None:
         """The Hub's digest of the content."""
-        from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-        url = hf_hub_url(self.repo_id, self.file, repo_type="dataset", revision=self.revision)
-        return self._ask(lambda: get_hf_file_metadata(url, retry_on_errors=True).etag, missing_ok)
+        url = hub.hf_hub_url(self.repo_id, self.file, repo_type="dataset", revision=self.revision)
+        return self._ask(lambda: hub.get_hf_file_metadata(url, retry_on_errors=True).etag, missing_ok)
 
     def download(self, folder: Path | None = None, *, missing_ok: bool = False) -> Path | None:
         """Into `folder`, or else into the Hub's cache."""
-        from huggingface_hub import hf_hub_download
-
-        def fetch() -> Path:
-            options = {"repo_type": "dataset", "revision": self.revision, "local_dir": folder}
-            return Path(hf_hub_download(self.repo_id, self.file, **options))  # type: ignore[call-overload]
-
-        return self._ask(fetch, missing_ok)
+        options: dict[str, Any] = {"repo_type": "dataset", "revision": self.revision, "local_dir": folder}
+        return self._ask(lambda: Path(hub.hf_hub_download(self.repo_id, self.file, **options)), missing_ok)
 
     def _ask(self, request: Callable[[], Result], missing_ok: bool = False) -> Result | None:
         from huggingface_hub.errors import RemoteEntryNotFoundError
@@ -123,13 +116,10 @@ class HubPath(NamedTuple):
         except RemoteEntryNotFoundError:
             if missing_ok:
                 return None
-            raise VolumeError(
-                "is not on the Hub", "Correct the address, or remove the row.", source=str(self)
-            ) from None
+            remedy = "Correct the address, or remove the row."
+            raise VolumeError("is not on the Hub", remedy, source=str(self)) from None
         except Exception as error:
             failure = Failure.of(error)
             what = "does not exist, or is closed to you" if failure.status in (401, 404) else "could not be downloaded"
-            remedy = (
-                "Check the connection and the free space, then run the same command again: finished files are kept."
-            )
+            remedy = "Check the connection and the free space, and run the same command again. Finished files are kept."
             raise DownloadError(f"{what} ({failure.cause})", failure.remedy(remedy), source=str(self)) from error

@@ -3,8 +3,9 @@
 import json
 import os
 import struct
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from isal.isal_zlib import crc32
@@ -27,25 +28,26 @@ def write_entry(path: Path, header: Header, payload: np.ndarray, staging: Path) 
         file.writelines([prefix, text, data])
 
 
+def read_entry(path: Path, state: str | None, *, with_payload: bool = True) -> Entry | None:
+    """An entry's header and bytes. None if it is missing or damaged, or if a `state` is given and differs."""
+    with suppress(OSError, ValueError, struct.error), path.open("rb") as file:
+        magic, version, header_length, header_checksum, length, checksum = _PREFIX.unpack(file.read(_PREFIX.size))
+        is_whole = os.fstat(file.fileno()).st_size == _PREFIX.size + header_length + length
+        if (magic, version) != (_MAGIC, FORMAT_VERSION) or header_length > _LONGEST_HEADER or not is_whole:
+            return None
+        text = file.read(header_length)
+        header = json.loads(text) if crc32(text) == header_checksum else None
+        if not header or state not in (None, header["state"]):
+            return None
+        payload = np.empty(length if with_payload else 0, np.uint8)
+        if not with_payload or (file.readinto(payload.data) == length and crc32(payload.data) == checksum):
+            return header, payload
+    return None
+
+
 def read_header(path: Path, state: str | None) -> Header | None:
-    """An entry's header, if the entry is there, of full length, and made from a source in this `state` (or any)."""
-    try:
-        with path.open("rb") as file:
-            return _header(file, state)[0]
-    except (OSError, ValueError, struct.error):
-        return None
-
-
-def read_entry(path: Path, state: str | None) -> Entry | None:
-    """As `read_header`, with the payload's bytes, if they match their checksum."""
-    try:
-        with path.open("rb") as file:
-            header, length, checksum = _header(file, state)
-            payload = np.empty(length, np.uint8)
-            whole = file.readinto(payload.data) == length and crc32(payload.data) == checksum
-    except (OSError, ValueError, struct.error):
-        return None
-    return (header, payload) if whole else None
+    entry = read_entry(path, state, with_payload=False)
+    return entry[0] if entry else None
 
 
 def format_of(path: Path) -> int | None:
@@ -53,16 +55,3 @@ def format_of(path: Path) -> int | None:
     with path.open("rb") as file:
         start = file.read(8)
     return int.from_bytes(start[4:], "little") if start.startswith(_MAGIC) else None
-
-
-def _header(file: BinaryIO, state: str | None) -> tuple[Header, int, int]:
-    magic, version, header_length, header_checksum, length, checksum = _PREFIX.unpack(file.read(_PREFIX.size))
-    if (magic, version) != (_MAGIC, FORMAT_VERSION) or header_length > _LONGEST_HEADER:
-        raise ValueError("another format")
-    text = file.read(header_length)
-    if crc32(text) != header_checksum or os.fstat(file.fileno()).st_size != _PREFIX.size + header_length + length:
-        raise ValueError("damaged")
-    header = json.loads(text)
-    if state not in (None, header["state"]):
-        raise ValueError("stale")
-    return header, length, checksum

@@ -111,7 +111,7 @@ class PreparedFolder:
         frame = rows.with_format("pandas")[:].iloc[list(kept)].reset_index(drop=True)
         for column in frame.columns.intersection(PATH_COLUMNS):
             frame[column] = [paths.get(column, "").removeprefix(f"{self.path.as_posix()}/") for paths in kept.values()]
-        if self.manifest.exists() and not overwrite and not _holds(text_frame(frame), read_table(self.manifest)):
+        if self.manifest.exists() and not overwrite and not _contains(text_frame(frame), read_table(self.manifest)):
             cause = "has rows or changes that a new manifest would lose, so it is left as it was"
             raise OutputError(cause, "Add --overwrite to replace it. The scans are prepared.", source=self.manifest)
         if refused := Counter(split for index, split in enumerate(rows["split"][:]) if index not in kept):
@@ -129,23 +129,20 @@ class PreparedFolder:
         """Whether anything had to be written."""
         stubs = self._stubs(row)
         for column, stub in stubs.items():
-            _renew(stub, row[column], is_optional=column == "organ_mask")
+            _update_stub(stub, row[column], is_optional=column == "organ_mask")
         if self._is_complete(prepared := {**row, **_paths(stubs)}):
             return False
-        with (
-            writing(self.path),
-            tempfile.TemporaryDirectory(prefix=temporary_name(self._download_name(row)), dir=self.path) as scratch,
-        ):
+        prefix = temporary_name(self._download_name(row))
+        with writing(self.path), tempfile.TemporaryDirectory(prefix=prefix, dir=self.path) as scratch:
 
             @cache
             def fetch(column: str) -> StrPath | None:
                 return HubPath.parse(row[column]).download(Path(scratch)) if is_on_hub(row[column]) else row[column]
 
             for fill in self.fills:
-                for failure in fill(
-                    [prepared | {FETCH: fetch}], workers=1, must_store=True, keep_doubtful=True
-                ).failures:
-                    raise VolumeError(re.sub(rf"{re.escape(scratch)}.", "", failure.message))
+                report = fill([prepared | {FETCH: fetch}], workers=1, must_store=True, keep_doubtful=True)
+                if report.failures:
+                    raise VolumeError(re.sub(rf"{re.escape(scratch)}.", "", report.failures[0].message))
         return True
 
     def _stubs(self, row: Row) -> dict[str, Path]:
@@ -181,8 +178,8 @@ def resampled(row: Row, processor: CTVolumeProcessor) -> Resampled:
     return processor.read(scan_of(row))
 
 
-def _renew(stub: Path, source: str, *, is_optional: bool) -> None:
-    """Record the source's content, so that entries made from another are stale. One that is gone has not changed."""
+def _update_stub(stub: Path, source: str, *, is_optional: bool) -> None:
+    """Record a digest of the source, so that entries go stale when it changes. A deleted source is unchanged."""
     recorded: dict[str, Any] = {}
     with suppress(InputError):
         recorded = read_stub(stub)
@@ -210,7 +207,7 @@ def _paths(stubs: dict[str, Path]) -> dict[str, str]:
     return {key: "" if read_stub(stub)["content"] == _ABSENT else stub.as_posix() for key, stub in stubs.items()}
 
 
-def _holds(new: pd.DataFrame, old: pd.DataFrame) -> bool:
+def _contains(new: pd.DataFrame, old: pd.DataFrame) -> bool:
     return set(old) <= set(new) and set(old.itertuples(False, None)) <= set(new[list(old)].itertuples(False, None))
 
 

@@ -60,7 +60,7 @@ def read_stub(path: Path) -> dict[str, Any]:
 
 
 def content_of(source: Source) -> str | None:
-    """A digest of all that a reader would see, wherever it lies. None if it is huge, or no longer in that state."""
+    """A digest of the source's files, whatever its path. None if they are too large, or have changed since."""
     try:
         content = _content(source)
         return content if _state(Path(source.name)) == source.state else None
@@ -100,7 +100,7 @@ def _files(path: Path) -> Iterable[Path]:
 
 
 def _state(path: Path) -> str:
-    """The change time is there because it cannot be set back, as the modification time is by `cp -p` and rsync."""
+    """A digest of the files' sizes and dates. `cp -p` and rsync can set back the mtime, but not the ctime."""
     path.stat()
     digest, newest = hashlib.sha256(), 0
     for file in _files(path):

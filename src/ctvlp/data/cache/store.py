@@ -67,7 +67,7 @@ def packed_organs(masks: np.ndarray) -> tuple[Header, np.ndarray]:
 
 
 def prepared_entries(stub: Path) -> dict[Path, Header]:
-    """The sound scan entries beside a prepared scan's stub: one for each grid."""
+    """The undamaged scan entries beside a prepared scan's stub: one for each grid."""
     read_stub(stub)  # raises if the stub is damaged
     files = sorted(stub.parent.glob(f"{stub.stem}.*.scan"))
     return {file: header for file in files if (header := read_header(file, None))}
@@ -119,7 +119,7 @@ class VolumeCache:
         """
         slot = self.scan_slot(row)
         entry = slot and read_entry(slot.path, slot.state)
-        if slot and entry and self._serves(slot, entry[0]) and not entry[0].get("is_upgraded"):
+        if slot and entry and self._is_usable(slot, entry[0]) and not entry[0].get("is_upgraded"):
             return dataclasses.replace(unpacked_scan(*entry), settings=self.volume_processor.grid_settings())
         if store:
             self._require_no_crash(slot)
@@ -174,23 +174,23 @@ class VolumeCache:
             if note := read_header(entry_path(self.staging, "crash", [source.name]), source.state):
                 raise VolumeError(note["message"])
 
-    def _serves(self, slot: Slot, header: Header) -> bool:
+    def _is_usable(self, slot: Slot, header: Header) -> bool:
         """Whether an entry has its doubts, and was not chosen or centred for other regions than this processor's."""
         chosen_for = header.get("chosen_for")
         is_for_these_regions = chosen_for is None or tuple(chosen_for) == self.volume_processor.regions
         return slot.is_prepared or (is_for_these_regions and not is_earlier(header))
 
     def find(self, slot: Slot | None) -> Entry | None:
-        """The slot's entry if it is sound; or one made earlier from the same content, which is moved there."""
+        """The slot's entry if it is valid; or one made earlier from the same content, which is moved there."""
         if not slot:
             return None
-        if (entry := read_entry(slot.path, slot.state)) and self._serves(slot, entry[0]):
+        if (entry := read_entry(slot.path, slot.state)) and self._is_usable(slot, entry[0]):
             return entry
         if slot.is_prepared or not (found := self._same_content(slot)):
             return None
         path, entry = found
         entry = upgraded(slot, entry) if is_earlier(entry[0]) else entry
-        if not entry or not self._serves(slot, header := entry[0]):
+        if not entry or not self._is_usable(slot, header := entry[0]):
             return None
         sources = header.get("sources") or slot.paths
         for before, now in zip(sources, slot.paths, strict=True):
@@ -238,7 +238,7 @@ class VolumeCache:
 
     def header(self, slot: Slot | None) -> Header | None:
         header = slot and read_header(slot.path, slot.state)
-        return header if slot and header and self._serves(slot, header) else None
+        return header if slot and header and self._is_usable(slot, header) else None
 
     def store(self, slot: Slot | None, header: Header, payload: np.ndarray) -> str | None:
         """Write an entry. Returns the reason if it could not be written."""

@@ -29,18 +29,18 @@ class _File(NamedTuple):
     kind: str
     size: int
     age_days: float
-    is_useless: bool
+    is_prunable: bool
 
 
 def cache_info() -> dict[str, Any]:
-    """The files and bytes of each kind, and how many of them `prune_cache` would remove unasked."""
+    """The files and bytes of each kind, and how many bytes `prune_cache` would remove by default."""
     folder = cache_directory()
     kinds: dict[str, dict[str, int]] = {}
     for file in _files(folder):
         counts = kinds.setdefault(file.kind, {"files": 0, "bytes": 0, "prunable_bytes": 0})
         counts["files"] += 1
         counts["bytes"] += file.size
-        counts["prunable_bytes"] += file.size * file.is_useless
+        counts["prunable_bytes"] += file.size * file.is_prunable
     free = shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free
     return {"cache": str(folder), "kinds": dict(sorted(kinds.items())), "free_bytes": free}
 
@@ -61,14 +61,14 @@ def prune_cache(
     def is_old(file: _File) -> bool:
         return older_than is not None and file.age_days >= older_than
 
-    chosen = [file for file in _files(folder) if asked.get(file.kind, file.is_useless or is_old(file))]
+    chosen = [file for file in _files(folder) if asked.get(file.kind, file.is_prunable or is_old(file))]
     if not dry_run:
         sweep(folder / "volumes")
         for file in chosen:
             with writing(file.path):
                 file.path.unlink(missing_ok=True)
         for file in _files(folder) if chosen else ():  # the pointers to what has just gone
-            if file.kind == "notes" and file.is_useless:
+            if file.kind == "notes" and file.is_prunable:
                 file.path.unlink(missing_ok=True)
     return {"cache": str(folder), "files": len(chosen), "bytes": sum(file.size for file in chosen), "dry_run": dry_run}
 
@@ -79,22 +79,22 @@ def _files(folder: Path) -> Iterator[_File]:
             name = path.relative_to(folder).as_posix()
             kind = next((kind for kind, pattern in _KINDS.items() if re.fullmatch(pattern, name)), "other")
             try:
-                status, is_useless = path.lstat(), False
+                status, is_prunable = path.lstat(), False
                 if path.is_symlink() or not path.is_file():
                     kind = "other"
                 elif kind != "other" and path.suffix in _ENTRY_SUFFIXES:
                     version = format_of(path) if status.st_size else FORMAT_VERSION
                     kind = kind if version is not None else "other"
-                    is_useless = version == FORMAT_VERSION and _is_useless(path)
+                    is_prunable = version == FORMAT_VERSION and _is_prunable(path)
                 elif kind == "unfinished evaluations":
-                    is_useless = True
+                    is_prunable = True
                 elif kind == "notes" and name.startswith("volumes"):
-                    is_useless = not os.path.exists(folder / "volumes" / path.read_text(errors="replace"))  # noqa: PTH110
+                    is_prunable = not os.path.exists(folder / "volumes" / path.read_text(errors="replace"))  # noqa: PTH110
             except OSError:  # another run has replaced it, or it is another user's
                 continue
-            yield _File(path, kind, status.st_size, max(time.time() - status.st_mtime, 0) / _DAY_S, is_useless)
+            yield _File(path, kind, status.st_size, max(time.time() - status.st_mtime, 0) / _DAY_S, is_prunable)
 
 
-def _is_useless(entry: Path) -> bool:
+def _is_prunable(entry: Path) -> bool:
     header = read_header(entry, None)
     return header is None or not all(map(os.path.exists, header.get("sources", ())))

@@ -95,18 +95,17 @@ def run_each(job: RowFn, tasks: Iterable[Task], workers: int | None) -> Iterator
     first = list(islice(tasks, default_workers() if workers is None else max(workers, 1)))
     tasks = chain(first, tasks)
     if len(first) <= 1 or multiprocessing.current_process().daemon:
-        yield from (_attempt(job, task) for task in tasks)
+        yield from (_attempt(job, index, row) for index, row in tasks)
         return
     while suspects := (yield from _run_pool(job, tasks, len(first))):
-        # A process died, and took the pool with it. Alone, only the task at fault will do that again.
+        # A process died, and took the pool with it. Each lost task is run alone, to find the one at fault.
         for index, row in suspects:
             if (yield from _run_pool(job, iter([(index, row)]), 1)):
                 message = f"{name_of(row)}: reading it crashed the process or ran out of memory. Check the file."
                 yield Outcome(index, failure=Failure(index, name_of(row), message), is_crash=True)
 
 
-def _attempt(job: RowFn, task: Task) -> Outcome:
-    index, row = task
+def _attempt(job: RowFn, index: int, row: Row) -> Outcome:
     with recorded_warnings() as messages:
         try:
             return Outcome(index, job(row), warnings=messages)
@@ -121,30 +120,26 @@ def _attempt(job: RowFn, task: Task) -> Outcome:
 
 def _run_pool(job: RowFn, tasks: Iterator[Task], workers: int) -> Generator[Outcome, None, list[Task]]:
     """Yield outcomes until the tasks end or a worker dies; return the tasks that were lost with it."""
-    pool = _pool(workers)
-    running: dict[Future[Outcome], Task] = {}
-    lost: list[Task] = []
-    try:
+    with _pool(workers) as pool:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of forking beside threads
             pool.submit(os.getpid).result()  # if workers cannot start, no scan is blamed for it
-        while True:
-            for task in islice(tasks, 0 if lost else 2 * workers - len(running)):
-                try:
-                    running[pool.submit(_attempt, job, task)] = task
-                except BrokenExecutor:
-                    lost.append(task)
-            if not running:
-                return lost
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                task = running.pop(future)
-                if isinstance(future.exception(), BrokenExecutor):
-                    lost.append(task)
-                else:
-                    yield future.result()
-    finally:
-        for future in running:
-            future.cancel()
-        pool.shutdown()
+        unfinished, running = dict[int, Row](), set[Future[Outcome]]()
+        try:
+            while True:
+                for index, row in islice(tasks, 2 * workers - len(running)):
+                    unfinished[index] = row
+                    running.add(pool.submit(_attempt, job, index, row))
+                if not running:
+                    return []
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                for outcome in map(Future.result, done):
+                    del unfinished[outcome.index]
+                    yield outcome
+        except BrokenExecutor:
+            return list(unfinished.items())
+        finally:
+            for future in running:
+                future.cancel()
 
 
 def _pool(workers: int) -> Executor:
