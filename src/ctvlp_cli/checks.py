@@ -16,7 +16,7 @@ from ctvlp.core.files import require_writable
 from ctvlp.errors import InputError, ModelError
 from ctvlp_cli.reading import OPTIONS as READING
 
-_WITH_OTHER_MODELS = ("convert", "fetch", "label", "review", "prune")  # a release, a download, a server or a flag
+_WITH_OTHER_MODELS = ("convert", "fetch", "label", "review")  # a release, a download or a server
 _IF_MISSING = {
     "index": ("does not exist", "Give the --out folder of `ctvlp embed MODEL --data manifest.csv --out INDEX`."),
     "metrics": ("does not exist", "Give the metrics.json that `ctvlp evaluate` wrote."),

@@ -13,7 +13,7 @@ from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperGroup
+from typer.core import TyperCommand
 
 from ctvlp_cli.console import discard, note
 from ctvlp_cli.convert import convert
@@ -39,18 +39,7 @@ from ctvlp_cli.use.serve import serve
 from ctvlp_cli.use.view import view
 
 
-class _PlainFlags:
-    """Typer's help shows a flag as `<bool>`, as if it took a value."""
-
-    def get_params(self, context: Any) -> list[Any]:
-        parameters = super().get_params(context)  # type: ignore[misc]
-        for parameter in parameters:
-            if getattr(parameter, "is_flag", False):
-                parameter.metavar = ""
-        return parameters
-
-
-class _Command(_PlainFlags, TyperCommand):
+class _Command(TyperCommand):
     def invoke(self, context: Any) -> Any:
         from ctvlp_cli.checks import check_arguments
 
@@ -58,12 +47,7 @@ class _Command(_PlainFlags, TyperCommand):
         return super().invoke(context)
 
 
-class _Group(_PlainFlags, TyperGroup):
-    pass
-
-
 app = typer.Typer(
-    cls=_Group,
     help="Train, evaluate and use CT vision-language models.",
     no_args_is_help=True,
     add_completion=False,
@@ -87,9 +71,17 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
 for _panel, _commands in _COMMANDS.items():
     for _command in _commands:
         app.command(_command.__name__.rstrip("_"), cls=_Command, rich_help_panel=_panel)(_command)
-for _subcommand in cache_app.registered_commands:
-    _subcommand.cls = _Command
-app.add_typer(cache_app, name="cache", cls=_Group, rich_help_panel="Research and share")
+app.add_typer(cache_app, name="cache", rich_help_panel="Research and share")
+
+
+def _with_plain_flags(command: Any) -> Any:
+    """Typer's help shows a flag as `<bool>`, as if it took a value."""
+    for parameter in command.get_params(typer.Context(command)):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for subcommand in getattr(command, "commands", {}).values():
+        _with_plain_flags(subcommand)
+    return command
 
 
 class _NoteHandler(logging.Handler):
@@ -130,7 +122,7 @@ def main(args: list[str] | None = None) -> None:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note_once(f"Warning: {message}")
             try:
-                app(args, prog_name="ctvlp")
+                _with_plain_flags(typer.main.get_command(app))(args, prog_name="ctvlp")
             finally:
                 _flush_results()
     except BrokenPipeError:
