@@ -136,12 +136,11 @@ def _export(cache: VolumeCache, folder: Path, overwrite: bool, row: Row) -> tupl
     content = int8_nifti(scan, cache.volume_processor.window)
     path = folder / "volumes" / _file_name(row)
     with writing(path):
-        if path.exists():
-            if path.read_bytes() == content:
-                return str(path), False
-            if not overwrite:
-                cause = "exists with other content, since its scan or the grid has changed"
-                raise ManifestError(cause, "Overwrite it, or export to another folder.", source=path)
+        if path.exists() and path.read_bytes() == content:
+            return str(path), False
+    if path.exists() and not overwrite:
+        cause = "exists with other content, since its scan or the grid has changed"
+        raise ManifestError(cause, "Overwrite it, or export to another folder.", source=path)
     with atomic_path(path, overwrite=True, staging=folder) as partial_path:
         partial_path.write_bytes(content)
     return str(path), True

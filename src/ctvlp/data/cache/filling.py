@@ -11,17 +11,11 @@ from typing import TYPE_CHECKING
 from ctvlp.core.files import sweep
 from ctvlp.core.progress import Progress
 from ctvlp.core.warnings import recorded_warnings, warn_first
+from ctvlp.data.cache.earlier import is_earlier
 from ctvlp.data.cache.entries import Entry, Header
 from ctvlp.data.cache.refusals import remember
 from ctvlp.data.cache.slots import Slot
-from ctvlp.data.cache.store import (
-    VolumeCache,
-    packed_organs,
-    packed_scan,
-    stored_doubts,
-    stored_warnings,
-    unpacked_scan,
-)
+from ctvlp.data.cache.store import VolumeCache, packed_organs, packed_scan, stored_doubts, unpacked_scan
 from ctvlp.data.cache.workers import Failure, Task, file_rows, run_each
 from ctvlp.data.dataset.rows import Row, has_organ_mask, name_of, organs_of, require_trainable
 from ctvlp.errors import InputError, OutputError, VolumeError
@@ -124,7 +118,8 @@ def fill_rows(
             messages.extend(f"{name_of(row)}: {doubt.message}" for doubt in doubts)
             for header in filled.headers:
                 report.label_ids.update(header.get("ids", ()))
-                messages.extend(stored_warnings(header))
+                if not is_earlier(header):  # an earlier release's warnings are among the doubts; today's are on masks
+                    messages.extend(header.get("remarks", {}).get("warnings", ()))
         if must_store and filled.write_error:
             raise OutputError(
                 f"the cache cannot be written ({filled.write_error})",
@@ -167,8 +162,6 @@ def _look_up(cache: VolumeCache, organs: Sequence[str], row: Row) -> Filled | No
 
 
 def _fill(cache: VolumeCache, organs: Sequence[str], row: Row) -> Filled:
-    if filled := _look_up(cache, organs, row):  # another run may have been here meanwhile
-        return filled
     slot = cache.scan_slot(row)
     entry, scan = fill_entry(cache, slot, lambda: packed_scan(cache.decode(row)))
     if not (organs and has_organ_mask(row)):
@@ -181,7 +174,7 @@ def _fill(cache: VolumeCache, organs: Sequence[str], row: Row) -> Filled:
 
 
 def fill_entry(cache: VolumeCache, slot: Slot | None, make: Callable[[], Entry]) -> tuple[Entry, Filled]:
-    """The slot's entry if it is sound, or else a new one, which is stored with any warnings about its mask."""
+    """The slot's entry if it is valid, or else a new one, which is stored with any warnings about its mask."""
     if entry := cache.find(slot):
         return entry, Filled.reused(entry[0])
     with recorded_warnings() as messages:

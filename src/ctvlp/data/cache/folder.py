@@ -60,24 +60,17 @@ class PreparedFolder:
     """Any number of processes and machines may fill one folder at once, and folders may be copied over each other."""
 
     path: Path
+    studies: Path
+    manifest: Path
     fills: Sequence[Fill]
 
     @classmethod
     def open(cls, path: StrPath, fills: Sequence[Fill]) -> "PreparedFolder":
-        folder = cls(real_path(path), fills)
+        root = real_path(path)
         require_writable(path)
-        if folder.path.is_file() or (contents(folder.path) and not folder.studies.is_dir()):
+        if root.is_file() or (contents(root) and not (root / "studies").is_dir()):
             raise OutputError("already exists, and is no prepared folder", "Choose another path.", source=path)
-        make_private(folder.studies, is_folder=True)
-        return folder
-
-    @property
-    def studies(self) -> Path:
-        return self.path / "studies"
-
-    @property
-    def manifest(self) -> Path:
-        return self.path / "manifest.csv"
+        return cls(root, make_private(root / "studies", is_folder=True), root / "manifest.csv", fills)
 
     def fill(self, rows: Dataset, workers: int | None, progress: Progress | None) -> CacheReport:
         """Each worker holds one row's downloads at a time. Only an `OutputError` stops the run."""

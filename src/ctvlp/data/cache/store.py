@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -71,11 +70,6 @@ def prepared_entries(stub: Path) -> dict[Path, Header]:
     read_stub(stub)  # raises if the stub is damaged
     files = sorted(stub.parent.glob(f"{stub.stem}.*.scan"))
     return {file: header for file in files if (header := read_header(file, None))}
-
-
-def stored_warnings(header: Header) -> list[str]:
-    """The warnings about a mask from when its entry was made. Those about a scan are its `stored_doubts`."""
-    return [] if is_earlier(header) else header.get("remarks", {}).get("warnings", [])
 
 
 class VolumeCache:
@@ -244,11 +238,12 @@ class VolumeCache:
         """Write an entry. Returns the reason if it could not be written."""
         if not slot:
             return None
-        pointer = None if slot.is_prepared else pointer_to(slot, self.staging)
-        origin: dict[str, Any] = {"sources": slot.paths, "content": pointer and pointer.name}
         if slot.is_prepared:
-            origin = {"grid": self.volume_processor.grid_settings()}
-        staging = slot.path.parent if slot.is_prepared else self.staging
+            staging, pointer = slot.path.parent, None
+            origin: Header = {"grid": self.volume_processor.grid_settings()}
+        else:
+            staging, pointer = self.staging, pointer_to(slot, self.staging)
+            origin = {"sources": slot.paths, "content": pointer and pointer.name}
         try:
             make_private(staging, is_folder=True)  # which also hides what an earlier release left readable
             write_entry(slot.path, header | origin | {"state": slot.state}, payload, staging)
