@@ -13,12 +13,12 @@ from ctvlp.evaluation.options import Options
 from ctvlp.evaluation.predictions import Predictions
 
 NEIGHBOURS = 20
-_STRENGTHS = (0.001, 0.01, 0.1, 1.0)
+_C_VALUES = (0.001, 0.01, 0.1, 1.0)
 """The values of scikit-learn's `C` that the validation split chooses among. Without one, it is the second."""
 
 
 def readouts_of(system: Predictions, cohort: Cohort, options: Options) -> Iterator[Predictions]:
-    """A system for each readout that was asked for. Vectors that score nothing by themselves get the linear one."""
+    """A system for each of `options.readouts`. Embeddings without scores get the linear readout by default."""
     if system.vectors is None or system.training_vectors is None:
         if options.readouts or (system.kind == "embeddings" and cohort.labels):
             system.warn(f"{system.name} has no vectors of the training scans, and so no readouts.")
@@ -38,7 +38,7 @@ def readouts_of(system: Predictions, cohort: Cohort, options: Options) -> Iterat
             if has_both_classes(truth):
                 known = vectors[truth >= 0], truth[truth >= 0], np.nan_to_num(system.vectors)
                 validation = np.where(is_given[len(cohort.rows) :], cohort.validation_truth(name), -1)
-                values = _vote(*known) if readout == "knn" else _regress(*known, validation, readout)
+                values = _knn_scores(*known) if readout == "knn" else _linear_logits(*known, validation, readout)
                 scores[name] = np.where(is_given, values, np.nan)
         if not scores:
             cause = f"has too few training patients with and without any finding for {fitted.name}"
@@ -49,14 +49,12 @@ def readouts_of(system: Predictions, cohort: Cohort, options: Options) -> Iterat
         if readout.endswith("-shot"):
             fitted.notes.append("Few-shot intervals leave out the choice of examples, which --seed changes.")
         if lost := int((~is_read).sum()):
-            fitted.warn(
-                f"{lost:,} training scans are unreadable, unfit or missing, and {system.name} is fitted without."
-            )
+            fitted.warn(f"{fitted.name} leaves out {lost:,} training scans that are unreadable, unfit or missing.")
         yield fitted
 
 
 def _few(truth: np.ndarray, patients: np.ndarray, shots: int, seed: int) -> np.ndarray:
-    """The labels of one scan each from `shots` patients of either class. All else is unknown, as is all if too few."""
+    """`truth` for one scan each from `shots` patients per class, and -1 elsewhere. A smaller class keeps none."""
     kept, order = np.full(len(truth), -1), np.random.default_rng(seed).permutation(len(truth))
     for label in (0, 1):
         rows = order[truth[order] == label]
@@ -65,7 +63,7 @@ def _few(truth: np.ndarray, patients: np.ndarray, shots: int, seed: int) -> np.n
     return kept
 
 
-def _vote(known: np.ndarray, truth: np.ndarray, vectors: np.ndarray) -> Floats:
+def _knn_scores(known: np.ndarray, truth: np.ndarray, vectors: np.ndarray) -> Floats:
     """The share of the nearest training scans that have the finding, each weighted by 1 / its cosine distance."""
     from sklearn.neighbors import KNeighborsClassifier
 
@@ -73,7 +71,9 @@ def _vote(known: np.ndarray, truth: np.ndarray, vectors: np.ndarray) -> Floats:
     return voter.fit(known, truth).predict_proba(vectors)[:, 1].astype(np.float64)
 
 
-def _regress(known: np.ndarray, truth: np.ndarray, vectors: np.ndarray, validation: np.ndarray, readout: str) -> Floats:
+def _linear_logits(
+    known: np.ndarray, truth: np.ndarray, vectors: np.ndarray, validation: np.ndarray, readout: str
+) -> Floats:
     """Log-odds from a logistic regression on standardised vectors. The last `vectors` are those of `validation`."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.preprocessing import StandardScaler
@@ -81,8 +81,8 @@ def _regress(known: np.ndarray, truth: np.ndarray, vectors: np.ndarray, validati
     scaler = StandardScaler().fit(known := known.astype(np.float64))
     known, vectors = scaler.transform(known), scaler.transform(vectors)
     # A few-shot readout must not learn from the validation labels too.
-    strengths = _STRENGTHS if readout == "linear" and has_both_classes(validation) else _STRENGTHS[1:2]
-    fits = [LogisticRegression(C=one, max_iter=1000).fit(known, truth).decision_function(vectors) for one in strengths]
+    choices = _C_VALUES if readout == "linear" and has_both_classes(validation) else _C_VALUES[1:2]
+    fits = [LogisticRegression(C=c, max_iter=1000).fit(known, truth).decision_function(vectors) for c in choices]
 
     def validation_loss(logits: Floats) -> float:
         margins = logits[len(logits) - len(validation) :] * (2.0 * validation - 1)

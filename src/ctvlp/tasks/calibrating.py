@@ -30,9 +30,10 @@ from ctvlp.labellers import load_labeller
 from ctvlp.models.losses.phrasings import templates_of
 from ctvlp.tasks.pretraining.thresholds import column_truths, fit_threshold, report_truths
 
-ENOUGH_HELD_OUT = 300
-"""A third of the patients are held out, unless the test split alone has this many."""
+MAX_HELD_OUT = 300
+"""Patients are added to the test split until a third of all are held out, or this many."""
 TABLE_COLUMNS = ("Label", "Threshold", "Sensitivity", "Specificity", "Patients with / without", "Truth")
+_RATES = {"sensitivity": ("positives", 1), "specificity": ("negatives", 0)}
 
 
 @dataclass
@@ -55,21 +56,12 @@ class Calibration:
 
     def table(self) -> list[list[str]]:
         """`labels` as text, under `TABLE_COLUMNS`."""
-
-        def rate(one: dict[str, Any], name: str) -> str:
-            return "{:.2f} ({:.2f}–{:.2f})".format(one[name], *one[f"{name}_ci"])
-
-        return [
-            [
-                label,
-                f"{one['threshold']:.4g}",
-                rate(one, "sensitivity"),
-                rate(one, "specificity"),
-                f"{one['positives']} / {one['negatives']}",
-                one["truth"],
-            ]
-            for label, one in self.labels.items()
-        ]
+        lines = []
+        for label, entry in self.labels.items():
+            rates = ["{:.2f} ({:.2f}–{:.2f})".format(entry[rate], *entry[f"{rate}_ci"]) for rate in _RATES]
+            patients = f"{entry['positives']} / {entry['negatives']}"
+            lines.append([label, f"{entry['threshold']:.4g}", *rates, patients, entry["truth"]])
+        return lines
 
     def reasons(self) -> list[str]:
         """`no_threshold`, with a sentence for each distinct reason."""
@@ -112,7 +104,7 @@ def calibrate(
     asked = pipeline.labels(labels or None)
     splits = gather_studies(list(data), findings=None, require=("volume",), called=asked).splits()
     rows = concatenate_datasets(list(splits.values()))
-    known, unlearned = (asked, {}) if labels else _with_columns(pipeline, asked, finding_names(rows))
+    known, unlearned = (asked, {}) if labels else _add_learned_columns(pipeline, asked, finding_names(rows))
     engine = pipeline.engine(batch_size, workers, candidate_labels=known, force=force)
 
     record, total = read_record(model), len(rows)
@@ -120,7 +112,11 @@ def calibrate(
     rows = rows.select([index for index, patient in enumerate(rows["patient"][:]) if patient not in trained])
     if not len(rows):
         raise ManifestError("has only patients that the model was trained on", "Give other scans.", source=source)
-    truths, sources = _truths(pipeline, rows, known, source)
+    columns = column_truths(rows, known)
+    truths = pd.DataFrame(columns | _report_truths(pipeline, rows, [name for name in known if name not in columns]))
+    if truths.empty:
+        remedy = f"Add a `report` column, or columns of 1 and 0 with names such as {known[0]!r}."
+        raise ManifestError("has neither reports nor a column for one of the model's labels", remedy, source=source)
     with stages("Scoring scans") as progress:
         results = engine.gather(rows, progress)
     errors = [result for result in results if result.error]
@@ -140,14 +136,13 @@ def calibrate(
     counts |= {"fitted_patients": len(set(patients[~held_out])), "held_out_patients": len(set(patients[held_out]))}
     found = Calibration({}, unlearned, counts, _notes(rows, counts, sensitivity, bool(record and record.is_complete)))
     for label in known:
-        if label not in truths:
-            found.no_threshold[label] = "the manifest has neither its column nor reports"
-            continue
-        fitted = _fit_and_measure(scores[label].to_numpy(), truths[label].to_numpy(), patients, held_out, sensitivity)
-        if isinstance(fitted, str):
-            found.no_threshold[label] = fitted
+        entry: dict[str, Any] | str = "the manifest has neither its column nor reports"
+        if label in truths:
+            entry = _fit_and_measure(scores[label].values, truths[label].values, patients, held_out, sensitivity)
+        if isinstance(entry, str):
+            found.no_threshold[label] = entry
         else:
-            found.labels[label] = fitted | {"truth": sources[label]}
+            found.labels[label] = entry | {"truth": "column" if label in columns else "reports"}
     if not found.labels:
         remedy = " ".join([*found.reasons(), found.notes[1]])
         raise ManifestError("gives no label a threshold, so no model was written", remedy, source=source)
@@ -155,7 +150,9 @@ def calibrate(
     return found
 
 
-def _with_columns(pipeline: ScanPipeline, labels: list[str], columns: list[str]) -> tuple[list[str], dict[str, str]]:
+def _add_learned_columns(
+    pipeline: ScanPipeline, labels: list[str], columns: list[str]
+) -> tuple[list[str], dict[str, str]]:
     """`labels` and the finding columns that the model learned; and the other columns, each with that reason."""
     labels, unlearned, keys = list(labels), {}, set(map(column_key, labels))
     for name in (name for name in columns if column_key(name) not in keys):
@@ -167,19 +164,13 @@ def _with_columns(pipeline: ScanPipeline, labels: list[str], columns: list[str])
     return labels, unlearned
 
 
-def _truths(
-    pipeline: ScanPipeline, rows: Dataset, labels: list[str], source: str
-) -> tuple[pd.DataFrame, dict[str, str]]:
-    """1, 0 or -1 for each row and each label that has a truth; and where each label's truth came from."""
-    columns, read = column_truths(rows, labels), {}
-    if (rest := [name for name in labels if name not in columns]) and any(rows["report"][:]):
-        labeller, regions = getattr(pipeline.processor, "labeller", None), pipeline.model.regions
-        labeller = labeller or (load_labeller().for_region(regions[0]) if len(regions) == 1 else load_labeller())
-        read = report_truths(rows, rest, labeller, getattr(pipeline.processor.settings, "unmentioned_is_absent", True))
-    if not columns and not read:
-        remedy = f"Add a `report` column, or columns of 1 and 0 with names such as {labels[0]!r}."
-        raise ManifestError("has neither reports nor a column for one of the model's labels", remedy, source=source)
-    return pd.DataFrame(columns | read), dict.fromkeys(columns, "column") | dict.fromkeys(read, "reports")
+def _report_truths(pipeline: ScanPipeline, rows: Dataset, labels: list[str]) -> dict[str, np.ndarray]:
+    """The truth in the reports, if there are any. A classifier has no labeller, and uses the default one."""
+    if not labels or not any(rows["report"][:]):
+        return {}
+    labeller, regions = getattr(pipeline.processor, "labeller", None), pipeline.model.regions
+    labeller = labeller or (load_labeller().for_region(regions[0]) if len(regions) == 1 else load_labeller())
+    return report_truths(rows, labels, labeller, getattr(pipeline.processor.settings, "unmentioned_is_absent", True))
 
 
 def held_out_rows(patients: np.ndarray, is_test: np.ndarray, truths: pd.DataFrame) -> np.ndarray:
@@ -192,7 +183,7 @@ def held_out_rows(patients: np.ndarray, is_test: np.ndarray, truths: pd.DataFram
     others = has.drop(index=list(chosen)).sample(frac=1, random_state=0)
     # Even steps through the patients, sorted by their rarest findings, give both parts a share of each finding.
     others = others.sort_values(list(has.sum().sort_values(kind="stable").index), ascending=False, kind="stable")
-    count = max(min(len(has) // 3, ENOUGH_HELD_OUT) - len(chosen), 0)
+    count = max(min(len(has) // 3, MAX_HELD_OUT) - len(chosen), 0)
     chosen.update(others.index[(2 * np.arange(count) + 1) * len(others) // max(2 * count, 1)])
     return np.isin(patients, list(chosen))
 
@@ -205,7 +196,7 @@ def _fit_and_measure(
     if isinstance(threshold, str):
         return threshold
     entry: dict[str, Any] = {"threshold": threshold}
-    for rate, cases, value in (("sensitivity", "positives", 1), ("specificity", "negatives", 0)):
+    for rate, (cases, value) in _RATES.items():
         chosen = held_out & (truth == value)
         if not chosen.any():
             return "too few cases (no held-out patient has it, or none lacks it)"

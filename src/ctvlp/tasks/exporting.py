@@ -52,17 +52,14 @@ class VisionSide(nn.Module):
             self.directions = nn.Buffer(model.scale.item() * directions.float())
 
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, ...]:
+        model, config = self.model, self.model.config
         with _ExportableAttention() if torch.compiler.is_exporting() else nullcontext():
-            return self._outputs(pixel_values)
-
-    def _outputs(self, pixel_values: Tensor) -> tuple[Tensor, ...]:
-        model = self.model
-        if isinstance(model, ContrastiveModel):
-            embeds = unit(model.project_image(model.encode_image(pixel_values)))
-            return (embeds, (embeds @ self.directions.T).sigmoid()) if self.labels else (embeds,)
-        embeds = model.embed(pixel_values)
-        scores = calibrated_scores(model.config, model.config.scale * model.classifier(embeds)).float()
-        return embeds, scores[:, [model.config.labels.index(label) for label in self.labels]]
+            if isinstance(model, ContrastiveModel):
+                embeds = unit(model.project_image(model.encode_image(pixel_values)))
+                return (embeds, (embeds @ self.directions.T).sigmoid()) if self.labels else (embeds,)
+            embeds = model.embed(pixel_values)
+        scores = calibrated_scores(config, config.scale * model.classifier(embeds)).float()
+        return embeds, scores[:, [config.labels.index(label) for label in self.labels]]
 
 
 def export_onnx(
@@ -87,13 +84,15 @@ def export_onnx(
         raise OutputError("Exporting needs onnx and onnxruntime", 'Install them with: pip install "ctvlp[onnx]"')
     pipeline = scoring_pipeline(load_on_device(model, "cpu", "float32"))
     loaded, grid = pipeline.model, pipeline.processor.feature_extractor
-    if not isinstance(loaded, ContrastiveModel | CTClassifierModel):
-        raise ModelError("is neither a zero-shot model nor a classifier", source=model)
     if isinstance(loaded, ContrastiveModel):
         loaded.config.require_shared_space("be exported")
+    elif not isinstance(loaded, CTClassifierModel):
+        raise ModelError("is neither a zero-shot model nor a classifier", source=model)
     labels = pipeline.labels(labels or None) if labels or isinstance(loaded, CTClassifierModel) else []
     options = pipeline.resolve_options({"candidate_labels": labels, "decisions": True}, force) if labels else {}
-    notes = [*options.get("notes", {}).values(), *[PHANTOM_WARNING] * bool(loaded.trained_on.get("only_phantoms"))]
+    notes = list(options.get("notes", {}).values())
+    if loaded.trained_on.get("only_phantoms"):
+        notes.append(PHANTOM_WARNING)
     for note in notes:
         warn(note)
     metadata = {

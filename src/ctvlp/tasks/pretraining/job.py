@@ -47,7 +47,7 @@ class PretrainingJob(TrainingJob):
     def studies(self, manifests: Sequence[StrPath], seed: int) -> DatasetDict:
         if self.start is not None:
             load_config(self.start).require_shared_space("be trained further")
-        if self.start is None and (self.compares or self.recipe.preset == ADAPT_PRESET):
+        elif self.compares or self.recipe.preset == ADAPT_PRESET:
             remedy = "Add --from MODEL, such as the folder that `ctvlp convert colipri` writes."
             raise RecipeError("there is no model to adapt", remedy)
         if self.recipe.model.get("thresholds"):
@@ -56,7 +56,7 @@ class PretrainingJob(TrainingJob):
         studies = super().studies(manifests, seed)
         if self.compares and "validation" not in studies:
             remedy = "Give some patients the split `validation`, or add --set training.compare_with_start=false."
-            cause = "has no validation rows, so nothing could tell whether adapting helped"
+            cause = "has no validation rows, which are needed to measure whether adapting helped"
             raise ManifestError(cause, remedy, source=", ".join(map(str, manifests)))
         return studies
 
@@ -81,9 +81,9 @@ class PretrainingJob(TrainingJob):
             self.model, self.processor = build_new(replace(self.recipe, towers=self.towers), findings)
         else:
             self.model, self.processor = build_continued(self.recipe, findings, self.start)
-        if self.checkpoint and not self.processor.concepts.patients:  # format 1 kept no record of its reports
-            self.processor.concepts = Concepts(is_complete=self.start is None)
         if not (self.checkpoint and self.processor.concepts.patients):
+            if self.checkpoint:  # format 1 kept no record of its reports
+                self.processor.concepts = Concepts(is_complete=self.start is None)
             with self.stages("Mining reports") as progress:
                 self.processor.read_corpus(studies["train"], progress)
         if self.recipe.saved_with_whole_reports and self.processor.settings.whole_report:
@@ -92,10 +92,7 @@ class PretrainingJob(TrainingJob):
                 "To train on findings and impression alone, add --set processor.whole_report=false."
             )
         if self.recipe.processor.get("labeller") and all(term.name != "statement" for term in self.model.loss_terms):
-            warn(
-                "teaches nothing without model.statement_weight, and only labels validation.",
-                source="processor.labeller",
-            )
+            warn("processor.labeller teaches nothing without model.statement_weight, and only labels validation.")
         self.model.check_data(studies["train"], self.processor)
         training = self.recipe.training
         freeze(self.model, training.get("freeze_early_layers", 0), training.get("freeze_batch_norm", False))
@@ -143,11 +140,9 @@ class PretrainingJob(TrainingJob):
         whole = {"whole_report": True} if self.processor.settings.whole_report else {}
         if self.start is None:
             return replace(recipe, processor=recipe.processor | whole)
-        grid = self.processor.feature_extractor.to_dict()
-        processor = {name: grid[name] for name in SETTING_TYPES if name in grid} | recipe.user_settings.get(
-            "processor", {}
-        )
-        return replace(recipe, towers={}, model=recipe.user_settings.get("model", {}), processor=processor | whole)
+        grid, by_user = self.processor.feature_extractor.to_dict(), recipe.user_settings
+        processor = {name: grid[name] for name in SETTING_TYPES if name in grid} | by_user.get("processor", {})
+        return replace(recipe, towers={}, model=by_user.get("model", {}), processor=processor | whole)
 
     def _check_negatives(self, args: TrainingArguments, studies: DatasetDict) -> None:
         """A contrastive loss needs other studies in its batch, with other reports."""
@@ -158,7 +153,7 @@ class PretrainingJob(TrainingJob):
                 raise RecipeError(cause, remedy)
             warn(f"Only the added loss terms will train the model: {cause}. {remedy}")
         elif len(set(map(self.processor.report_text, studies["train"]["report"][:]))) == 1:
-            warn("Every training row has the same report, so the contrastive loss has nothing to tell apart.")
+            warn("Every training row has the same report, so the contrastive loss has no negatives.")
         if "validation" in studies and min(len(studies["validation"]), args.eval_batch_size * args.world_size) == 1:
             warn("Validation has a batch of one study and so no negatives: eval_loss says nothing of retrieval.")
 

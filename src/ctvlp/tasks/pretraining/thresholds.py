@@ -24,7 +24,7 @@ MIN_PATIENTS = 5
 MIN_AUROC, MAX_P_VALUE = 0.6, 0.01
 """It also needs scores that rank the scans: this AUROC, and a one-sided Mann-Whitney test at this level."""
 TOO_FEW = f"too few cases (fitting needs {MIN_PATIENTS} patients with it, and {MIN_PATIENTS} without)"
-UNRANKED = "the scores are not clearly better than chance"
+AT_CHANCE = "the scores are not clearly better than chance"
 
 
 def fit_thresholds(
@@ -62,7 +62,7 @@ def fit_thresholds(
     model.config.thresholds = thresholds
     model.config.threshold_prompts = templates_of(settings.prompts) if thresholds else []
     logger.info("Fitted thresholds for %d of %d findings, on %d scans.", len(thresholds), len(findings), len(rows))
-    for reason in (TOO_FEW, UNRANKED):
+    for reason in (TOO_FEW, AT_CHANCE):
         if names := [name for name in findings if fitted[name] == reason]:
             logger.info("No threshold for %s: %s.", ", ".join(names), reason)
     return thresholds
@@ -74,9 +74,10 @@ def fit_threshold(
     """The cut with the best F1, or at `sensitivity`; or why there is none. Each array has a value for each scan."""
     if not _has_enough(truth, patients):
         return TOO_FEW
-    if not _is_ranked(scores[truth == 1], scores[truth == 0]):
-        return UNRANKED
     known, present = scores[truth >= 0], truth[truth >= 0] == 1
+    test = mannwhitneyu(known[present], known[~present], alternative="greater")
+    if not (test.pvalue < MAX_P_VALUE and test.statistic >= MIN_AUROC * present.sum() * (~present).sum()):
+        return AT_CHANCE
     if sensitivity is None:
         return best_cut(known, present, "f1")
     falling = np.sort(known[present])[::-1]
@@ -102,8 +103,3 @@ def report_truths(
 
 def _has_enough(truth: np.ndarray, patients: np.ndarray) -> bool:
     return all(len(set(patients[truth == value])) >= MIN_PATIENTS for value in (0, 1))
-
-
-def _is_ranked(positives: np.ndarray, negatives: np.ndarray) -> bool:
-    test = mannwhitneyu(positives, negatives, alternative="greater")
-    return bool(test.pvalue < MAX_P_VALUE and test.statistic >= MIN_AUROC * len(positives) * len(negatives))
