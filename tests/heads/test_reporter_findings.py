@@ -185,7 +185,7 @@ def test_a_draft_is_written_from_the_findings_that_it_lists(reporter, phantoms):
     model, inputs = write.model, write.processor(scans, return_tensors="pt")
     tokens, _, found = model.read_scans(inputs["pixel_values"])
     model.config.threshold = found.scores.median().item() + 1e-6
-    drafts, listed = write(scans, batch_size=3), model.embed_scans(inputs["pixel_values"])[0]
+    drafts, listed = write(scans, batch_size=3), model.read_scans(inputs["pixel_values"])[0]
     words = model.generate(**inputs)[:, inputs["input_ids"].shape[1] :]
     for row, (draft,) in enumerate(drafts):
         text = write.tokenizer.decode(words[row], skip_special_tokens=True).strip()

@@ -60,7 +60,7 @@ def test_the_loss_is_the_language_models_own_over_the_report_and_its_end(archite
 
     original = AutoModelForCausalLM.from_pretrained(tiny_reporter.language_model(architecture))
     embeds = original.get_input_embeddings()(batch["input_ids"]).detach()
-    embeds[:, batch["scan_positions"][0]] = model.embed_scans(batch["pixel_values"])[0]
+    embeds[:, batch["scan_positions"][0]] = model.read_scans(batch["pixel_values"])[0]
     expected = original(inputs_embeds=embeds, attention_mask=batch["attention_mask"], labels=batch["labels"]).loss
     shapes = []
     model.get_output_embeddings().register_forward_hook(lambda _, __, logits: shapes.append(logits.shape[:-1]))

@@ -179,7 +179,7 @@ def test_answers(text, expected):
 def test_only_what_training_taught_is_answered():
     skill = {EFFUSION: {"presence": 0.9, "side": 0.1, "size": 0.6}, NODULE: {"presence": 0.0}}
     skill["Emphysema"] = {"presence": 0.9, "severity": 0.5}
-    config = SimpleNamespace(findings=[*skill, HEART], skill=skill, name_or_path="")
+    config = SimpleNamespace(findings=[*skill, HEART], skill=skill, unassessed_findings=[], name_or_path="")
     processor = SimpleNamespace(vocabulary=Vocabulary.default(), settings=SimpleNamespace(questions=["Is it > 5 mm?"]))
     assert understand("How large is the effusion?", config, processor).kind == "size"
     assert understand("How large is the emphysema?", config, processor).kind == "severity"

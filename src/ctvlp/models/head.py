@@ -1,7 +1,7 @@
 """What the heads share: the image side of any method's model."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,6 +11,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import ModelOutput
 
 from ctvlp.core.files import StrPath
+from ctvlp.data.dataset.collator import stable_id
 from ctvlp.errors import ModelError
 from ctvlp.models.base.configuration_base import ScanConfig, require_fields
 from ctvlp.models.base.modeling_base import ScanModel
@@ -72,9 +73,9 @@ class HeadConfig(ScanConfig):
 
 
 class HeadModel(ScanModel):
-    """`encoder` is the method's model without its text tower and its loss's layers.
+    """`encoder` is the method's model without the text tower and the layers of the pretraining loss.
 
-    It offers `vision_model` and `encode_image`; and with `pools_image`, the method's `project_image`.
+    The encoder has `vision_model` and `encode_image`; and with `pools_image`, the method's `project_image`.
 
     Args:
         config: A `HeadConfig`. The image side starts at random; `on_encoder` copies a pretrained model's.
@@ -85,14 +86,7 @@ class HeadModel(ScanModel):
     """
 
     config_class = HeadConfig
-    required_parts: ClassVar[tuple[str, ...]] = (
-        "encoder",
-        "classifier",
-        "decoder",
-        "projector",
-        "language_model",
-        "output_tokens",
-    )
+    required_parts: ClassVar[tuple[str, ...]] = ("encoder",)
     pools_image: ClassVar[bool] = False
 
     def __init__(self, config: HeadConfig) -> None:
@@ -118,8 +112,10 @@ class HeadModel(ScanModel):
 
     def _copy_encoder(self, pretrained: ContrastiveModel) -> None:
         if not self.config.from_scratch:
-            weights = pretrained.state_dict()
-            self.encoder.load_state_dict({name: weights[name] for name in self.encoder.state_dict()})
+            weights = pretrained.state_dict()  # LoRA adds weights, and moves a wrapped layer's to its `base_layer`
+            names = [name for name in self.encoder.state_dict() if ".lora_" not in name]
+            copied = {name: weights[name.replace(".base_layer.", ".")] for name in names}
+            self.encoder.load_state_dict(copied, strict=False)
 
     def update_training_stats(self, batch: Mapping[str, Any]) -> None:
         if self.training:
@@ -136,13 +132,17 @@ class HeadModel(ScanModel):
         return [self.encoder] if self.config.freeze_vision else []
 
 
+def layout_id(labels: Sequence[str], exclusive: bool | None = False) -> int:
+    """Each batch carries this, so that a processor with other labels than the model's cannot silently train it."""
+    return stable_id(repr([list(labels), bool(exclusive)]))
+
+
 def pretrained_model(source: StrPath | ContrastiveModel) -> ContrastiveModel:
-    """The method's model that a head is built on, from its folder or repo id unless it is one already."""
+    """The method's model that a head is built on, loaded if `source` is a folder or a repo id."""
     model: Any = source if isinstance(source, nn.Module) else load_model(source, dtype=torch.float32)
     if hasattr(model, "peft_config"):
-        raise ModelError(
-            "a head cannot be built on an unmerged adapter", "Give model.merge_and_unload(), or its folder."
-        )
+        remedy = "Give model.merge_and_unload(), or the adapter's folder."
+        raise ModelError("a head cannot be built on an unmerged adapter", remedy)
     if not isinstance(model, ContrastiveModel):
         remedy = "Give a method's model, such as the --out folder of `ctvlp train t3d`."
         raise ModelError(f"a head cannot be built on a {model.config.model_type} model", remedy)
@@ -150,7 +150,7 @@ def pretrained_model(source: StrPath | ContrastiveModel) -> ContrastiveModel:
 
 
 def pretrained_processor(source: StrPath | ScanProcessor) -> Any:
-    """The processor of the model that a head is built on, from its folder or repo id unless it is one already."""
+    """The processor of the model that a head is built on, loaded if `source` is a folder or a repo id."""
     return source if isinstance(source, ScanProcessor) else load_processor(source)
 
 

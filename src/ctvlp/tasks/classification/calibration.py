@@ -12,7 +12,7 @@ from ctvlp.evaluation.metrics.ranking import best_cut
 from ctvlp.tasks.classification.configuration_classifier import CTClassifierConfig
 
 SLOPES = (0.02, 4.0)
-"""A slope of 0 or less would flatten or reverse the ranking, and a steep one would round sure scores to a tie."""
+"""A slope of 0 or less would flatten or reverse the ranking, and a steep one would round confident scores to a tie."""
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.integer]

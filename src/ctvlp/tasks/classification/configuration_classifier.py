@@ -2,15 +2,7 @@ import math
 from dataclasses import field
 from typing import Any, ClassVar
 
-from ctvlp.data.dataset.collator import stable_id
 from ctvlp.models.head import HeadConfig
-
-THRESHOLD_METRICS = ("youden", "f1")
-
-
-def layout_id(labels: list[str], exclusive: bool | None) -> int:
-    """Each batch carries this, so that a processor's columns cannot silently train the wrong outputs."""
-    return stable_id(repr([list(labels), bool(exclusive)]))
 
 
 class CTClassifierConfig(HeadConfig):
@@ -20,7 +12,7 @@ class CTClassifierConfig(HeadConfig):
         labels: the findings or the classes, in the order of the logits.
         exclusive: each scan has exactly one of the labels. Left at null, `ctvlp train` decides from the manifest.
         lora_rank: above 0, the vision tower is held fixed and gets LoRA adapters of this rank.
-        lora_alpha: the adapters count by `lora_alpha / lora_rank`.
+        lora_alpha: LoRA's update is scaled by `lora_alpha / lora_rank`.
         class_weights: by label, how much a finding's positives, or a class's scans, count in the loss; 1 if not named.
             `ctvlp train` also takes "balanced", and works them out from the training split.
         scale: the linear layer reads a unit vector, and the logits are its output times this.
@@ -63,11 +55,10 @@ class CTClassifierConfig(HeadConfig):
         self.require("lora_rank", not (self.lora_rank and self.freeze_vision), "0 in a probe (model.freeze_vision)")
         self.require("lora_alpha", self.lora_alpha > 0, "above 0")
         self.require("scale", self.scale > 0, "above 0")
-        self.require("threshold_metric", self.threshold_metric in THRESHOLD_METRICS, " or ".join(THRESHOLD_METRICS))
+        self.require("threshold_metric", self.threshold_metric in ("youden", "f1"), "youden or f1")
 
-        weights = {} if self.class_weights in (None, "balanced") else self.class_weights
+        weights: Any = {} if self.class_weights in (None, "balanced") else self.class_weights
         self.require("class_weights", isinstance(weights, dict), "balanced, null, or a weight for each label by name")
-        assert isinstance(weights, dict)
         self.require("class_weights", all(0 < weight < math.inf for weight in weights.values()), "above 0")
         self.require("thresholds", all(0 <= value <= 1 for value in self.thresholds.values()), "0 to 1")
         is_rising = all(len(pair) == 2 and pair[0] > 0 for pair in self.calibration.values())

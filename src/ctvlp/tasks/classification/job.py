@@ -23,26 +23,29 @@ from ctvlp.training.loop.trainer import StudyTrainer
 
 logger = logging.getLogger(__name__)
 
-_NOT_APPLICABLE = "does not apply to a classifier"
-
 
 class ClassifierJob(HeadJob):
     columns = ("volume",)
 
     def studies(self, manifests: Sequence[StrPath], seed: int) -> DatasetDict:
         self._refuse_unused_settings()
-        self.labels: list[str] = list(self.recipe.model.get("labels", ()))
+        self.labels: list[str] = list(self.named_labels())
         self.exclusive: bool | None = self.recipe.model.get("exclusive")
         studies = super().studies(manifests, seed)
         if self.exclusive:
-            self._check_classes()
+            if len(self.labels) < 2:
+                raise self._manifest_error(f"has only the class {self.labels[0]!r}", "Give scans of two or more.")
+            for first, other in spelled_twice(self.labels):
+                raise self._manifest_error(f"has the classes {first!r} and {other!r}", "Spell each class one way.")
+            if "-1" in self.labels:
+                warn("-1 is trained as a class. If it means unknown, leave it blank.")
         return studies
 
     def named_labels(self) -> Sequence[str]:
         return self.recipe.model.get("labels", ())
 
     def usable(self, rows: Dataset, split: str) -> Dataset:
-        """The rows with a known label. This also settles the labels, before `data.fraction` can hide a class."""
+        """The rows with a known label. This also sets `labels`, before `data.fraction` can drop a whole class."""
         if self.exclusive is None:
             has_classes = "class" in rows.column_names and any(rows["class"][:])
             self.exclusive = has_classes and not self.recipe.data.findings
@@ -54,7 +57,7 @@ class ClassifierJob(HeadJob):
                 raise self._manifest_error("has no `class` column", remedy)
             classes = rows["class"][:]
             known = [index for index, name in enumerate(classes) if name]
-            if not self.recipe.model.get("labels"):
+            if not self.named_labels():
                 self.labels = sorted({*self.labels, *classes} - {""})
         else:
             self.labels = self._findings(rows)
@@ -76,8 +79,8 @@ class ClassifierJob(HeadJob):
         counts = self.processor.counts(studies["train"])
         listed = ", ".join(f"{name} ({have} of {have + lack})" for name, (have, lack) in counts.items())
         logger.info("%s: %s.", "Classes" if self.exclusive else "Findings", listed)
-        if lopsided := [name for name, both in counts.items() if not all(both)]:
-            warn(f"Training lacks scans with and without {', '.join(lopsided)}, so cannot teach the difference.")
+        if one_sided := [name for name, both in counts.items() if not all(both)]:
+            warn(f"Training lacks scans with and without {', '.join(one_sided)}, so the model cannot learn them.")
         if "validation" in studies:
             self.processor.targets(studies["validation"])  # an unknown class is refused now, not after training
         else:
@@ -93,11 +96,8 @@ class ClassifierJob(HeadJob):
             logger.info("The probe encodes each scan once, without augmentation.")
             classifier = Classifier(self.model.to(args.device), self.processor)
             features = {split: classifier.features(rows, progress) for split, rows in studies.items()}
-            more |= {
-                "train_dataset": features["train"],
-                "eval_dataset": features.get("validation"),
-                "data_collator": default_data_collator,
-            }
+            more |= {"train_dataset": features["train"], "eval_dataset": features.get("validation")}
+            more["data_collator"] = default_data_collator
         return super().trainer(args, studies, progress, **more)
 
     def finish(self, trainer: StudyTrainer, studies: DatasetDict) -> None:
@@ -112,23 +112,21 @@ class ClassifierJob(HeadJob):
             Classifier(self.model, self.processor).calibrate(studies["validation"], self.stages)
 
     def _refuse_unused_settings(self) -> None:
-        recipe = self.recipe
-        if recipe.data.sampler != "random":
-            raise RecipeError(_NOT_APPLICABLE, "Weight rare labels with model.class_weights.", source="data.sampler")
-        if recipe.training.get("label_smoothing_factor"):
-            raise RecipeError(_NOT_APPLICABLE, "Leave it out.", source="training.label_smoothing_factor")
-        if recipe.data.findings and (recipe.model.get("exclusive") or recipe.model.get("labels")):
-            remedy = "Give either it, or model.labels and model.exclusive."
-            raise RecipeError("names the labels a second time", remedy, source="data.findings")
-        for name in ("calibration", "thresholds"):
-            if recipe.model.get(name):
-                remedy = "Leave it out. To change it afterwards, edit the trained model's config.json."
-                raise RecipeError("is fitted on the validation split", remedy, source=f"model.{name}")
+        data, model, cause = self.recipe.data, self.recipe.model, "does not apply to a classifier"
+        if data.sampler != "random":
+            raise RecipeError(cause, "Weight rare labels with model.class_weights.", source="data.sampler")
+        if self.recipe.training.get("label_smoothing_factor"):
+            raise RecipeError(cause, "Leave it out.", source="training.label_smoothing_factor")
+        if data.findings and (model.get("exclusive") or model.get("labels")):
+            raise RecipeError(f"{cause} with model.labels or model.exclusive", "Give only one.", source="data.findings")
+        if fitted := [name for name in ("calibration", "thresholds") if model.get(name)]:
+            remedy = "Leave it out. To change it afterwards, edit the trained model's config.json."
+            raise RecipeError("is fitted on the validation split", remedy, source=f"model.{fitted[0]}")
 
     def _findings(self, rows: Dataset) -> list[str]:
         """The findings that were asked for, or else all, as the manifest spells them."""
         columns = {column_key(name): name for name in finding_names(rows)}
-        asked = self.recipe.data.findings or self.recipe.model.get("labels") or list(columns.values())
+        asked = self.recipe.data.findings or self.named_labels() or list(columns.values())
         missing = [name for name in asked if column_key(name) not in columns]
         if missing or not asked:
             options = [part for name in missing for part in ("--finding", name)]
@@ -141,14 +139,6 @@ class ClassifierJob(HeadJob):
             close = did_you_mean(missing[0], rows.column_names, cutoff=0.8) if missing else ""
             raise self._manifest_error(cause, f"{close} {remedy}".lstrip())
         return list(dict.fromkeys(columns[column_key(name)] for name in asked))
-
-    def _check_classes(self) -> None:
-        if len(self.labels) < 2:
-            raise self._manifest_error(f"has only the class {self.labels[0]!r}", "Give scans of two or more classes.")
-        for first, other in spelled_twice(self.labels):
-            raise self._manifest_error(f"has the classes {first!r} and {other!r}", "Spell each class one way.")
-        if "-1" in self.labels:
-            warn("-1 is trained as a class. If it means unknown, leave it blank.")
 
     def _manifest_error(self, cause: str, remedy: str) -> ManifestError:
         return ManifestError(cause, remedy, source=", ".join(map(str, self.manifests)))

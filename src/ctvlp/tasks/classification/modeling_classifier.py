@@ -1,4 +1,4 @@
-"""The classifier and its losses. A target below 0 is unknown, and adds neither to a loss's sum nor to its count."""
+"""The classifier and its loss. A target below 0 is unknown, and adds neither to the loss's sum nor to its count."""
 
 import warnings
 from collections.abc import Sequence
@@ -15,12 +15,11 @@ from ctvlp.inference.zero_shot import prompt_pairs
 from ctvlp.models.base.modeling_base import USE_THE_COLLATOR
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
 from ctvlp.models.contrastive.processing_contrastive import ContrastiveProcessor
-from ctvlp.models.head import HeadModel, HeadOutput, pretrained_model, pretrained_processor
+from ctvlp.models.head import HeadModel, HeadOutput, layout_id, pretrained_model, pretrained_processor
 from ctvlp.models.initialization import standard_init
 from ctvlp.models.losses.contrastive import unit
 from ctvlp.models.losses.phrasings import fill
-from ctvlp.models.pretrained import zero3_disabled
-from ctvlp.tasks.classification.configuration_classifier import CTClassifierConfig, layout_id
+from ctvlp.tasks.classification.configuration_classifier import CTClassifierConfig
 from ctvlp.tasks.classification.processing_classifier import labels_for
 
 
@@ -36,6 +35,7 @@ class CTClassifierModel(HeadModel):
     """
 
     config_class = CTClassifierConfig
+    required_parts = ("encoder", "classifier")
     pools_image = True
 
     def __init__(self, config: CTClassifierConfig) -> None:
@@ -44,10 +44,16 @@ class CTClassifierModel(HeadModel):
         self.classifier = standard_init(nn.Linear(config.encoder_config.projection_dim, len(config.labels)))
         self._stale: dict[str, Any] = {}
         self.post_init()
-        self._adapt()
+        if config.lora_rank:  # on every convolution and linear layer of the tower
+            from peft import LoraConfig, inject_adapter_in_model  # takes seconds to import
+
+            tower = self.encoder.vision_model
+            layers = [name for name, layer in tower.named_modules() if isinstance(layer, nn.Conv3d | nn.Linear)]
+            lora = LoraConfig(r=config.lora_rank, lora_alpha=config.lora_alpha, target_modules=layers)
+            inject_adapter_in_model(lora, tower)
+        self._freeze()
 
     @classmethod
-    @zero3_disabled()
     def from_encoder(
         cls,
         source: StrPath | ContrastiveModel,
@@ -76,13 +82,9 @@ class CTClassifierModel(HeadModel):
         if processor is None and not pretrained.name_or_path:
             raise ModelError("a model that was never saved has no processor to load", "Pass processor=... as well.")
         processor = pretrained_processor(processor or pretrained.name_or_path)
-        names, rank = labels_for(processor, labels), settings.pop("lora_rank", 0)
+        names = labels_for(processor, labels)
+        settings.setdefault("scale", pretrained.scale.item())
         model = cls.on_encoder(pretrained, labels=names, **settings)
-        model.config.lora_rank = rank  # only now, since adapters change the names of the tower's weights
-        model.config.check()
-        model._adapt()
-        if "scale" not in settings:
-            model.config.scale = pretrained.scale.item()
         if not model.config.from_scratch and pretrained.config.has_shared_space:
             pairs, embeds = prompt_pairs(processor.settings.prompts if prompts is None else prompts), {}
             with pretrained.evaluating():
@@ -111,7 +113,7 @@ class CTClassifierModel(HeadModel):
         Args:
             pixel_values: (batch, channels, depth, height, width).
             labels: (batch, findings) of 1 and 0, or (batch,) of class indices. Below 0 is unknown.
-            image_embeds: For a probe, in place of the scans: what `embed` gave earlier.
+            image_embeds: For a probe, in place of the scans: what `embed` gave earlier. They have no hidden states.
             inputs: Also `output_hidden_states`, `output_attentions` and `return_dict`.
 
         Returns:
@@ -121,15 +123,12 @@ class CTClassifierModel(HeadModel):
             >>> model(**processor("scan.nii.gz", return_tensors="pt")).logits.sigmoid()
         """
         layers: dict[str, Any] = {}
-        flags = self._output_flags(inputs)
         if image_embeds is None:
             if pixel_values is None:
                 remedy = f"Pass pixel_values from the processor. {USE_THE_COLLATOR}"
                 raise ModelError("the classifier was given no scan", remedy)
-            features, layers = self.encoder.trace_volumes(pixel_values, flags)
+            features, layers = self.encoder.trace_volumes(pixel_values, self._output_flags(inputs))
             image_embeds = unit(self.encoder.project_image(features))
-        elif flags:
-            raise ModelError("stored features have no hidden states or attentions", "Pass pixel_values.")
         elif self.training and not self.config.freeze_vision:
             remedy = "Set freeze_vision=True for a probe, or train on the scans."
             raise ModelError("stored features cannot train the vision tower", remedy)
@@ -140,7 +139,10 @@ class CTClassifierModel(HeadModel):
                 return HeadOutput(logits=logits, **layers)
             loss = self._loss(logits, labels, inputs.get("layout_id"))
         if self.training and torch.is_grad_enabled():
-            self._note_training(inputs)
+            self.update_training_stats(inputs)
+            self._mark_calibration_stale()
+            if not self.config.freeze_vision:
+                self.encoder.vision_model.is_trained.fill_(True)
         return HeadOutput(loss=loss, logits=logits, losses={"classification": loss}, statistics={}, **layers)
 
     def _loss(self, logits: Tensor, labels: Tensor, layout: Tensor | None) -> Tensor:
@@ -148,21 +150,21 @@ class CTClassifierModel(HeadModel):
         if layout is not None and (layout != layout_id(config.labels, config.exclusive)).any():
             remedy = "Build it with labels=model.config.labels and exclusive=model.config.exclusive."
             raise ModelError("the processor's labels, or their order, differ from the model's", remedy)
-        shape, most = (logits.shape[:1], logits.shape[1] - 1) if config.exclusive else (logits.shape, 1)
-        if labels.shape != shape or (labels > most).any():
-            remedy = f"It must be {tuple(shape)}, of 0 to {most}, with -1 for unknown."
+        shape, highest = (logits.shape[:1], logits.shape[1] - 1) if config.exclusive else (logits.shape, 1)
+        if labels.shape != shape or (labels > highest).any():
+            remedy = f"It must be {tuple(shape)}, of 0 to {highest}, with -1 for unknown."
             raise ModelError(f"`labels` is {tuple(labels.shape)}, with values up to {labels.max().item()}", remedy)
         if isinstance(config.class_weights, str):
             remedy = 'In Python, give class_weights=processor.balanced_weights(data["train"]).'
             raise ModelError("balanced weights need the training data", remedy, source="model.class_weights")
         weights = logits.new_tensor([(config.class_weights or {}).get(name, 1.0) for name in config.labels])
-        return (class_loss if config.exclusive else findings_loss)(logits, labels, weights)
-
-    def _note_training(self, inputs: dict[str, Any]) -> None:
-        self.update_training_stats(inputs)
-        if not self.config.freeze_vision:
-            self.encoder.vision_model.is_trained.fill_(True)
-        self._mark_calibration_stale()
+        known = labels >= 0  # false for NaN too
+        truth = torch.where(known, labels, 0)
+        if config.exclusive:  # torch's mean divides by the batch's weights, which cancels them in a small batch
+            each = F.cross_entropy(logits, truth.long(), weights, reduction="none")
+        else:
+            each = F.binary_cross_entropy_with_logits(logits, truth.to(logits), pos_weight=weights, reduction="none")
+        return (each * known).sum() / known.sum().clamp(min=1)
 
     def update_config(self) -> None:
         super().update_config()
@@ -181,37 +183,8 @@ class CTClassifierModel(HeadModel):
             message = "Training makes the calibration and thresholds stale, so they are dropped."
             warnings.warn(f"{message} Fit them again with Classifier.calibrate.", InputWarning, stacklevel=1)
 
-    def _adapt(self) -> None:
-        """With LoRA, give every convolution and linear layer of the tower an adapter. Then freeze what is fixed."""
-        if self.config.lora_rank:
-            from peft import LoraConfig, inject_adapter_in_model  # takes seconds to import
-
-            tower = self.encoder.vision_model
-            layers = [name for name, layer in tower.named_modules() if isinstance(layer, nn.Conv3d | nn.Linear)]
-            lora = LoraConfig(r=self.config.lora_rank, lora_alpha=self.config.lora_alpha, target_modules=layers)
-            inject_adapter_in_model(lora, tower)
-        self._freeze()
-
     def _freeze(self) -> None:
         super()._freeze()
         if self.config.lora_rank:
             for name, parameter in self.encoder.vision_model.named_parameters():
                 parameter.requires_grad_(".lora_" in name)
-
-
-def findings_loss(logits: Tensor, targets: Tensor, positive_weights: Tensor) -> Tensor:
-    """Binary cross-entropy, averaged over the known entries of (batch, findings). NaN is unknown too."""
-    known = targets >= 0
-    truth = torch.where(known, targets, 0).to(logits.dtype)
-    each = F.binary_cross_entropy_with_logits(logits, truth, pos_weight=positive_weights, reduction="none")
-    return (each * known).sum() / known.sum().clamp(min=1)
-
-
-def class_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    """Cross-entropy of class indices (batch,), averaged over the known scans.
-
-    Dividing by the batch's weights, as torch does, would cancel them in a small batch.
-    """
-    known = targets >= 0
-    each = F.cross_entropy(logits, targets.long().clamp(min=0), weights, reduction="none")
-    return (each * known).sum() / known.sum().clamp(min=1)

@@ -16,10 +16,9 @@ from ctvlp.data.dataset.rows import Row
 from ctvlp.data.manifest.columns import column_key
 from ctvlp.errors import ManifestError
 from ctvlp.models.base.processing_base import ScanProcessor, ScanSettings
-from ctvlp.models.head import pretrained_processor
+from ctvlp.models.head import layout_id, pretrained_processor
 from ctvlp.reports import has_sided_anatomy, swap_sides
 from ctvlp.reports.sides import has_unread_sides
-from ctvlp.tasks.classification.configuration_classifier import layout_id
 from ctvlp.volumes import CTVolumeProcessor
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 UNKNOWN_CLASS = -100
-"""What torch and transformers ignore."""
+"""The `ignore_index` of torch and transformers."""
 
 
 @dataclass
@@ -90,10 +89,8 @@ class CTClassifierProcessor(ScanProcessor):
 
     def loss_inputs(self, studies: Sequence[Study], rng: np.random.Generator) -> dict[str, Tensor]:
         layout = layout_id(self.settings.labels, self.settings.exclusive)
-        return {
-            "labels": torch.tensor([self._target(study.row) for study in studies]),
-            "layout_id": torch.full((len(studies),), layout),
-        }
+        targets = torch.tensor([self._target(study.row) for study in studies])
+        return {"labels": targets, "layout_id": torch.full((len(studies),), layout)}
 
     def targets(self, rows: "Dataset") -> Tensor:
         """(rows, findings) of 1, 0 and -1; or (rows,) of class indices. Below 0 is unknown. No scan is read."""
@@ -102,14 +99,12 @@ class CTClassifierProcessor(ScanProcessor):
         return torch.tensor([self._target(row) for row in rows.select_columns(columns).to_list()])
 
     def counts(self, rows: "Dataset") -> dict[str, tuple[int, int]]:
-        """For each label, how many rows are known to have it, and known not to."""
+        """For each label, the numbers of positive and of negative rows."""
         targets, labels = self.targets(rows), self.settings.labels
         if self.settings.exclusive:
             targets = (targets[targets >= 0, None] == torch.arange(len(labels))).long()
-        return {
-            name: (int((truth == 1).sum()), int((truth == 0).sum()))
-            for name, truth in zip(labels, targets.T, strict=True)
-        }
+        positives, negatives = (targets == 1).sum(0).tolist(), (targets == 0).sum(0).tolist()
+        return dict(zip(labels, zip(positives, negatives, strict=True), strict=True))
 
     def balanced_weights(self, rows: "Dataset") -> dict[str, float]:
         """`class_weights` under which a finding's positives weigh as much as its negatives, or all classes alike.

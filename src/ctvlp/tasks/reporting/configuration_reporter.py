@@ -10,8 +10,8 @@ from ctvlp.models.keywords import text_config_from
 from ctvlp.models.pretrained import is_repo_id
 
 DEFAULT_TOKEN_GRID = (4, 8, 8)
-LEAST_SKILL = 0.3
-"""Of `skill`, which is 0 at chance and 1 if always right. For presence it is an AUROC of 0.65."""
+MIN_SKILL = 0.3
+"""`skill` is 0 at chance and 1 if always right. For presence, 0.3 is an AUROC of 0.65."""
 
 
 class CTReporterConfig(HeadConfig):
@@ -91,12 +91,12 @@ class CTReporterConfig(HeadConfig):
 
     @property
     def unassessed_findings(self) -> list[str]:
-        """Those on which a measured model showed no skill. It neither states nor denies them."""
-        return [name for name, skill in self.presence_skill.items() if skill < LEAST_SKILL and self.is_measured]
+        """The findings on which the model showed no skill, if it was measured. Drafts neither state nor deny them."""
+        return [name for name, skill in self.presence_skill.items() if skill < MIN_SKILL and self.is_measured]
 
     @property
     def scored_findings(self) -> list[str]:
-        """Those that drafts and answers decide."""
+        """The findings that drafts and answers give a score and a decision for."""
         return [name for name in self.presence_skill if name not in self.unassessed_findings]
 
     @property

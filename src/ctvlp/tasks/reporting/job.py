@@ -18,10 +18,11 @@ from ctvlp.core.progress import Progress
 from ctvlp.data.manifest.concepts import named_patients
 from ctvlp.errors import ManifestError, RecipeError, warn
 from ctvlp.inference import load_config, load_processor
-from ctvlp.models.pretrained import as_repo_id, load_tokenizer
+from ctvlp.models.keywords import only
+from ctvlp.models.pretrained import as_repo_id
 from ctvlp.tasks.reporting.findings.fitting import fit_findings
 from ctvlp.tasks.reporting.modeling_reporter import CTReporterModel
-from ctvlp.tasks.reporting.processing_reporter import CTReporterProcessor, custom_vocabulary
+from ctvlp.tasks.reporting.processing_reporter import CTReporterProcessor
 from ctvlp.tasks.reporting.questions.table import pairs_of, with_questions
 from ctvlp.training.job import HeadJob
 from ctvlp.training.loop import zero
@@ -32,10 +33,7 @@ from ctvlp.training.studies import findings_to_train
 
 logger = logging.getLogger(__name__)
 
-_FITTED = (
-    *(("model", name) for name in ("findings", "threshold", "skill", "lists_unassessed", "shared_tokens_only")),
-    *(("processor", name) for name in ("questions", "sealed_questions")),
-)
+_SET_BY_TRAINING = {"findings", "threshold", "skill", "lists_unassessed", "shared_tokens_only"}
 
 
 class TwoStageTrainer(StudyTrainer):
@@ -94,10 +92,9 @@ class TwoStageTrainer(StudyTrainer):
             raise RecipeError(f"cannot be {args.learning_rate}", "Give more than 0.", source="training.learning_rate")
         if not steps or not rate:
             return lambda _step: 0.0
-        stand_in = torch.optim.SGD([torch.zeros(())], lr=rate)
-        curve = get_scheduler(
-            args.lr_scheduler_type, stand_in, args.get_warmup_steps(steps), steps, args.lr_scheduler_kwargs
-        )
+        dummy = torch.optim.SGD([torch.zeros(())], lr=rate)
+        warmup = args.get_warmup_steps(steps)
+        curve = get_scheduler(args.lr_scheduler_type, dummy, warmup, steps, args.lr_scheduler_kwargs)
         if not isinstance(curve, LambdaLR):
             remedy = "Use one that depends only on the step, such as cosine or linear."
             raise RecipeError("cannot be split into two stages", remedy, source="training.lr_scheduler_type")
@@ -108,10 +105,11 @@ class ReporterJob(HeadJob):
     trainer_class = TwoStageTrainer
 
     def studies(self, manifests: Sequence[StrPath], seed: int) -> DatasetDict:
-        for section, name in _FITTED:
-            if name in getattr(self.recipe, section):
-                remedy = "Leave it out. Name the findings in data.findings, and questions in processor.question_table."
-                raise RecipeError("is set by training", remedy, source=f"{section}.{name}")
+        given = [f"model.{name}" for name in self.recipe.model if name in _SET_BY_TRAINING]
+        given += [f"processor.{name}" for name in self.recipe.processor if name in ("questions", "sealed_questions")]
+        if given:
+            remedy = "Leave it out. Name the findings in data.findings, and questions in processor.question_table."
+            raise RecipeError("is set by training", remedy, source=given[0])
         try:
             studies = super().studies(manifests, seed)
         except ManifestError as error:
@@ -130,34 +128,31 @@ class ReporterJob(HeadJob):
         if not (source := self.towers.get("text")):
             raise RecipeError("names no language model", "Set it to a repo id or a folder.", source="towers.text")
         encoder, pretrained = self.pretrained()
+        pretrained.feature_extractor = self.grid(pretrained)
         # The recipe's name for the language model is saved, even if this run reads a local copy.
         settings = {"language_model_id": as_repo_id(self.recipe.towers.get("text") or "")} | self.recipe.model
-        shared = {name: settings[name] for name in CTReporterProcessor.shared_with_config if name in settings}
-        findings = findings_to_train(studies, self.recipe.data) or pretrained.settings.findings
-        options = (
-            {"vocabulary": custom_vocabulary(pretrained), "findings": findings} | shared | self.processor_settings()
-        )
+        options = only(settings, CTReporterProcessor.shared_with_config) | self.processor_settings()
+        options.setdefault("findings", findings_to_train(studies, self.recipe.data) or pretrained.settings.findings)
         if self.checkpoint:  # an earlier ctvlp may have begun the run, with other targets and tokens
             options["descriptive_targets"] = load_processor(self.checkpoint).settings.descriptive_targets
             settings["shared_tokens_only"] = load_config(self.checkpoint).shared_tokens_only
-        self.processor = CTReporterProcessor(self.grid(pretrained), load_tokenizer(source), **options)
-        settings |= {"findings": list(findings)} if settings.get("findings_first") else {}
+        self.processor = CTReporterProcessor.from_encoder(pretrained, source, **options)
+        if settings.get("findings_first"):
+            settings["findings"] = list(options["findings"])
         keep_rare_words = not settings.get("shared_tokens_only", True)
         tokens = self._output_tokens(studies["train"], keep_rare_words) if settings.get("limit_vocabulary") else None
         # As stored, the weights are mapped from their files, so that the processes of a node share one copy.
         self.model = CTReporterModel.from_encoder(encoder, source, tokens, language_dtype="auto", **settings)
         self.model.generation_config.max_new_tokens = self.processor.settings.max_report_tokens
-        self._require_room()
+        self._check_context_length()
         if self.model.config.own_scan_weight:
             warn("model.own_scan_weight has no effect any more: its loss did not improve the reports.")
 
     def _output_tokens(self, rows: Dataset, keep_rare_words: bool) -> set[int]:
-        columns = rows.select_columns(["report", "patient", "volume"])[:]
-        patients = named_patients(columns)
-        answers = [(text, patient) for row, patient in zip(rows, patients, strict=True) for _, text in pairs_of(row)]
-        owners = [*patients, *(patient for _, patient in answers)]
-        texts = [text for text, _ in answers]
-        return self.processor.tokens_in(columns["report"], texts, owners, keep_rare_words=keep_rare_words)
+        patients = named_patients(rows.select_columns(["report", "patient", "volume"])[:])
+        answers = [answer for row in rows for _, answer in pairs_of(row)]
+        patients += [patient for row, patient in zip(rows, patients, strict=True) for _ in pairs_of(row)]
+        return self.processor.tokens_in(rows["report"][:], answers, patients, keep_rare_words=keep_rare_words)
 
     def reads_ahead(self, split: str) -> bool:
         """Fitting the findings encodes every scan, so they are decoded in parallel first."""
@@ -167,7 +162,7 @@ class ReporterJob(HeadJob):
         """A frozen tower's findings are fitted now, so that every checkpoint can write."""
         if self.model.config.findings_first and self.model.config.freeze_vision:
             self.model.encoder.to(args.device)
-            self._fit_findings(studies)
+            fit_findings(self.model, self.processor, studies["train"], studies.get("validation"), self.stages)
 
     def trainer(self, args: TrainingArguments, studies: DatasetDict, progress: Progress, **more: Any) -> StudyTrainer:
         place_weights(self.model, args, may_be_rounded=self.model.language_model)
@@ -176,17 +171,14 @@ class ReporterJob(HeadJob):
     def finish(self, trainer: StudyTrainer, studies: DatasetDict) -> None:
         if self.model.config.findings_first and not self.model.config.freeze_vision:
             with zero.gathered(trainer.model_wrapped, keep_changes=False, part=self.model.encoder):
-                self._fit_findings(studies)
+                fit_findings(self.model, self.processor, studies["train"], studies.get("validation"), self.stages)
         self.model.merge_on_save = not self.model.config.adapter_only
 
     def as_trained(self) -> Recipe:
         """A language model's folder is left out, as it says nothing on another machine."""
         return replace(self.recipe, towers={"text": self.model.config.language_model_id})
 
-    def _fit_findings(self, studies: DatasetDict) -> None:
-        fit_findings(self.model, self.processor, studies["train"], studies.get("validation"), self.stages)
-
-    def _require_room(self) -> None:
+    def _check_context_length(self) -> None:
         prompt = self.processor.prompts(1)["input_ids"].shape[1]
         report = self.processor.settings.max_report_tokens
         limit = getattr(self.model.config.text_config, "max_position_embeddings", None)

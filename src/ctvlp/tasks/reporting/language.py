@@ -1,16 +1,29 @@
-"""Any Hugging Face causal language model: loading it, narrowing its output, and adding LoRA."""
+"""The reporter's causal language model: loading it, narrowing its output, LoRA, and saving it as an adapter."""
 
 import copy
+from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ctvlp.core.files import StrPath
 from ctvlp.errors import ModelError
 from ctvlp.models.backbones.text import load_text_config
-from ctvlp.models.pretrained import load_weights, zero3_disabled
+from ctvlp.models.keywords import HUB_OPTIONS, only
+from ctvlp.models.pretrained import find_file, load_weights, zero3_disabled
+from ctvlp.tasks.reporting.configuration_reporter import CTReporterConfig
+
+PREFIX = "language_model."
+BASE_SAMPLE = "base_sample"
+"""An adapter keeps a few values of its base weights under this name, to recognise them on loading."""
+_SAMPLE_SIZE = 4096
+_TOLERANCE = 0.005  # just above the worst rounding to bfloat16
 
 
 def load_language_config(source: str, **overrides: Any) -> PreTrainedConfig:
@@ -26,19 +39,14 @@ def load_language_config(source: str, **overrides: Any) -> PreTrainedConfig:
 
 
 @zero3_disabled()
-def load_language_model(
-    source: str, config: PreTrainedConfig, *, needs_head: bool = True, **options: Any
-) -> PreTrainedModel:
+def load_language_model(source: str, config: PreTrainedConfig, needs_head: bool = True, **options: Any) -> Any:
     """Layers beyond `config` are dropped; a missing weight is an error."""
 
     def unused(model: PreTrainedModel) -> tuple[str, ...]:
-        return () if needs_head else (f"{name_of(model.get_output_embeddings(), model)}.",)
+        head = None if needs_head else model.get_output_embeddings()
+        return tuple(f"{name}." for name, layer in model.named_modules() if layer is head)
 
     return load_weights(AutoModelForCausalLM, source, unused=unused, config=copy.deepcopy(config), **options)
-
-
-def name_of(part: nn.Module, model: nn.Module) -> str:
-    return next(name for name, module in model.named_modules() if module is part)
 
 
 def narrow_output(model: PreTrainedModel, count: int, token_ids: Tensor | None = None) -> None:
@@ -90,3 +98,55 @@ def merge_lora(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor
             dtype = torch.promote_types(base.dtype, up.dtype)  # a 16-bit sum would lose most of a small update
             merged[f"{name}.weight"] = (base + (update.T if isinstance(layer.base_layer, Conv1D) else update)).to(dtype)
     return {name.replace(".base_layer.", "."): tensor for name, tensor in merged.items()}
+
+
+def without_base(weights: dict[str, Tensor], trained: Collection[str]) -> dict[str, Tensor]:
+    """A reporter's `weights` as an adapter: of the language model's, only the `trained` ones and a `BASE_SAMPLE`."""
+    kept = [name for name in weights if not name.startswith(PREFIX) or name.removeprefix(PREFIX) in trained]
+    return {name: weights[name] for name in kept} | {BASE_SAMPLE: _sample(weights)}
+
+
+def with_base(adapter: dict[str, Tensor], base: dict[str, Tensor], origin: str) -> dict[str, Tensor]:
+    """An adapter's weights over those of `base`, which must be the ones that it was trained on."""
+    expected, found = (sample.float().cpu() for sample in (adapter[BASE_SAMPLE], _sample(base)))
+    if found.shape != expected.shape or (found - expected).norm() > _TOLERANCE * expected.norm():
+        remedy = "Use the original ones. from_pretrained takes their folder as language_model_path."
+        raise ModelError(f"the adapter was trained on other weights than {origin} holds", remedy)
+    return base | {name: tensor for name, tensor in adapter.items() if name != BASE_SAMPLE}
+
+
+def read_adapter(source: str, repo: dict[str, Any]) -> dict[str, Tensor] | None:
+    """The saved weights, if they are an adapter. A LoRA run's checkpoint is one, even without `adapter_only`."""
+    path = find_file(source, "model.safetensors", **repo)
+    with suppress(SafetensorError):  # ordinary loading then reports the damage
+        if path and BASE_SAMPLE in set(safe_open(path, "pt").keys()):
+            return load_file(path)
+    return None
+
+
+def load_base(
+    adapter: dict[str, Tensor], source: str, config: CTReporterConfig, folder: StrPath | None, options: dict[str, Any]
+) -> dict[str, Tensor]:
+    """The whole state dict of the adapter from `source`. Its language model comes from `folder`, or by its repo id."""
+    if not (origin := str(folder or config.language_model_id or "")):
+        remedy = "Give from_pretrained that folder as language_model_path."
+        raise ModelError("is a checkpoint without its language model, which came from a folder", remedy, source=source)
+    loading = only(options, HUB_OPTIONS) | {"dtype": options.get("dtype") or "auto"}
+    try:
+        base = load_language_model(origin, config.text_config, needs_head=not config.limit_vocabulary, **loading)
+    except ModelError as error:
+        remedy = "Fetch that model, or give from_pretrained its folder as language_model_path."
+        cause = f"is an adapter, and its language model {origin} could not be loaded"
+        raise ModelError(cause, remedy, source=source) from error
+    weights = {}
+    for name, tensor in base.state_dict().items():
+        if name not in base.all_tied_weights_keys:  # a tied copy would differ from embeddings that were trained
+            layer, _, kind = f"{PREFIX}{name}".rpartition(".")
+            is_wrapped = f"{layer}.lora_A.default.weight" in adapter
+            weights[f"{layer}.base_layer.{kind}" if is_wrapped else f"{layer}.{kind}"] = tensor
+    return with_base(adapter, weights, origin)
+
+
+def _sample(weights: dict[str, Tensor]) -> Tensor:
+    name = max(name for name in weights if name.endswith(".base_layer.weight"))
+    return weights[name].flatten()[:_SAMPLE_SIZE].clone()

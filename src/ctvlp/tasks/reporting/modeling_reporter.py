@@ -21,13 +21,13 @@ from ctvlp.models.base.modeling_base import USE_THE_COLLATOR
 from ctvlp.models.contrastive.batches import adaptive_pool
 from ctvlp.models.contrastive.layers import two_layers
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
-from ctvlp.models.head import HeadModel, pretrained_model
+from ctvlp.models.head import HeadModel, layout_id, pretrained_model
 from ctvlp.models.initialization import standard_init
 from ctvlp.models.keywords import REPO_OPTIONS, only
 from ctvlp.models.pretrained import as_repo_id, find_file, load_tokenizer, zero3_disabled
-from ctvlp.tasks.reporting import adapter, language
+from ctvlp.tasks.reporting import language
 from ctvlp.tasks.reporting.configuration_reporter import CTReporterConfig
-from ctvlp.tasks.reporting.findings.head import STATE_WORDS, Findings, FindingsHead, list_id
+from ctvlp.tasks.reporting.findings.head import PRESENT, STATE_WORDS, Findings, FindingsHead
 from ctvlp.tasks.reporting.output_tokens import harmless_tokens, harmless_words
 from ctvlp.tasks.reporting.processing_reporter import DEFAULT_REPORT_TOKENS, IGNORED, CTReporterProcessor
 
@@ -36,11 +36,11 @@ _USE_THE_PROCESSOR = 'Pass all that processor(images=scans, return_tensors="pt")
 
 
 class Projector(nn.Module):
+    """The scan's tokens: one for each cell of the feature map, one for the embedding, and one for each finding."""
+
     def __init__(self, config: CTReporterConfig, channels: int, width: int) -> None:
         super().__init__()
-        embedding_size = config.encoder_config.projection_dim
-        depth, height, across = config.token_grid
-        self.grid = depth, height, across
+        embedding_size, self.grid = config.encoder_config.projection_dim, config.token_grid
         self.cells = two_layers(channels, width, width)
         self.whole = two_layers(embedding_size, width, width) if config.embedding_token else None
         self.offset = nn.Linear(embedding_size, width, bias=False) if config.embedding_offset else None
@@ -48,27 +48,28 @@ class Projector(nn.Module):
         self.listed = nn.Embedding(entries, width) if entries else None
         self.listed_offset = nn.Embedding(entries, width) if entries and config.embedding_offset else None
 
-    def forward(self, feature_map: Tensor, embedding: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The scan's tokens (batch, tokens, width), and what is added to each word (batch, 1, width), if anything."""
-        cells = adaptive_pool(feature_map.float(), self.grid, torch.mean).flatten(2).transpose(1, 2)
-        tokens = self.cells(F.layer_norm(cells, cells.shape[-1:]).to(feature_map.dtype))
-        if self.whole is None or embedding is None:
-            return tokens, None
-        embedding = embedding[:, None]
-        tokens = torch.cat([tokens, self.whole(F.layer_norm(embedding, embedding.shape[-1:]))], dim=1)
-        return tokens, None if self.offset is None else self.offset(F.normalize(embedding, dim=-1))
+    def forward(self, feature_map: Tensor, embedding: Any, states: Any) -> tuple[Tensor, Tensor | None]:
+        """The scan's tokens (batch, tokens, width), and what is added to each word (batch, 1, width), if anything.
 
-    def with_list(self, tokens: Tensor, offset: Tensor | None, states: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Add a token for each finding to what `forward` gave. `states` is (batch, findings)."""
-        assert self.listed is not None
-        entries = states + len(STATE_WORDS) * torch.arange(states.shape[1], device=states.device)
-        if offset is not None and self.listed_offset is not None:
-            offset = offset + self.listed_offset(entries).sum(1, keepdim=True)
-        return torch.cat([tokens, self.listed(entries).to(tokens.dtype)], dim=1), offset
+        `embedding` (batch, projection_dim) and the findings' `states` (batch, findings) are None if they have no token.
+        """
+        cells = adaptive_pool(feature_map.float(), self.grid, torch.mean).flatten(2).transpose(1, 2)
+        tokens, offset = self.cells(F.layer_norm(cells, cells.shape[-1:]).to(feature_map.dtype)), None
+        if self.whole is not None:
+            embedding = embedding[:, None]
+            tokens = torch.cat([tokens, self.whole(F.layer_norm(embedding, embedding.shape[-1:]))], dim=1)
+        if self.offset is not None:
+            offset = self.offset(F.normalize(embedding, dim=-1))
+        if self.listed is not None:
+            entries = states + len(STATE_WORDS) * torch.arange(states.shape[1], device=states.device)
+            if self.listed_offset is not None:
+                offset = offset + self.listed_offset(entries).sum(1, keepdim=True)
+            tokens = torch.cat([tokens, self.listed(entries).to(tokens.dtype)], dim=1)
+        return tokens, offset
 
     @torch.no_grad()
-    def start_list(self, findings: list[str], embed: Callable[[str], Tensor]) -> None:
-        """Start each entry from the language model's word embeddings for it, which `embed` averages."""
+    def init_findings(self, findings: list[str], embed: Callable[[str], Tensor]) -> None:
+        """Start each finding's tokens from the embeddings of its name and its state, which `embed` averages."""
         assert self.listed is not None
         entries = torch.stack([embed(name.lower()) + embed(word) for name in findings for word in STATE_WORDS]) / 2
         self.listed.weight.copy_(entries)
@@ -78,7 +79,7 @@ class Projector(nn.Module):
 
 @dataclass
 class ReporterOutput(ModelOutput):
-    """With `labels` there are no `logits`, since only the places that have a target are scored."""
+    """With `labels` there are no `logits`, since they are computed only at the positions that have a target."""
 
     loss: Tensor | None = None
     logits: Tensor | None = None
@@ -107,7 +108,7 @@ class CTReporterModel(HeadModel, GenerationMixin):
     main_input_name = "input_ids"
     input_modalities = ("image", "text")
     pools_image = True
-    required_parts = (*HeadModel.required_parts, "findings_head")
+    required_parts = ("encoder", "projector", "language_model", "output_tokens", "findings_head")
 
     merge_on_save = False
     """The default of `save_pretrained`'s `merge`, for `Trainer.save_model`. No run can resume from merged weights."""
@@ -118,13 +119,13 @@ class CTReporterModel(HeadModel, GenerationMixin):
 
     def __init__(self, config: CTReporterConfig, language_model: PreTrainedModel | None = None) -> None:
         super().__init__(config)
-        written = torch.zeros(config.num_output_tokens, dtype=torch.long) if config.num_output_tokens else None
+        count = config.num_output_tokens
         if language_model is None:
             language_model = AutoModelForCausalLM.from_config(config.text_config, trust_remote_code=False)
-            if written is not None:
-                language.narrow_output(language_model, len(written))
+            if count:
+                language.narrow_output(language_model, count)
         self.language_model = language_model
-        self.register_buffer("output_tokens", written)
+        self.register_buffer("output_tokens", torch.zeros(count, dtype=torch.long) if count else None)
         width, channels = self.get_input_embeddings().embedding_dim, self.encoder.vision_model.channels
         self.projector = standard_init(Projector(config, channels, width))
         sizes = len(config.findings), config.encoder_config.projection_dim, channels
@@ -175,18 +176,17 @@ class CTReporterModel(HeadModel, GenerationMixin):
         # Loaded first and handed in, so that a large model is never also built at random.
         writer = language.load_language_model(name, text_config, dtype=language_dtype)
         writer.config.dtype = torch.float32  # the saved model loads in one type
-        written = torch.tensor(sorted(output_tokens or ()), dtype=torch.long)
-        if output_tokens:
-            language.narrow_output(writer, len(written), written)
+        token_ids = torch.tensor(sorted(output_tokens)) if output_tokens else None
+        if token_ids is not None:
+            language.narrow_output(writer, len(token_ids), token_ids)
         config.text_config = writer.config
         model = cls(config, writer).train()
+        model.output_tokens = token_ids
         tokenizer, words = load_tokenizer(name), model.get_input_embeddings()
         model.generation_config = _greedy(writer.generation_config, tokenizer)
         if config.findings_first:
             ids = partial(tokenizer.encode, add_special_tokens=False, return_tensors="pt")
-            model.projector.start_list(config.findings, lambda text: words(ids(f" {text}"))[0].float().mean(0))
-        if output_tokens:
-            model.output_tokens = written
+            model.projector.init_findings(config.findings, lambda text: words(ids(f" {text}"))[0].float().mean(0))
         model._copy_encoder(pretrained)
         return model
 
@@ -196,28 +196,20 @@ class CTReporterModel(HeadModel, GenerationMixin):
     def get_output_embeddings(self) -> Any:
         return self.language_model.get_output_embeddings()
 
-    def embed_scans(self, pixel_values: Tensor) -> tuple[Tensor, Tensor | None]:
-        """What the language model reads of each scan: its `scan_tokens` and its `scan_offset`."""
-        return self.read_scans(pixel_values)[:2]
-
     def read_scans(
         self, pixel_values: Tensor, finding_states: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None, Findings | None]:
-        """As `embed_scans`, and the findings that it decided. In training, `finding_states` are listed instead."""
-        decides = self.findings_head is not None and finding_states is None
-        if decides and self.config.skill is None:
+        """Each scan's `scan_tokens`, `scan_offset` and predicted findings. Training gives `finding_states` instead."""
+        head = self.findings_head if finding_states is None else None
+        if head is not None and self.config.skill is None:
             remedy = "Call ctvlp.fit_findings(model, processor, train, validation)."
             raise ModelError("the reporter decides its findings first, and that layer was never fitted", remedy)
         features, findings = self.encoder.encode_image(pixel_values), None
-        embedding = self.encoder.project_image(features) if self.config.embedding_token or decides else None
-        tokens, offset = self.projector(features.feature_map, embedding)
-        if self.findings_head is None:
-            return tokens, offset, None
-        if finding_states is None:
-            assert embedding is not None
-            findings = self.findings_head(FindingsHead.features(features.feature_map, embedding), self.config.threshold)
-            finding_states = self.findings_head.states(findings)
-        return *self.projector.with_list(tokens, offset, finding_states), findings
+        embedding: Any = self.encoder.project_image(features) if self.config.embedding_token or head else None
+        if head is not None:
+            findings = head(head.features(features.feature_map, embedding), self.config.threshold)
+            finding_states = torch.where(findings.present, PRESENT, head.absent_states)
+        return *self.projector(features.feature_map, embedding, finding_states), findings
 
     def finding_features(self, pixel_values: Tensor) -> Tensor:
         """What the findings are decided from, (batch, features)."""
@@ -247,9 +239,8 @@ class CTReporterModel(HeadModel, GenerationMixin):
             pixel_values: (batch, channels, depth, height, width).
             scan_positions: (batch, scan tokens).
             labels: Like `input_ids`, with -100 off the report.
-            scan_tokens, scan_offset: What `embed_scans` gave, in place of `pixel_values`.
-            inputs: The reports' `finding_states`. Also `output_hidden_states`,
-                `output_attentions` and `return_dict`.
+            scan_tokens, scan_offset: What `read_scans` gave, in place of `pixel_values`.
+            inputs: The reports' `finding_states`. Also `output_hidden_states`, `output_attentions` and `return_dict`.
 
         Returns:
             A `ReporterOutput`: `logits` (batch, tokens, vocabulary), or with `labels` the `loss`.
@@ -260,7 +251,7 @@ class CTReporterModel(HeadModel, GenerationMixin):
         if input_ids is None:
             raise ModelError("the reporter was given no input_ids", f"{_USE_THE_PROCESSOR} {USE_THE_COLLATOR}")
         self.update_training_stats(inputs)
-        if "list_id" in inputs and (inputs["list_id"] != list_id(self.config.findings)).any():
+        if "layout_id" in inputs and (inputs["layout_id"] != layout_id(self.config.findings)).any():
             remedy = "Give both findings_first=True, and the model findings=processor.settings.findings."
             raise ModelError("the processor's findings, or their order, differ from the model's", remedy)
         if pixel_values is not None:
@@ -268,7 +259,7 @@ class CTReporterModel(HeadModel, GenerationMixin):
         given = {"attention_mask": attention_mask, "position_ids": position_ids, "cache": cache, "use_cache": use_cache}
         given |= self._output_flags(inputs)
         if labels is not None:
-            targets = self._as_outputs(F.pad(labels[:, 1:], (0, 1), value=IGNORED))
+            targets = self._output_rows(F.pad(labels[:, 1:], (0, 1), value=IGNORED))
             logits_to_keep, given["use_cache"] = targets != IGNORED, False
         given["logits_to_keep"] = logits_to_keep if self._keeps_logits else None
         options = {name: value for name, value in given.items() if value is not None}
@@ -278,7 +269,7 @@ class CTReporterModel(HeadModel, GenerationMixin):
             outputs = self.language_model(inputs_embeds=embeds, return_dict=True, **options)
         states = {name: outputs.get(name) for name in ("cache", "hidden_states", "attentions")}
         if labels is None:
-            return ReporterOutput(logits=self._over_vocabulary(outputs.logits), **states)
+            return ReporterOutput(logits=self._full_vocabulary_logits(outputs.logits), **states)
         logits = outputs.logits if outputs.logits.ndim == 2 else outputs.logits[logits_to_keep]
         loss = F.cross_entropy(logits.float(), targets[logits_to_keep], reduction="none").mean()
         statistics = {"report_tokens": (targets != IGNORED).sum(1).float().mean()}
@@ -302,7 +293,7 @@ class CTReporterModel(HeadModel, GenerationMixin):
         self.warn_if_only_phantoms()
         with self.evaluating():
             if pixel_values is not None:
-                options["scan_tokens"], options["scan_offset"] = self.embed_scans(pixel_values.to(self.device))
+                options["scan_tokens"], options["scan_offset"], _ = self.read_scans(pixel_values.to(self.device))
             return super().generate(*args, **options)
 
     def stage_of(self, name: str) -> int:
@@ -346,7 +337,7 @@ class CTReporterModel(HeadModel, GenerationMixin):
         if weights and merge and self.config.lora_rank:
             weights = language.merge_lora(self, weights)
         elif weights and (saved.adapter_only or self.saves_checkpoint):
-            weights = adapter.without_base(weights, {adapter.PREFIX + name for name in self._learning_weights()})
+            weights = language.without_base(weights, self._trained_weights())
             options["max_shard_size"] = "1000GB"
         config, self.config = self.config, saved
         try:
@@ -364,7 +355,7 @@ class CTReporterModel(HeadModel, GenerationMixin):
             raise ModelError("the reporter lists every word of its training reports", "Upload it with `ctvlp publish`.")
 
     def drop_rare_words(self, processor: CTReporterProcessor) -> None:
-        """Take every token that may be one patient's out of the output layer, for a model that `holds_rare_words`."""
+        """Remove the output tokens that could identify a patient, from a model that `holds_rare_words`."""
         assert self.output_tokens is not None
         harmless = harmless_words(processor.settings.findings, processor.vocabulary)
         keep = torch.tensor(harmless_tokens(self.output_tokens.tolist(), harmless, processor.tokenizer))
@@ -388,7 +379,7 @@ class CTReporterModel(HeadModel, GenerationMixin):
         """`language_model_path` is a folder that holds an adapter's language model, in place of its repo."""
         repo, name = only(options, REPO_OPTIONS), str(source)
         if (options.get("adapter_kwargs") or {}).get("_adapter_model_path") or find_adapter(source, **repo):
-            # peft's, which comes back here for its model
+            # A peft adapter. The base class calls this method again for the model beneath it.
             return super().from_pretrained(source, *args, language_model_path=language_model_path, **options)
         config = options.get("config")
         if not isinstance(config, CTReporterConfig):
@@ -396,71 +387,71 @@ class CTReporterModel(HeadModel, GenerationMixin):
         if not options.get("generation_config") and not find_file(source, "generation_config.json", **repo):
             remedy = "Copy it back from the original: it says where a report ends."
             raise ModelError("holds no generation_config.json", remedy, source=name)
-        if config.adapter_only or (config.lora_rank and adapter.is_saved_in(name, repo)):
-            options["config"] = config = copy.deepcopy(config)
-            config.update({key: options.pop(key) for key in _CONFIG_FIELDS & options.keys()})
-            options.setdefault("generation_config", GenerationConfig.from_pretrained(name, **repo))
-            weights = adapter.with_base(name, config, language_model_path, options)
-            loaded = super().from_pretrained(None, *args, state_dict=weights, **options)
-            model = loaded[0] if isinstance(loaded, tuple) else loaded
-            model.name_or_path = model.config.name_or_path = name
-            return loaded
-        return super().from_pretrained(source, *args, **options)
+        if not (config.lora_rank and (adapter := language.read_adapter(name, repo))):
+            return super().from_pretrained(source, *args, **options)
+        options["config"] = config = copy.deepcopy(config)
+        config.update({key: options.pop(key) for key in _CONFIG_FIELDS & options.keys()})
+        options.setdefault("generation_config", GenerationConfig.from_pretrained(name, **repo))
+        weights = language.load_base(adapter, name, config, language_model_path, options)
+        loaded = super().from_pretrained(None, *args, state_dict=weights, **options)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model.name_or_path = model.config.name_or_path = name
+        return loaded
 
     def load_state_dict(self, state_dict: dict[str, Tensor], *args: Any, **options: Any) -> Any:
         """An adapter's weights, from which `Trainer` may resume, leave the base weights in place."""
-        if adapter.is_adapter(state_dict):
-            base = {name: weight for name, weight in self.state_dict().items() if name.startswith(adapter.PREFIX)}
-            state_dict = adapter.completed(state_dict, base, str(self.config.language_model_id))
+        if language.BASE_SAMPLE in state_dict:
+            base = self.language_model.state_dict(prefix=language.PREFIX)
+            state_dict = language.with_base(state_dict, base, str(self.config.language_model_id))
         return super().load_state_dict(state_dict, *args, **options)
 
-    def _embed(self, input_ids: Tensor, tokens: Tensor | None, positions: Tensor | None, seen: int) -> Tensor:
-        """`positions` counts from the start of the sequence, of which a cache holds the first `seen` places."""
+    def _embed(self, input_ids: Tensor, tokens: Tensor | None, positions: Tensor | None, cached: int) -> Tensor:
+        """`positions` count from the start of the sequence, whose first `cached` tokens are not in `input_ids`."""
         embeds = self.get_input_embeddings()(input_ids)
         if tokens is None or positions is None:
-            if not seen or self.config.embedding_offset:
+            if not cached or self.config.embedding_offset:
                 raise ModelError("a report needs a scan's pixel_values and its scan_positions", _USE_THE_PROCESSOR)
             return embeds
         if positions.shape != tokens.shape[:2]:
             cause = f"the prompts have room for {tuple(positions.shape)} scan tokens, not {tuple(tokens.shape[:2])}"
             raise ModelError(cause, "Give each prompt one scan, and the processor the model's token settings.")
-        index = torch.arange(input_ids.shape[1], device=positions.device) + seen - positions[:, :1]
+        index = torch.arange(input_ids.shape[1], device=positions.device) + cached - positions[:, :1]
         is_scan = (index >= 0) & (index < tokens.shape[1])
         placed = tokens.take_along_dim(index.clamp(0, tokens.shape[1] - 1).to(tokens.device)[..., None], dim=1)
         return torch.where(is_scan.to(embeds.device)[..., None], placed.to(embeds), embeds)
 
-    def _as_outputs(self, token_ids: Tensor) -> Tensor:
-        """Each token's row of the output layer. One that a limited vocabulary lacks is no target."""
+    def _output_rows(self, token_ids: Tensor) -> Tensor:
+        """Each token's row in the output layer, or `IGNORED` if the limited vocabulary lacks the token."""
         if self.output_tokens is None:
             return token_ids
         rows = torch.searchsorted(self.output_tokens, token_ids).clamp(max=len(self.output_tokens) - 1)
         return rows.where(self.output_tokens[rows] == token_ids, IGNORED)
 
-    def _over_vocabulary(self, logits: Tensor) -> Tensor:
+    def _full_vocabulary_logits(self, logits: Tensor) -> Tensor:
         if self.output_tokens is None:
             return logits
         whole = logits.new_full((*logits.shape[:-1], self.config.text_config.vocab_size), -torch.inf)
         return whole.index_copy(-1, self.output_tokens.to(logits.device), logits)
 
-    def _learning_weights(self) -> set[str]:
+    def _trained_weights(self) -> set[str]:
         """The names, within the language model, of the weights that either stage changes."""
         config, words, head = self.config, self.get_input_embeddings(), self.get_output_embeddings()
         trains_words = config.embedding_stage is not None
         trains_head = bool(config.num_output_tokens) or (trains_words and not config.lora_rank)
-        learns = {id(weight): trains_head for weight in head.parameters()} | {id(words.weight): trains_words}
+        is_trained = {id(weight): trains_head for weight in head.parameters()} | {id(words.weight): trains_words}
         return {
             name
             for name, weight in self.language_model.named_parameters()
-            if learns.get(id(weight), not config.lora_rank or ".lora_" in name)
+            if is_trained.get(id(weight), not config.lora_rank or ".lora_" in name)
         }
 
     def _frozen_towers(self) -> list[nn.Module]:
         return super()._frozen_towers() + ([self.language_model] if self.config.freeze_language_model else [])
 
     def _freeze(self) -> None:
-        learning = self._learning_weights()
+        trained = self._trained_weights()
         for name, weight in self.language_model.named_parameters():
-            weight.requires_grad_(name in learning)
+            weight.requires_grad_(name in trained)
         if not self.config.embedding_token:  # nothing else reaches the method's pooling and projection
             for name, weight in self.encoder.named_parameters():
                 weight.requires_grad_(name.startswith("vision_model."))

@@ -11,7 +11,7 @@ from ctvlp.reports.concepts.lexicon import WORD, neutral_words, shared_words, wo
 from ctvlp.reports.concepts.words import stem
 
 _LONG_NUMBER = re.compile(r"\d{4,}")  # a record number, or a year of birth
-_ROWS_FOR_A_PATIENT = 10  # without patient ids, this many texts count as one patient's
+_ROWS_PER_PATIENT = 10  # without patient ids, this many texts count as one patient's
 _ENDINGS = ("", "s", "d", "ed", "ly", "ing", "ion", "ation", "ated", "ied", "y", "t", "al", "ic", "sis")
 
 
@@ -24,17 +24,17 @@ def harmless_words(findings: Sequence[str], vocabulary: Vocabulary) -> set[str]:
 
 
 def shared_tokens(
-    written: Sequence[Iterable[str]], patients: Sequence[Hashable], least: int, harmless: set[str], encode: Any
+    written: Sequence[Iterable[str]], patients: Sequence[Hashable], min_patients: int, harmless: set[str], encode: Any
 ) -> set[int]:
-    """The tokens that `least` patients share, and those of shared or `harmless` words.
+    """The tokens that `min_patients` patients share, and those of shared or `harmless` words.
 
     Args:
         written: For each row, the texts that the model learns to write.
-        patients: Whose each row is, or None.
+        patients: Each row's patient, or None.
         encode: From a text to its token ids.
     """
     rows = [set(texts) for texts in written]
-    words = shared_words(["\n".join(texts) for texts in rows], patients, least)
+    words = shared_words(["\n".join(texts) for texts in rows], patients, min_patients)
     stems = set(map(stem, harmless))
 
     def kept(found: re.Match[str]) -> str:
@@ -46,7 +46,7 @@ def shared_tokens(
         whole = set().union(*map(encode, texts))
         (unnamed if patient in (None, "") else by_patient[patient]).update(whole)
     named = Counter(token for held in by_patient.values() for token in held)
-    return tokens | {one for one in named | unnamed if named[one] + unnamed[one] / _ROWS_FOR_A_PATIENT >= least}
+    return tokens | {one for one in named | unnamed if named[one] + unnamed[one] / _ROWS_PER_PATIENT >= min_patients}
 
 
 def harmless_tokens(token_ids: Sequence[int], harmless: set[str], tokenizer: Any) -> list[bool]:

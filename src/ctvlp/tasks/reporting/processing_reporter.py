@@ -7,7 +7,7 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from ctvlp.data.dataset.collator import Study, is_training
 from ctvlp.data.dataset.rows import Row
 from ctvlp.errors import InputError, ManifestError, ModelError, warn
 from ctvlp.models.base.processing_base import PrivateFile, ScanProcessor, ScanSettings
-from ctvlp.models.head import pretrained_processor
+from ctvlp.models.head import layout_id, pretrained_processor
 from ctvlp.models.pretrained import load_tokenizer
 from ctvlp.models.pretrained import reading as naming_failures
 from ctvlp.reports import CT_RATE_FINDINGS, Vocabulary, descriptive_text, plain_text, swap_sides
@@ -32,16 +32,9 @@ from ctvlp.reports.sections import split_sections
 from ctvlp.reports.targets import in_finding_order, without_unseen
 from ctvlp.reports.vocabulary import as_vocabulary
 from ctvlp.tasks.reporting.configuration_reporter import DEFAULT_TOKEN_GRID
-from ctvlp.tasks.reporting.findings.head import list_id, state_of, stated_findings
+from ctvlp.tasks.reporting.findings.head import state_of, stated_findings
 from ctvlp.tasks.reporting.output_tokens import harmless_words, shared_tokens
-from ctvlp.tasks.reporting.questions.table import (
-    FEWEST_PATIENTS,
-    PAIRS,
-    learned_questions,
-    pairs_of,
-    seal,
-    with_questions,
-)
+from ctvlp.tasks.reporting.questions import table
 from ctvlp.volumes import CTVolumeProcessor, Scan
 
 if TYPE_CHECKING:
@@ -53,7 +46,7 @@ IGNORED = -100
 DEFAULT_REPORT_TOKENS = 768
 _SCAN = "\ue000"  # marks the scan's place while a chat template is filled; no tokenizer ever sees it
 _BREAK = "\ue001"  # splits the spelling of a control token in a user's text; no tokenizer sees this either
-_DRAWN = "<question and answer>"
+_DRAWN_PAIR = "<question and answer>"
 _KEEP_COMPARISONS = "To train on such sentences, set processor.drop_comparisons=false."
 
 
@@ -74,8 +67,8 @@ class ReporterSettings(ScanSettings):
         vocabulary: The report parser's words, if not the shipped ones: a file, a dict or a `Vocabulary`.
         question_table: A table of `volume`, `question` and `answer`, which `prepare` joins to the training rows.
         question_share: The chance that a study which has such questions trains on one, and not on its report.
-        questions: Those of the table that the model answers. `prepare` lists them. They are saved in a private file.
-        sealed_questions: The same as they are published, each readable only by someone who asks it.
+        questions: The table's questions that the model answers, which `prepare` lists. Saved in a private file.
+        sealed_questions: Those questions as they are published: each can be decoded only by asking it.
     """
 
     prompt: str = "Write the radiology report for this CT scan."
@@ -108,7 +101,7 @@ class CTReporterProcessor(PrivateFile, ScanProcessor):
         >>> CTReporterProcessor.from_pretrained("runs/reporter")("scan.nii.gz", return_tensors="pt")
     """
 
-    settings_class: ClassVar[type[ScanSettings]] = ReporterSettings
+    settings_class = ReporterSettings
     shared_with_config = ("token_grid", "embedding_token", "findings_first")
     needs_report = True
     private_file = "_questions.json"
@@ -139,7 +132,9 @@ class CTReporterProcessor(PrivateFile, ScanProcessor):
         """
         pretrained = pretrained_processor(source)
         settings.setdefault("findings", list(getattr(pretrained.settings, "findings", CT_RATE_FINDINGS)))
-        settings.setdefault("vocabulary", custom_vocabulary(pretrained))
+        vocabulary = getattr(pretrained.settings, "vocabulary", None)
+        if vocabulary is not None and not all(map(Vocabulary.default().knows, vocabulary.findings)):
+            settings.setdefault("vocabulary", vocabulary)  # only if it defines findings that the shipped ones lack
         return cls(pretrained.feature_extractor, load_tokenizer(str(language_model)), **settings)
 
     def __call__(  # type: ignore[override]
@@ -181,7 +176,7 @@ class CTReporterProcessor(PrivateFile, ScanProcessor):
         return self.settings.vocabulary or Vocabulary.default()
 
     def prompts(self, count: int, text: str | Sequence[str] | None = None) -> dict[str, Tensor]:
-        """All that `generate` needs for `count` scans, but for their `pixel_values`."""
+        """The inputs of `generate` for `count` scans, except `pixel_values`."""
         text = self.settings.prompt if text is None else text
         texts: list[Any] = list(text) if isinstance(text, list | tuple) else [text] * count
         if len(texts) != count or not all(isinstance(item, str) for item in texts):
@@ -192,7 +187,7 @@ class CTReporterProcessor(PrivateFile, ScanProcessor):
         return {"input_ids": input_ids, "attention_mask": mask, "scan_positions": positions}
 
     def target_text(self, report: str) -> str:
-        """What the model is to write for a report: by default, what it says of this scan."""
+        """The training target for a report: by default, the sentences that describe this scan."""
         settings = self.settings
         if settings.descriptive_targets and settings.drop_signatures:
             if settings.drop_comparisons:
@@ -212,7 +207,7 @@ class CTReporterProcessor(PrivateFile, ScanProcessor):
 
         Args:
             reports, answers: The training texts. A word needs the reports of 10 patients, or the answers of 5.
-            patients: Whose each report is, and then whose each answer is. Without them, what could be a name goes.
+            patients: The patient of each report, then of each answer. Without them, possible names are left out.
             keep_rare_words: Keep every token, as earlier versions did.
 
         Example:
@@ -227,15 +222,15 @@ class CTReporterProcessor(PrivateFile, ScanProcessor):
         harmless = harmless_words(self.settings.findings, self.vocabulary)
         return {self.tokenizer.eos_token_id}.union(
             shared_tokens(targets, owners[: len(targets)], MIN_PATIENTS, harmless, self._encode),
-            shared_tokens(replies, owners[len(targets) :], FEWEST_PATIENTS, harmless, self._encode),
+            shared_tokens(replies, owners[len(targets) :], table.MIN_PATIENTS, harmless, self._encode),
         )
 
     def prepare(self, dataset: "Dataset", config: Any = None, progress: Progress | None = None) -> "Dataset":
-        """Leave out the rows of whose report nothing remains, and say how many reports are shortened."""
+        """Join the question table, drop the rows with an empty target, and log how many reports are shortened."""
         if self.settings.question_table and len(dataset) and is_training(dataset[0]):
-            if PAIRS not in dataset.column_names:
-                dataset = with_questions(dataset, self.settings.question_table)
-            self.settings.questions, self.settings.sealed_questions = learned_questions(dataset), []
+            if table.PAIRS not in dataset.column_names:
+                dataset = table.with_questions(dataset, self.settings.question_table)
+            self.settings.questions, self.settings.sealed_questions = table.learned_questions(dataset), []
         reports = [(report or "").strip() for report in dataset["report"][:]]
         targets = [self.target_text(report) for report in reports]
         kept = [index for index, target in enumerate(targets) if target or not reports[index]]
@@ -254,25 +249,25 @@ class CTReporterProcessor(PrivateFile, ScanProcessor):
 
     def load_study(self, row: Row, cache: VolumeCache, rng: np.random.Generator) -> Study:
         """A training row may draw one of its questions, which is then mirrored along with the scan and its report."""
-        if not (pairs := is_training(row) and pairs_of(row)) or rng.random() >= self.settings.question_share:
+        if not (pairs := is_training(row) and table.pairs_of(row)) or rng.random() >= self.settings.question_share:
             return super().load_study(row, cache, rng)
         joined = "\n".join([row["report"], *pairs[rng.integers(len(pairs))]])  # neither holds a line break
         study = super().load_study({**row, "report": joined}, cache, rng)
         study.report, *pair = study.report.rsplit("\n", 2)
-        study.row = {**row, _DRAWN: pair}
+        study.row = {**row, _DRAWN_PAIR: pair}
         return study
 
     def loss_inputs(self, studies: Sequence[Study], rng: np.random.Generator) -> dict[str, Tensor]:
-        """Each prompt with its report, or question with its answer, padded on the right. One that is cut has no end."""
-        settings, usual = self.settings, self._prompt(self.settings.prompt)
+        """Each prompt and report, or question and answer, padded on the right. A truncated one has no end token."""
+        settings, report_prompt = self.settings, self._prompt(self.settings.prompt)
         prompts, sequences = [], []
         for study in studies:
-            question, answer = study.row.get(_DRAWN) or (None, None)
+            question, answer = study.row.get(_DRAWN_PAIR) or (None, None)
             if not (target := self._encode(answer or self._sorted_target(study.report))):
                 remedy = f"ctvlp.prepare(data, processor) leaves such rows out. {_KEEP_COMPARISONS}"
                 cause = "its report holds only comparisons and signatures"
                 raise ManifestError(cause, remedy, source=str(study.row["volume"]))
-            prompts.append(self._prompt(question) if question else usual)
+            prompts.append(self._prompt(question) if question else report_prompt)
             sequences.append(prompts[-1][0] + [*target, self.tokenizer.eos_token_id][: settings.max_report_tokens])
         input_ids, mask = self._padded(sequences, "right")
         is_answer = torch.arange(mask.shape[1]) >= torch.tensor([[len(ids)] for ids, _ in prompts])
@@ -283,13 +278,13 @@ class CTReporterProcessor(PrivateFile, ScanProcessor):
             read = partial(stated_findings, names=settings.findings, vocabulary=self.vocabulary)
             listed = [read(self.target_text(study.report), study.row) for study in studies]
             inputs["finding_states"] = torch.tensor([list(map(state_of, found)) for found in listed])
-            inputs["list_id"] = torch.full((len(studies),), list_id(settings.findings))
+            inputs["layout_id"] = torch.full((len(studies),), layout_id(settings.findings))
         return inputs
 
     def saved_settings(self) -> dict[str, Any]:
         """The question table's path and its plain questions are left out, since this file is published."""
         saved = super().saved_settings() | {"vocabulary": self.settings.vocabulary and self.vocabulary.to_dict()}
-        saved["sealed_questions"] = list(map(seal, saved.pop("questions"))) or saved["sealed_questions"]
+        saved["sealed_questions"] = list(map(table.seal, saved.pop("questions"))) or saved["sealed_questions"]
         del saved["question_table"]
         return saved
 
@@ -334,7 +329,7 @@ class CTReporterProcessor(PrivateFile, ScanProcessor):
         before, after = map(self._encode_escaped, text.split(_SCAN, 1))
         count = math.prod(self.settings.token_grid) + self.settings.embedding_token
         count += len(self.settings.findings) * self.settings.findings_first
-        return before + [self._filler] * count + after, len(before) + torch.arange(count)
+        return before + [self._pad_id] * count + after, len(before) + torch.arange(count)
 
     def _encode(self, text: str) -> list[int]:
         """A user's text, in which the spelling of a control token is only text."""
@@ -355,19 +350,10 @@ class CTReporterProcessor(PrivateFile, ScanProcessor):
         return re.compile(f"(?={'|'.join(map(re.escape, tokens))}).", re.DOTALL)
 
     @property
-    def _filler(self) -> int:
+    def _pad_id(self) -> int:
         return self.tokenizer.eos_token_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
 
     def _padded(self, sequences: Sequence[list[int]], side: str) -> tuple[Tensor, Tensor]:
         rows = [torch.tensor(ids) for ids in sequences]
         masks = [torch.ones_like(row) for row in rows]
-        return pad_sequence(rows, True, self._filler, side), pad_sequence(masks, True, 0, side)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(grid={self.feature_extractor.grid_settings()}, prompt={self.settings.prompt!r})"
-
-
-def custom_vocabulary(pretrained: ScanProcessor) -> Vocabulary | None:
-    """A pretrained model's vocabulary, if it defines findings that the shipped ones lack."""
-    vocabulary = getattr(pretrained.settings, "vocabulary", None)
-    return None if vocabulary is None or all(map(Vocabulary.default().knows, vocabulary.findings)) else vocabulary
+        return pad_sequence(rows, True, self._pad_id, side), pad_sequence(masks, True, 0, side)

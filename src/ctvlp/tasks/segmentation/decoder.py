@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,20 +15,18 @@ UNETR_LEVELS = 4
 LOGIT_GAIN = 4.0
 """Soft Dice stays poor until the background is near certain, and a few normalised channels get there slowly."""
 
-Factors = tuple[int, ...]
-
 
 class Level(NamedTuple):
     """A resolution below the input's, `factors` coarser than the last. `projection` brings a tower's stage to it."""
 
     stage: int
     channels: int
-    factors: Factors
+    factors: tuple[int, ...]
     projection: nn.Module
 
 
 class Decoder(nn.Module):
-    """Climbs from the coarsest level, joining each finer one on the way, and last the input itself."""
+    """Upsamples from the coarsest level, with a skip connection from each finer one and from the input."""
 
     def __init__(self, tower: VisionBackbone, width: int, classes: int) -> None:
         super().__init__()
@@ -91,9 +89,8 @@ def _doublings(patch: int) -> list[int]:
     return [*factors, patch]
 
 
-def _upsampling(inputs: int, outputs: int, factors: Sequence[int]) -> nn.Module:
-    depth, height, width = factors
-    return nn.ConvTranspose3d(inputs, outputs, (depth, height, width), (depth, height, width), bias=False)
+def _upsampling(inputs: int, outputs: int, factors: Any) -> nn.Module:
+    return nn.ConvTranspose3d(inputs, outputs, kernel_size=factors, stride=factors, bias=False)
 
 
 def _block(inputs: int, outputs: int) -> nn.Module:

@@ -35,20 +35,18 @@ class SegmenterJob(HeadJob):
 
     columns = ("volume",)  # `usable` asks for the masks, with the command to run
 
-    @property
-    def sources(self) -> list[str]:
-        return [str(manifest) for manifest in self.manifests]
-
     def usable(self, rows: Dataset, split: str) -> Dataset:
         kept = [index for index, row in enumerate(file_rows(rows)) if has_segmentation(row)]
         if not kept and split == "train":
-            data = " ".join(f"--data {shlex.quote(manifest)}" for manifest in self.sources)
+            data = " ".join(f"--data {shlex.quote(str(manifest))}" for manifest in self.manifests)
             remedy = (
                 "Put the path of each scan's label map in a column of that name (`ctvlp import decathlon ROOT --out "
                 f"manifest.csv` writes one), then run: ctvlp train segmenter --from {shlex.quote(str(self.start))} "
                 f"{data} --out DIR"
             )
-            raise ManifestError("no training row has a `segmentation`", remedy, source=", ".join(self.sources))
+            raise ManifestError(
+                "no training row has a `segmentation`", remedy, source=", ".join(map(str, self.manifests))
+            )
         if len(kept) < len(rows):
             warn(f"{len(rows) - len(kept)} rows of the {split} split have no segmentation, and are left out.")
         return rows.select(kept)
@@ -70,8 +68,7 @@ class SegmenterJob(HeadJob):
     def prepare(self, studies: DatasetDict) -> DatasetDict:
         return self.readable
 
-    def checked(self, studies: DatasetDict) -> DatasetDict:
-        return self.readable
+    checked = prepare
 
     def cache_bytes(self, studies: DatasetDict) -> int:
         """`build` has filled the cache already."""
@@ -100,7 +97,7 @@ class SegmenterJob(HeadJob):
         return labels
 
     def _labels(self, named: dict[int, str], found: set[int]) -> dict[int, str]:
-        source = ", ".join(self.sources)
+        source = ", ".join(map(str, self.manifests))
         if not found:
             remedy = "Check the masks with `ctvlp check`. If the structures are tiny, set a finer processor.spacing."
             raise ManifestError("every training mask is empty at the model's spacing", remedy, source=source)

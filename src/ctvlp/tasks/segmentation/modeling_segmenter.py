@@ -20,7 +20,7 @@ from ctvlp.tasks.segmentation.configuration_segmenter import CTSegmenterConfig
 from ctvlp.tasks.segmentation.decoder import LOGIT_GAIN, Decoder
 
 BACKGROUND_ODDS = 19
-"""What an untrained model expects, against all labels together."""
+"""The odds of the background against all labels together, in an untrained model."""
 
 
 class CTSegmenterModel(HeadModel):
@@ -35,6 +35,7 @@ class CTSegmenterModel(HeadModel):
     """
 
     config_class = CTSegmenterConfig
+    required_parts = ("encoder", "decoder")
 
     def __init__(self, config: CTSegmenterConfig) -> None:
         super().__init__(config)
@@ -76,9 +77,8 @@ class CTSegmenterModel(HeadModel):
         """
         layers: dict[str, Any] = {}
         if pixel_values is None:
-            raise ModelError(
-                "the segmenter was given no scan", f"Pass pixel_values from the processor. {USE_THE_COLLATOR}"
-            )
+            remedy = f"Pass pixel_values from the processor. {USE_THE_COLLATOR}"
+            raise ModelError("the segmenter was given no scan", remedy)
         if flags := self._output_flags(inputs):
             with fixed_statistics(self):
                 _, layers = self.encoder.trace_volumes(pixel_values, flags)

@@ -20,13 +20,13 @@ INTENSITY_CHANGE = 0.1
 
 @dataclass(frozen=True)
 class Patches:
-    """Each field but `degrees` is a chance. The augmentation's defaults are T3D's.
+    """Each field but `degrees` is a probability. The augmentation's defaults are T3D's.
 
     Args:
         foreground: of a patch around a labelled voxel. Each of a scan's labels is as likely as the others.
-        flip: of a mirror image, left to right. Left and right labels change places.
-        rotate, degrees: of a turn about the head-to-feet axis, and its largest angle.
-        turn_over: of a half turn about the left-to-right axis. For lesion crops: it stands a chest on its head.
+        flip: of a mirror image, left to right. Left and right labels are swapped.
+        rotate, degrees: of a rotation about the head-to-feet axis, and its largest angle.
+        turn_over: of a half turn about the left-to-right axis. Only for lesion crops, as it swaps head and feet.
         scale_intensity, shift_intensity: of each of those changes.
     """
 
@@ -67,7 +67,7 @@ class Patches:
     ) -> tuple[Tensor, Tensor]:
         """As `cut`, changed at random. `mirror` gives each id's mirror image; without it no patch is flipped."""
         if rng.random() < self.rotate:
-            voxels, labels = _turned(labelled, corner, grid, math.radians(rng.uniform(-self.degrees, self.degrees)))
+            voxels, labels = _rotated(labelled, corner, grid, math.radians(rng.uniform(-self.degrees, self.degrees)))
         else:
             voxels, labels = cut(labelled, corner, grid.shape)
         if rng.random() < self.turn_over:
@@ -93,8 +93,10 @@ def cut(labelled: LabelledScan, corner: np.ndarray, size: Sequence[int]) -> tupl
     return torch.from_numpy(voxels), torch.from_numpy(labels)
 
 
-def _turned(labelled: LabelledScan, corner: np.ndarray, grid: CTVolumeProcessor, angle: float) -> tuple[Tensor, Tensor]:
-    """Turn a wider patch, so that the corners hold anatomy. The turn is rigid in mm, whatever the voxels' shape."""
+def _rotated(
+    labelled: LabelledScan, corner: np.ndarray, grid: CTVolumeProcessor, angle: float
+) -> tuple[Tensor, Tensor]:
+    """Rotate a wider patch, so that the corners hold anatomy. The rotation is rigid in mm, at any spacing."""
     assert grid.spacing is not None
     spacing, sides = np.array([grid.spacing["width"], grid.spacing["height"]]), np.array(grid.shape[:0:-1])
     margins = np.ceil((np.hypot(*sides * spacing) / spacing - sides) / 2).astype(int)

@@ -30,16 +30,13 @@ from ctvlp.volumes.spatial.full_fov import FullFovScan, resample_full_fov
 if TYPE_CHECKING:
     from datasets import Dataset
 
-DEFAULT_SIZE = dict.fromkeys(AXES, 96)
-DEFAULT_SPACING = dict.fromkeys(AXES, 1.0)
-
 
 @dataclass
 class SegmenterSettings(ScanSettings):
     """What a segmenter's processor saves.
 
     Args:
-        labels: as in the config. Their names tell which ids change places in a mirror.
+        labels: as in the config. Their names decide which ids are swapped when a patch is mirrored.
         patches: the fields of `Patches`.
         overlap: the share of a side that neighbouring windows have in common.
         average_turns: also segment each window after a half turn about each axis, and average. For lesion crops.
@@ -106,7 +103,7 @@ class CTSegmenterProcessor(ScanProcessor):
     ) -> Any:
         """A processor with the HU window of a method's processor, folder or repo id.
 
-        `size` and `spacing` default to that one's if it has a fixed spacing, and else to 96 voxels of 1 mm.
+        `size` and `spacing` default to the source's if it has a fixed spacing, and else to 96 voxels of 1 mm.
 
         Args:
             labels: The masks' ids, with their names.
@@ -117,8 +114,8 @@ class CTSegmenterProcessor(ScanProcessor):
             >>> processor = CTSegmenterProcessor.from_encoder("runs/t3d", {1: "liver", 2: "spleen"})
         """
         old = pretrained_processor(source).feature_extractor
-        size = size or (old.size if old.spacing else DEFAULT_SIZE)
-        grid = old.replace(size=size, spacing=spacing or old.spacing or DEFAULT_SPACING)
+        size = size or (old.size if old.spacing else dict.fromkeys(AXES, 96))
+        grid = old.replace(size=size, spacing=spacing or old.spacing or dict.fromkeys(AXES, 1.0))
         return cls(grid, labels=labels, **settings)
 
     def __call__(self, images: Scan | Sequence[Scan], return_tensors: str | None = None, **reading: Any) -> Any:

@@ -1,57 +1,44 @@
-"""Fitting a reporter's findings: each report answers whether a finding is present, on which side and how large."""
+"""Fitting a reporter's findings layer to each finding's presence, side, severity and size in the reports."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from datasets import Dataset
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import r2_score, roc_auc_score
 
 from ctvlp.core.progress import Stages, unwatched
 from ctvlp.data import VolumeCache
 from ctvlp.errors import ModelError, warn
+from ctvlp.evaluation.metrics.ranking import best_cut
 from ctvlp.inference.scans import batch_size_for, pixel_values_of, require_finite
 from ctvlp.inference.sharding import map_sharded
 from ctvlp.inference.target import DEFAULT_THRESHOLD
 from ctvlp.reports import Finding
 from ctvlp.reports.burden import SEVERITIES
 from ctvlp.reports.concepts.phrases import SIDES
-from ctvlp.tasks.classification.calibration import best_cut, fit_platt
+from ctvlp.tasks.classification.calibration import fit_platt
 from ctvlp.tasks.reporting.findings.head import COLUMNS, DENIED, UNMENTIONED, state_of, stated_findings
 from ctvlp.tasks.reporting.modeling_reporter import CTReporterModel
 from ctvlp.tasks.reporting.processing_reporter import CTReporterProcessor
 
-if TYPE_CHECKING:
-    from datasets import Dataset
-
 logger = logging.getLogger(__name__)
 
 _PRIOR_VARIANCE = 16.0  # of the weights, on standardised features scaled to unit length
-_ENOUGH = 10  # answers of a class, to judge or calibrate by
+_MIN_CASES = 10  # outside the commonest class, to measure skill or to calibrate
 _FOLDS = 5
-_OFTEN = 0.25  # of the reports that lack a finding: if more deny it outright, so do the drafts
+_DENIED_SHARE = 0.25  # drafts deny an absent finding if more than this share of its negative reports do
 _CLASSES = {"side": SIDES, "severity": SEVERITIES}
-_NEVER = -30.0  # the logit of a class that no report states
-
-
-@dataclass
-class _Answers:
-    """One question's answers, with the features and the patients of their scans."""
-
-    features: np.ndarray
-    values: np.ndarray
-    patients: np.ndarray
-
-    def __getitem__(self, rows: np.ndarray) -> "_Answers":
-        return _Answers(self.features[rows], self.values[rows], self.patients[rows])
+_UNSEEN_LOGIT = -30.0  # for a class that no report states
 
 
 def fit_findings(
     model: CTReporterModel,
     processor: CTReporterProcessor,
-    train: "Dataset",
-    validation: "Dataset | None" = None,
+    train: Dataset,
+    validation: Dataset | None = None,
     stages: Stages = unwatched,
 ) -> None:
     """Fit the layer that decides a `findings_first` reporter's findings, and that answers questions on them.
@@ -91,23 +78,28 @@ def fit_findings(
 
     layer = np.zeros((*head.bias.shape, len(mean) + 1))  # the weights, then the bias
     skill: dict[str, dict[str, float]] = {}
-    held_out: dict[int, _Answers] = {}
+    presence = {}  # by the finding's index, the validation scans' logits and truth
     for index, name in enumerate(config.findings):
         for kind, columns in COLUMNS.items():
-            values = np.array([_answer(found[index], kind) for found in stated])
-            answers, known = _Answers(features, values, patients), np.isfinite(values)
-            training, held = answers[known & is_train], answers[known & ~is_train]
-            layer[index, columns] = _solve(kind, training)
-            if len(set(training.values)) > 1:
-                skill.setdefault(name, {})[kind] = round(_skill(kind, layer[index, columns], training, held), 3)
-                held_out |= {index: held} if kind == "presence" else {}
-    config.threshold = _calibrate(layer, held_out)
+            targets = np.array([_target(found[index], kind) for found in stated])
+            training, held_out = np.isfinite(targets) & is_train, np.isfinite(targets) & ~is_train
+            layer[index, columns] = _fit(kind, features[training], targets[training])
+            if len(set(targets[training])) < 2:
+                continue
+            truth, outputs = targets[held_out], _outputs(layer[index, columns], features[held_out])
+            if kind == "presence":
+                presence[index] = outputs[:, 0], truth == 1
+            if not _has_enough(truth) and _has_enough(targets[training]):
+                truth = targets[training]
+                outputs = _cross_validate(kind, features[training], truth, patients[training])
+            skill.setdefault(name, {})[kind] = round(_skill(kind, truth, outputs), 3)
+    config.threshold = _calibrate(layer, presence)
     config.skill, config.lists_unassessed = skill, True
     for buffer, fitted in ((head.mean, mean), (head.weight, layer[..., :-1] * scale), (head.bias, layer[..., -1])):
         buffer.copy_(torch.as_tensor(fitted, dtype=torch.float32))
     states = torch.tensor([list(map(state_of, found)) for found in stated[: len(train)]])
     denied, unmentioned = ((states == state).sum(0) for state in (DENIED, UNMENTIONED))
-    head.absent_states.copy_(torch.where(denied > _OFTEN * (denied + unmentioned), DENIED, UNMENTIONED))
+    head.absent_states.copy_(torch.where(denied > _DENIED_SHARE * (denied + unmentioned), DENIED, UNMENTIONED))
 
     logger.info("Findings count as present from a score of %.2f.", config.threshold)
     if unassessed := config.unassessed_findings:
@@ -119,8 +111,8 @@ def fit_findings(
         )
 
 
-def _answer(found: Finding, kind: str) -> float:
-    """NaN where the report gives none."""
+def _target(found: Finding, kind: str) -> float:
+    """NaN where the report does not state it."""
     if found.uncertain or not found.covered:
         return np.nan
     if kind == "presence":
@@ -130,48 +122,43 @@ def _answer(found: Finding, kind: str) -> float:
     return np.log(found.size) if found.size else np.nan
 
 
-def _solve(kind: str, answers: _Answers) -> np.ndarray:
+def _fit(kind: str, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """The weights and the bias of each of a kind's outputs: ridge regression for size, and else logistic."""
-    from sklearn.linear_model import LogisticRegression, Ridge
-
-    layer = np.zeros((len(_CLASSES[kind]) if kind in _CLASSES else 1, answers.features.shape[1] + 1))
-    classes = np.unique(answers.values).astype(int)
+    classes = np.unique(targets).astype(int)
+    if kind == "size" and not len(classes):
+        return np.zeros((1, features.shape[1] + 1))
     if kind == "size":
-        if len(classes):
-            line = Ridge(1 / _PRIOR_VARIANCE).fit(answers.features, answers.values)
-            layer[0] = [*line.coef_, line.intercept_]
-        return layer
-    logits = np.zeros((max(len(layer), 2), layer.shape[1]))
-    logits[:, -1] = _NEVER
+        line = Ridge(1 / _PRIOR_VARIANCE).fit(features, targets)
+        return np.array([[*line.coef_, line.intercept_]], float)
+    logits = np.zeros((len(_CLASSES[kind]) if kind in _CLASSES else 2, features.shape[1] + 1))
+    logits[:, -1] = _UNSEEN_LOGIT
     logits[classes if len(classes) else 0] = 0
     if len(classes) > 1:  # of two classes, scikit-learn gives the second's logit against the first's 0
         weights = "balanced" if kind in _CLASSES else None  # only presence is a calibrated score
-        line = LogisticRegression(C=_PRIOR_VARIANCE, class_weight=weights, max_iter=1000)
-        line.fit(answers.features, answers.values)
+        line = LogisticRegression(C=_PRIOR_VARIANCE, class_weight=weights, max_iter=1000).fit(features, targets)
         logits[classes[-len(line.coef_) :]] = np.column_stack([line.coef_, line.intercept_])
-    return logits if kind in _CLASSES else logits[1:2] - logits[:1]
+    return logits if kind in _CLASSES else logits[1:] - logits[:1]
 
 
-def _outputs(layer: np.ndarray, answers: _Answers) -> np.ndarray:
-    return answers.features @ layer[:, :-1].T + layer[:, -1]
+def _outputs(layer: np.ndarray, features: np.ndarray) -> np.ndarray:
+    return features @ layer[:, :-1].T + layer[:, -1]
 
 
-def _skill(kind: str, layer: np.ndarray, train: _Answers, validation: _Answers) -> float:
-    """0 at chance and 1 if always right, on validation answers if there are enough, and else by cross-validation."""
-    from sklearn.metrics import r2_score, roc_auc_score
+def _cross_validate(kind: str, features: np.ndarray, targets: np.ndarray, patients: np.ndarray) -> np.ndarray:
+    folds = np.unique(patients, return_inverse=True)[1] % _FOLDS
+    outputs = np.zeros((len(folds), len(_CLASSES[kind]) if kind in _CLASSES else 1))
+    for held_out in (folds == fold for fold in np.unique(folds)):
+        outputs[held_out] = _outputs(_fit(kind, features[~held_out], targets[~held_out]), features[held_out])
+    return outputs
 
-    def suffice(values: np.ndarray) -> bool:
-        counts = np.unique(values, return_counts=True)[1]
-        return bool(len(counts) > 1 and len(values) - counts.max() >= _ENOUGH)
 
-    if suffice(validation.values):
-        truth, outputs = validation.values, _outputs(layer, validation)
-    elif suffice(train.values):
-        folds = np.unique(train.patients, return_inverse=True)[1] % _FOLDS
-        truth, outputs = train.values, np.zeros((len(folds), len(layer)))
-        for fold in np.unique(folds):
-            outputs[folds == fold] = _outputs(_solve(kind, train[folds != fold]), train[folds == fold])
-    else:
+def _has_enough(targets: np.ndarray) -> bool:
+    return bool(len(targets) - np.unique(targets, return_counts=True)[1].max(initial=0) >= _MIN_CASES)
+
+
+def _skill(kind: str, truth: np.ndarray, outputs: np.ndarray) -> float:
+    """0 at chance or with too few cases, and 1 if always right."""
+    if not _has_enough(truth):
         return 0.0
     if kind == "presence":
         return float(2 * roc_auc_score(truth, outputs[:, 0]) - 1)
@@ -181,18 +168,17 @@ def _skill(kind: str, layer: np.ndarray, train: _Answers, validation: _Answers) 
     return float((np.sum(recalls) - 1) / (len(recalls) - 1))
 
 
-def _calibrate(layer: np.ndarray, held_out: dict[int, _Answers]) -> float:
+def _calibrate(layer: np.ndarray, presence: dict[int, tuple[np.ndarray, np.ndarray]]) -> float:
     """Scale the log-odds in place, and give the threshold. All findings share both, since each may have few cases.
 
     Calibrated scores reach their best F1 at a threshold of half that F1 (Lipton et al., arXiv 1402.1892).
     """
-    pairs: list[Any] = [(_outputs(layer[index, :1], held)[:, 0], held.values == 1) for index, held in held_out.items()]
-    logits, present = map(np.concatenate, zip(*pairs, strict=True)) if pairs else np.zeros((2, 0), bool)
-    if min(present.sum(), (~present).sum()) < _ENOUGH or len(set(logits)) < 2:
+    logits, present = map(np.concatenate, zip(*presence.values(), strict=True)) if presence else np.zeros((2, 0))
+    if not _has_enough(present) or len(set(logits)) < 2:
         logger.info("There are too few validation cases to calibrate the findings' scores on.")
         return DEFAULT_THRESHOLD
     slope, offset = fit_platt(logits, present)
-    layer[list(held_out), 0] *= slope
-    layer[list(held_out), 0, -1] += offset
-    stated = logits > best_cut(logits, present, "f1")
-    return max(round(float((stated & present).sum() / (stated.sum() + present.sum())), 3), 0.001)
+    layer[list(presence), 0] *= slope
+    layer[list(presence), 0, -1] += offset
+    called = logits > best_cut(logits, present, "f1")
+    return max(round(float((called & present).sum() / (called.sum() + present.sum())), 3), 0.001)

@@ -7,18 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ctvlp.data.dataset.collator import stable_id
 from ctvlp.data.dataset.rows import Row
 from ctvlp.models.contrastive.batches import adaptive_pool
 from ctvlp.reports import Finding, Vocabulary, parse_report
 
 UNMENTIONED, DENIED, PRESENT, HEDGED = range(4)
-"""What the list can say of a finding. Only a training report hedges."""
+"""A finding's state in the list. `HEDGED` occurs only in training reports."""
 STATE_WORDS = ("none", "no", "yes", "possible")
 DIGITS = 3
-"""Of a score in a result. Later ones would differ with the size of the batch."""
+"""The decimals of a score in a result. Further ones would differ with the batch size."""
 COLUMNS = {"presence": slice(0, 1), "side": slice(1, 4), "severity": slice(4, 7), "size": slice(7, 8)}
-"""Of a finding's outputs: its log-odds, a logit for each side and each severity, and the log of its size in mm."""
+"""Each finding's outputs: its log-odds, a logit for each side and each severity, and the log of its size in mm."""
 
 
 @dataclass
@@ -63,17 +62,9 @@ class FindingsHead(nn.Module):
         scores = presence[..., 0].sigmoid()
         return Findings(scores, scores >= threshold, sides.argmax(-1), size[..., 0].exp(), severities.argmax(-1))
 
-    def states(self, findings: Findings) -> Tensor:
-        return torch.where(findings.present, PRESENT, self.absent_states)
-
-
-def list_id(findings: list[str]) -> int:
-    """Each batch carries this, so that a processor cannot list other findings than its model."""
-    return stable_id(repr(list(findings)))
-
 
 def stated_findings(report: str, row: Row, names: Sequence[str], vocabulary: Vocabulary) -> list[Finding]:
-    """The report decides. Where the parser cannot read it, as in another language, the row's finding column does."""
+    """The findings in the report; or in the row's columns, if the parser cannot read it, as in another language."""
     parsed = parse_report(report, names, vocabulary, organs=())
     return [
         found if parsed.recognised and found.covered else Finding(row.get(name) == 1, covered=row.get(name) in (0, 1))

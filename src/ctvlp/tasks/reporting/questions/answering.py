@@ -8,13 +8,13 @@ from ctvlp.errors import InputError, ModelError
 from ctvlp.inference.drafts import statement
 from ctvlp.reports.burden import SEVERITIES
 from ctvlp.reports.concepts.phrases import SIDES, SIZES
-from ctvlp.tasks.reporting.configuration_reporter import LEAST_SKILL
+from ctvlp.tasks.reporting.configuration_reporter import MIN_SKILL
 from ctvlp.tasks.reporting.findings.head import COLUMNS, DIGITS, Findings
 from ctvlp.tasks.reporting.questions.reading import Question, read_question
 from ctvlp.tasks.reporting.questions.table import MAX_QUESTION_LENGTH, question_key, unseal
 
 _PLACES = {"left": " on the left", "right": " on the right", "bilateral": " bilaterally"}
-_SHOWN = 20
+_MAX_SUGGESTIONS = 20
 
 
 def understand(text: str, config: Any, processor: Any) -> Question | str:
@@ -32,22 +32,24 @@ def understand(text: str, config: Any, processor: Any) -> Question | str:
     key = question_key(text)
     if trained := next((wording for wording in listed if question_key(wording) == key), None) or unseal(sealed, text):
         return str(trained)
+    unassessed = config.unassessed_findings
+    skill = {name: kinds for name, kinds in skill.items() if name not in unassessed}
+    # A side or an extent needs `MIN_SKILL`. For presence, `unassessed_findings` has decided.
+    learned = {kind: [name for name in skill if skill[name].get(kind, 0) >= MIN_SKILL] for kind in COLUMNS}
+    learned["presence"] = [name for name in skill if "presence" in skill[name]]
     try:
-        if not skill:
+        if not config.skill:
             raise InputError("it is not in the table that the model learned")
         question = read_question(text, config.findings, processor.vocabulary)
-        learned = skill.get(question.finding, {})
-        if question.finding in getattr(config, "unassessed_findings", ()):
-            return question  # whatever it asks, the answer is that the finding is not assessed
-        if question.kind == "size" and not _answers(learned, "size") and _answers(learned, "severity"):
+        name = question.finding
+        if question.kind == "size" and name not in learned["size"] and name in learned["severity"]:
             question = replace(question, kind="severity")
         kind = "side" if question.side else "severity" if question.grade else question.kind
-        if not _answers(learned, kind):
-            raise InputError(f"its training reports did not teach it the {kind} of {question.finding}")
+        if name not in learned[kind] and name not in unassessed:  # an unassessed finding's answer says so
+            raise InputError(f"its training reports did not teach it the {kind} of {name}")
     except InputError as error:
-        raise InputError(
-            f"the model was not trained to answer {text!r}: {error}", _offer(config, listed, sealed)
-        ) from None
+        cause = f"the model was not trained to answer {text!r}: {error}"
+        raise InputError(cause, _suggestions(learned, listed, sealed)) from None
     return question
 
 
@@ -70,17 +72,9 @@ def answer(question: Question, names: Sequence[str], findings: Findings, row: in
     return {"generated_text": text, "label": question.finding, "score": round(findings.scores[place].item(), DIGITS)}
 
 
-def _answers(skill: dict[str, float], kind: str) -> bool:
-    """A side or an extent must be beyond a guess. For presence, the config's `unassessed_findings` decides."""
-    return kind in skill and (kind == "presence" or skill[kind] >= LEAST_SKILL)
-
-
-def _offer(config: Any, listed: Sequence[str], sealed: Sequence[str]) -> str:
-    unassessed = getattr(config, "unassessed_findings", ())
-    skill = {name: kinds for name, kinds in (config.skill or {}).items() if name not in unassessed}
-    known = {kind: [name for name in skill if _answers(skill[name], kind)] for kind in COLUMNS}
-    offers = [f"the {kind} of {', '.join(names)}" for kind, names in known.items() if names]
-    offers += map(repr, listed[:_SHOWN])
-    if more := len(listed or sealed) - len(listed[:_SHOWN]):
+def _suggestions(learned: dict[str, list[str]], listed: Sequence[str], sealed: Sequence[str]) -> str:
+    offers = [f"the {kind} of {', '.join(names)}" for kind, names in learned.items() if names]
+    offers += map(repr, listed[:_MAX_SUGGESTIONS])
+    if more := len(listed or sealed) - len(listed[:_MAX_SUGGESTIONS]):
         offers.append(f"one of {more:,} {'more ' * bool(listed)}questions in the table that it was trained on")
     return f"Ask for one of these: {'; '.join(offers)}." if offers else "It answers no question."

@@ -1,4 +1,4 @@
-"""transformers' chat format."""
+"""Reading a scan and a question out of transformers' chat format."""
 
 import re
 from collections.abc import Mapping
@@ -36,32 +36,31 @@ def is_chat(item: Any) -> bool:
 
 def read_chat(messages: Any, prompt: str | None) -> Chat:
     """`prompt` is the instruction that the model was trained with."""
-    if not all(isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in messages):
-        raise InputError("a chat's message lacks its role or its content", _FORM)
-    if messages[-1]["role"] != "user":
-        raise InputError("a chat must end with the user's message", _FORM)
+    is_complete = all(isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in messages)
+    if not is_complete or messages[-1]["role"] != "user":
+        raise InputError("each message of a chat needs a role and content, and the last must be the user's", _FORM)
     if any(message["role"] == "system" for message in messages):
         warn("A chat's system message has no effect: the model keeps the one that it was trained with.")
     scans: list[Any] = []
-    for parts in (_parts(message["content"]) for message in messages if message["role"] == "user"):
-        scans = [_scan(part) for part in parts if part["type"] != "text"] or scans
-        text = " ".join(part["text"] for part in parts if part["type"] == "text").strip()
+    for message in messages:
+        if message["role"] == "user":
+            text, given = _read_content(message["content"])
+            scans = given or scans
     if len(scans) != 1:
         raise InputError(f"the chat asks about {len(scans)} scans, and the model reads one", _FORM)
     is_request = text in ("", prompt) or _ASKS_FOR_A_REPORT.fullmatch(text)
     return Chat(list(messages), scans[0], None if is_request else text)
 
 
-def _parts(content: Any) -> list[Mapping[str, Any]]:
-    parts = content if isinstance(content, list | tuple) else [{"type": "text", "text": content}]
-    for part in parts:
-        is_text = isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
-        if not is_text and not (isinstance(part, Mapping) and part.get("type") in ("image", "volume")):
-            raise InputError("a part of a chat's message is neither text nor an image", _FORM)
-    return list(parts)
-
-
-def _scan(part: Mapping[str, Any]) -> Any:
-    if not (given := [part[key] for key in _SCAN_KEYS if part.get(key) is not None]):
-        raise InputError("a chat's image names no scan", _FORM)
-    return given[0]
+def _read_content(content: Any) -> tuple[str, list[Any]]:
+    """A message's text and its scans."""
+    texts, scans = [], []
+    for part in content if isinstance(content, list | tuple) else [{"type": "text", "text": content}]:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "image" | "volume"} if any(part.get(key) is not None for key in _SCAN_KEYS):
+                scans.append(next(part[key] for key in _SCAN_KEYS if part.get(key) is not None))
+            case _:
+                raise InputError("a part of a chat's message is not text, and names no scan", _FORM)
+    return " ".join(texts).strip(), scans

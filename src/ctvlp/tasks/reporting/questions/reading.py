@@ -60,7 +60,7 @@ def _is_named(finding: str, words: list[str]) -> bool:
 
 
 def _mask_finding(finding: str, words: list[str], vocabulary: Vocabulary) -> list[str] | None:
-    """The words, with "_" for each that names the finding. None if they do not speak of it.
+    """The words, with "_" for each that names the finding. None if they do not mention it.
 
     The parser also counts kinds of a finding, such as a metastasis for a nodule. Those words stay, since a "yes" for
     the finding would not hold for them.
@@ -73,10 +73,8 @@ def _mask_finding(finding: str, words: list[str], vocabulary: Vocabulary) -> lis
             return None
         names |= {word for alias in owner.names_of(finding) for word in name_key(alias).split()}
         spans += [(start, end) for start, end, rule in sentence.hits["near"] if rule.finding == name]
-        places = {place for start, end in spans for place in range(start, end)}
-        places = {
-            place for place in places if singular(words[place]) in english.SYNONYMS or _has_stem(words[place], names)
-        }
+        matched = {at for start, end in spans for at in range(start, end)}
+        places = {at for at in matched if singular(words[at]) in english.SYNONYMS or _has_stem(words[at], names)}
         organ = owner.organ_of(finding) or ""
         names |= {organ, *english.ORGAN_WORDS.get(organ, ())}
         places |= {start for start, _, _ in sentence.sites if _has_stem(words[start], names)}
@@ -108,10 +106,9 @@ def _read(
         text = " ".join(re.sub(rf"\b(?:{pattern})\b", "_", text).split())
         return found
 
-    if vocabulary.canonical(finding) in english.OF_A_NODULE and "Lung nodule" not in map(
-        vocabulary.canonical, findings
-    ):
-        take(r"(?:the|this) nodule")  # the model knows only scans of nodules
+    knows_only_nodule_crops = "Lung nodule" not in map(vocabulary.canonical, findings)
+    if knows_only_nodule_crops and vocabulary.canonical(finding) in english.OF_A_NODULE:
+        take(r"(?:the|this) nodule")
     region = vocabulary.region_of(finding) or vocabulary.region
     if region in english.REGIONS:
         text = re.sub(rf"\b(?:{english.REGIONS[region]})\b", "scan", text)

@@ -7,13 +7,13 @@ import re
 from base64 import b64decode, b64encode
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 from unicodedata import normalize
 
 from ctvlp.core.files import StrPath
 from ctvlp.data.dataset.rows import Row
 from ctvlp.errors import ManifestError, warn
+from ctvlp.reports import MAX_REPORT_LENGTH
 from ctvlp.tasks.reporting.questions.words import POLITE
 
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ logger = logging.getLogger(__name__)
 PAIRS = "question_answer_pairs"
 """The column that holds each row's pairs, as JSON."""
 MAX_QUESTION_LENGTH = 1000
-FEWEST_PATIENTS = 5
-"""A question that was asked of fewer is not answered: it cannot have been learned."""
+MIN_PATIENTS = 5
+"""A question that was asked of fewer patients cannot have been learned, and is refused."""
 
 _WORD = re.compile(r"[^\W_]+|[<>=≤≥%+]")
 _CHECK = bytes(8)
@@ -46,9 +46,8 @@ def with_questions(rows: "Dataset", table: StrPath, manifests: Sequence[StrPath]
     from ctvlp.data.tables.io import read_table
     from ctvlp.evaluation.prediction_files import ID_COLUMNS, scan_ids
     from ctvlp.evaluation.predictions import find_column
-    from ctvlp.reports import MAX_REPORT_LENGTH
 
-    path: Path = expanded(table)
+    path = expanded(table)
     frame = read_table(path, expect=("question", "answer", *ID_COLUMNS))
     texts = []
     for name, limit in (("question", MAX_QUESTION_LENGTH), ("answer", MAX_REPORT_LENGTH)):
@@ -80,11 +79,11 @@ def learned_questions(rows: "Dataset") -> list[str]:
         for question, _ in pairs_of(row):
             wordings[key := question_key(question)][question] += 1
             patients[key].add(row.get("patient") or row["volume"])
-    learned = [counts.most_common(1)[0][0] for key, counts in wordings.items() if len(patients[key]) >= FEWEST_PATIENTS]
+    learned = [counts.most_common(1)[0][0] for key, counts in wordings.items() if len(patients[key]) >= MIN_PATIENTS]
     if rare := len(wordings) - len(learned):
         warn(
-            f"{rare:,} of {len(wordings):,} distinct questions are asked of fewer than {FEWEST_PATIENTS} patients. "
-            "They are trained on, but the model will refuse them as a `question`; give such a one as its `prompt`."
+            f"{rare:,} of {len(wordings):,} distinct questions are asked of fewer than {MIN_PATIENTS} patients. "
+            "They are trained on, but the model will refuse them as a `question`; pass them as `prompt`."
         )
     return learned
 
