@@ -1,9 +1,14 @@
 """Arguments that several commands take."""
 
+from collections.abc import Callable, Sequence
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+Command = Callable[..., None]
 
 Model = Annotated[str, typer.Argument(help="A model's folder or repo id.")]
 Recipe = Annotated[
@@ -35,3 +40,24 @@ BatchSize = Annotated[
 Workers = Annotated[
     int | None, typer.Option(min=1, help="Processes that read scans. Default: one a core.", rich_help_panel=_RUNNING)
 ]
+
+
+def option_group(keyword: str, kind: type, options: Sequence[Parameter] = ()) -> Callable[[Command], Command]:
+    """A decorator that shows Typer several options in place of a command's `keyword`.
+
+    The command then receives them as one `kind`. By default the options are that dataclass's fields.
+    """
+    options = options or list(signature(kind).parameters.values())
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def run(**given: Any) -> None:
+            group = {one.name: value for one in options if (value := given.pop(one.name)) is not None}
+            command(**given, **{keyword: kind(**group)})
+
+        parameters = [*(one for one in signature(command).parameters.values() if one.name != keyword), *options]
+        run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {one.name: one.annotation for one in parameters}
+        return run
+
+    return decorate

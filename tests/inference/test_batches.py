@@ -187,6 +187,13 @@ def test_masks_of_one_name_stay_apart_and_are_never_taken_for_scans(cli, models,
     assert "is or holds" in cli(*command[:4], tmp_path / "in", "--overwrite").stderr
 
 
+def test_an_unfinished_run_s_masks_are_not_taken_for_segs(cli, models, tmp_path):
+    dicom(tmp_path / "in/a", 0), dicom(tmp_path / "in/air", None)
+    command = "segment", models / "segmenter", tmp_path / "in", "--out", tmp_path / "out", "--json", *ALONE
+    assert cli(*command).json[0]["file"].endswith("a_mask.nii.gz")
+    assert pydicom.dcmread(cli(*command, "--dicom", "--overwrite").json[0]["file"]).Modality == "SEG"
+
+
 @pytest.mark.parametrize("kind", ["t3d", "reporter", "segmenter"])
 def test_results_are_written_as_dicom_of_their_own_study(cli, models, scans, tmp_path, kind):
     name, _, *more = RUNS[kind]

@@ -70,7 +70,7 @@ def test_a_classifier(exclusive):
     assert (found.label, found.score) == ("Cardiomegaly", pytest.approx(score))
     pixels = explainer.processor(chest(), return_tensors="pt").pixel_values
     assert explainer.log_odds("Cardiomegaly")(pixels).sigmoid().item() == pytest.approx(score, abs=1e-5)
-    with pytest.raises(ctvlp.InputError, match="not trained on 'Hernia'"):
+    with pytest.raises(ctvlp.InputError, match="has no label 'Hernia'"):
         explainer.explain(chest(), "Hernia")
 
 

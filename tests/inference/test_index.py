@@ -17,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ctvlp
+from ctvlp.core.files import make_private, temporary_name
 from ctvlp.data import VolumeCache
 from ctvlp.inference import Embedder, load_model, load_processor
 from ctvlp.inference.index import building as indexing
@@ -117,6 +118,7 @@ def test_a_stopped_run_is_taken_up(scans, embedder, out, monkeypatch):
     first, second = IndexFolder(out).parts()
     second.write_bytes(second.read_bytes()[:100])
     (out / ".partial-0-scans.parquet").write_bytes(b"half")
+    (make_private(out / temporary_name("scans.parquet"), is_folder=True) / "scans.parquet").write_bytes(b"half")
     merged_already = first.read_bytes()
     assert counts(build_index(embedder, table(scans), out, workers=1)) == (4, 0, 3, 0, 7)
     first.write_bytes(merged_already)  # as after a kill between the merge and the removal of its parts
@@ -132,7 +134,7 @@ def test_a_second_run_waits_for_the_first(scans, embedder, out):
         second.start()
         time.sleep(1)
         assert second.is_alive()
-        assert len(IndexFolder(out).states()) == 2
+        assert len(IndexFolder(out).stored()) == 2
     second.join()
     assert_holds(out, embedder, scans)
 
@@ -151,6 +153,13 @@ def test_bad_scans_are_listed_and_tried_again(scans, embedder, out, tmp_path):
     os.rename(scans[0], tmp_path / "away.nii")  # noqa: PTH104
     with pytest.warns(ctvlp.InputWarning, match="1 of the scans"):
         assert counts(build_index(embedder, table([bad[0], *scans]), out, prune=True, workers=1)) == (1, 0, 6, 0, 8)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_name_that_is_not_utf8_costs_only_its_scan(scans, embedder, out, tmp_path):
+    odd = write_scan(tmp_path / os.fsdecode(b"m\xfcller.nii"), 9)
+    with pytest.warns(ctvlp.InputWarning, match="not UTF-8"):
+        assert build_index(embedder, [], out, scans=[odd, scans[0]], workers=1).total == 1
 
 
 def test_a_vector_that_is_not_finite_is_never_stored(scans, embedder, out):

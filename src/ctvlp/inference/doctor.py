@@ -47,9 +47,7 @@ def why_no_gpu(driver: str | None) -> str:
     if driver is None:
         return "`nvidia-smi` finds no GPU. Install NVIDIA's driver, or start the container with --gpus all."
     if torch.version.cuda is None:
-        return (
-            f"torch {torch.__version__} was built without CUDA. Install a CUDA build: https://pytorch.org/get-started"
-        )
+        return f"torch {torch.__version__} was built without CUDA. Get a CUDA build: https://pytorch.org/get-started"
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
         return f"`CUDA_VISIBLE_DEVICES` is {visible!r}, which hides every GPU. Unset it."
     try:
@@ -71,9 +69,8 @@ def compare_with_cpu(device: torch.device, precisions: list[str]) -> dict[str, d
         batch = {"pixel_values": levels * torch.rand(4, 1, 32, 32, 32), "input_ids": torch.randint(32, (4, 8))}
     expected, checks = _gradient(model, batch, torch.device("cpu"), "float32"), {}
     for precision in precisions:
-        cosine = (
-            torch.cosine_similarity(_gradient(model, batch, device, precision), expected, dim=0).nan_to_num().item()
-        )
+        gradient = _gradient(model, batch, device, precision)
+        cosine = torch.cosine_similarity(gradient, expected, dim=0).nan_to_num().item()
         checks[precision] = {"gradient_cosine": round(cosine, 5), "passed": cosine > LEAST_COSINE[precision]}
     return checks
 

@@ -7,12 +7,12 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ctvlp.core.distributed import rank_and_world
+from ctvlp.core.distributed import all_gather_object, barrier, rank_and_world
 from ctvlp.core.progress import Progress, Stages, unwatched
 from ctvlp.core.threads import read_ahead
 from ctvlp.core.warnings import warn_first
@@ -21,12 +21,11 @@ from ctvlp.data.cache.preparation import without_failures
 from ctvlp.data.cache.workers import Failure, Outcome, Task, default_workers, file_rows, run_each
 from ctvlp.data.dataset.rows import Row
 from ctvlp.data.manifest.columns import printable
-from ctvlp.errors import InputError, ModelError, VolumeError, warn
+from ctvlp.errors import InputError, VolumeError, warn
 from ctvlp.inference.fitness import scan_doubts
 from ctvlp.inference.journal import Journal, row_key
 from ctvlp.inference.scans import batch_size_for
 from ctvlp.inference.sharding import map_shares
-from ctvlp.inference.support import label_doubts
 from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor
 from ctvlp.volumes import Resampled
@@ -81,14 +80,6 @@ def judge_scan(
         return Result(error=printable(str(error)), is_unfit=True, series=scan.series, is_covered=is_covered)
     notes = list(dict.fromkeys([*reasons, *(doubt.message for doubt in doubts)]))
     return Result(notes=notes, is_unfit=bool(reasons), series=scan.series, is_covered=is_covered)
-
-
-def judge_labels(config: Any, processor: Any, labels: Sequence[str], force: bool) -> dict[str, str]:
-    """The note on each zero-shot label that has one. Labels that the model did not learn are refused, unless forced."""
-    doubts = label_doubts(config, processor, labels)
-    if not force and (reasons := [doubt.message for doubt in doubts.values() if doubt.severity == "error"]):
-        raise ModelError(as_sentences(reasons), HOW_TO_FORCE)
-    return {label: doubt.message for label, doubt in doubts.items()}
 
 
 def as_sentences(messages: Iterable[str]) -> str:
@@ -171,16 +162,8 @@ class Engine:
 
     def gather(self, rows: Dataset | Sequence[Row], progress: Progress = lambda _done, _total: None) -> list[Result]:
         """`results` for a manifest's rows. The processes of a launch share the rows out, and each gets every result."""
-        cores = max(default_workers() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
-        engine, world = replace(self, workers=cores if self.workers is None else self.workers), rank_and_world()[1]
-
-        def run_share(indices: range) -> Iterator[Result]:
-            progress(0, len(rows))
-            for count, result in enumerate(engine.results(select_rows(rows, indices)), 1):
-                progress(min(count * world, len(rows)), len(rows))
-                yield result
-
-        return map_shares(run_share, len(rows))
+        engine = replace(self, workers=_workers_per_process() if self.workers is None else self.workers)
+        return map_shares(lambda share: engine.results(select_rows(rows, share)), len(rows), progress)
 
     def _read(self, tasks: Iterator[Task]) -> Iterator[Outcome]:
         if self.threads is not None:
@@ -213,6 +196,10 @@ class Engine:
         return judge_scan(self.model, self.processor, scan, item, self.force, self.labels)
 
 
+def _workers_per_process() -> int:
+    return max(default_workers() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
+
+
 def _read_in_thread(read: Callable[[Any], Any], task: Task) -> Outcome:
     index, item = task
     try:
@@ -229,11 +216,15 @@ def _read_in_process(read: Callable[[Row], Resampled], row: Row) -> Resampled:
     return replace(scan, voxels=voxels)
 
 
+def subset(rows: Dataset | Sequence[Row], indices: Sequence[int]) -> Dataset | Sequence[Row]:
+    if isinstance(rows, Sequence):
+        return [rows[index] for index in indices]
+    return rows.select(list(indices), keep_in_memory=True, new_fingerprint="unsaved")
+
+
 def select_rows(rows: Dataset | Sequence[Row], indices: Sequence[int]) -> Iterator[Row]:
     """Some rows' files and reading options."""
-    if isinstance(rows, Sequence):
-        return (rows[index] for index in indices)
-    return file_rows(rows.select(list(indices), keep_in_memory=True, new_fingerprint="unsaved"))
+    return file_rows(subset(rows, indices))
 
 
 def map_scans(
@@ -249,18 +240,12 @@ def map_scans(
 
     The cache is filled first, so that the batches are in the rows' order and a second run gives the same bits.
     """
-    cache, local_processes = VolumeCache(processor.feature_extractor), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-
-    def fill_share(indices: range) -> list[Failure | None]:
-        workers = max(default_workers() // local_processes, 1)
-        failures = fill_cache(
-            rows.select(list(indices)), cache, workers=workers, progress=progress, keep_doubtful=True
-        ).failures
-        by_place = {failure.row: failure._replace(row=indices[failure.row]) for failure in failures}
-        return [by_place.get(place) for place in range(len(indices))]
-
-    with stages("Reading scans") as progress:
-        without_failures(rows, list(filter(None, map_shares(fill_share, len(rows)))), "")
+    cache, (rank, world) = VolumeCache(processor.feature_extractor), rank_and_world()
+    with stages("Reading scans") as progress, barrier():
+        share = rows.select(list(range(rank, len(rows), world)))
+        report = fill_cache(share, cache, workers=_workers_per_process(), progress=progress, keep_doubtful=True)
+    failures = [failure._replace(row=rank + failure.row * world) for failure in report.failures]
+    without_failures(rows, sorted(chain(*all_gather_object(failures))), "")
     engine = Engine(model, processor, cache.read, run, force=True, batch_size=batch_size, workers=1, journal=journal)
     with stages("Encoding scans") as progress:
         results = engine.gather(rows, progress)

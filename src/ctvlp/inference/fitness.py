@@ -30,7 +30,7 @@ def scan_doubts(model: ScanModel, processor: ScanProcessor, scan: Resampled, lab
         model: Gives the body regions that it covers, and the sizes of its training scans.
         processor: The model's.
         scan: The scan on the processor's grid.
-        labels: Those that are asked for. A scan is unfit if they are all of another of the model's regions.
+        labels: The labels to score. A scan is unfit if they all belong to a body region that it does not show.
 
     Returns:
         The reader's doubts, then the first reason why the scan does not fit the model, or else the notes on its fit.
@@ -135,6 +135,5 @@ def _spacing_doubts(model: ScanModel, grid: CTVolumeProcessor, scan: Resampled) 
         step = scan.source_spacing[axis]
         usual = f"training saw up to {seen['max'][axis]:.4g}" if seen else f"the model's is {steps[axis]:.4g}"
         is_error = factors[axis] > ERROR_BEYOND and step > THICKEST_SLICE_MM
-        yield Doubt(
-            f"Its voxel spacing is {step:.4g} mm {_AXES[axis]}, and {usual} mm.", "error" if is_error else "note"
-        )
+        message = f"Its voxel spacing is {step:.4g} mm {_AXES[axis]}, and {usual} mm."
+        yield Doubt(message, "error" if is_error else "note")

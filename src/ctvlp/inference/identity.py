@@ -1,4 +1,4 @@
-"""Which model made a result: known by its weights and its preprocessing, wherever its files lie."""
+"""Hashes that identify a model by its weights and preprocessing, wherever its files are."""
 
 import hashlib
 import json

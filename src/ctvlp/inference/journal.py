@@ -1,4 +1,4 @@
-"""The results of a long run so far, kept on disk so that a run that was killed can go on from there."""
+"""The results of a long run so far, kept on disk so that a killed run can resume."""
 
 import base64
 import hashlib
@@ -36,7 +36,7 @@ class Journal:
 
     Args:
         folder: It is made when the first result is added, and only its owner can read it: results may be drafts.
-        identity: All that decides a result, apart from its key. What was added under another is never seen.
+        identity: All that decides a result, apart from its key. Results of another identity are not read.
     """
 
     def __init__(self, folder: Path, *identity: Any) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.utils.data import Dataset as TorchDataset
 from transformers import Pipeline, PreTrainedModel
 
-from ctvlp.core.arguments import checked_threshold as checked_threshold
 from ctvlp.core.files import StrPath
 from ctvlp.data import VolumeCache, scan_of
 from ctvlp.data.dataset.rows import Row, mask_options
@@ -30,13 +29,14 @@ from ctvlp.models.loading import require_kind
 from ctvlp.volumes import CTVolumeProcessor, Resampled
 from ctvlp.volumes.io.reading import is_torchio_image
 
+Labels = str | Sequence[str] | None
 _PARTS = ("tokenizer", "feature_extractor", "image_processor", "video_processor")
 
 
 class _UnlessBareModel:
-    """A `_load_processor` that lets every failure through but that of a model object, which names no processor.
+    """A `_load_processor` flag that re-raises every loading error, except when a model object names no processor.
 
-    transformers reads the flag again while it handles a failure. With True, a model object could not be served; with
+    transformers reads the flag again while it handles the error. With True, a model object could not be used; with
     None, a misspelt `processor=` would silently fall back to the model's processor.
     """
 
@@ -56,7 +56,7 @@ class ScanPipeline(Pipeline):
 
     Args:
         model: An instance of `model_class`.
-        processor: Its processor, or that one's folder. By default it is loaded from the model's.
+        processor: Its processor, or a folder to load it from. By default, the model's folder.
 
     Example:
         >>> pipeline("ct-zero-shot", model="runs/t3d")(["a.nii.gz", "b.nii.gz"], batch_size=2)
@@ -78,32 +78,28 @@ class ScanPipeline(Pipeline):
         if processor is None or isinstance(processor, str | os.PathLike):
             processor = load_processor(processor or model.name_or_path)
         if not isinstance(processor, ScanProcessor):
-            raise ModelError(
-                f"a {type(processor).__name__} is no ctvlp processor",
-                "Pass the model's processor.",
-            )
+            raise ModelError(f"a {type(processor).__name__} is no ctvlp processor", "Pass the model's processor.")
         for name in _PARTS:
             if (part := kwargs.pop(name, None)) is not None and part is not getattr(processor, name, None):
                 warn(f"{name}= is not used. Put it into a processor, and pass that as processor=.")
         kwargs.pop("local_files_only", None)
         super().__init__(model, processor=processor, **kwargs)
 
-    def __call__(
-        self, inputs: Any, *, batch_size: int | None = None, num_workers: int | None = None, **kwargs: Any
-    ) -> Any:
+    def __call__(self, inputs: Any, candidate_labels: Labels = None, **kwargs: Any) -> Any:
         from datasets import Column, Dataset, IterableDataset  # slow to import, and this module is loaded at start-up
 
-        reading, options, _ = self._sanitize_parameters(**kwargs)
+        size, threads = kwargs.pop("batch_size", self._batch_size), kwargs.pop("num_workers", self._num_workers)
+        for name, count in (("batch_size", size), ("num_workers", threads)):
+            if count is not None and not (isinstance(count, Integral) and int(count) >= 0):
+                raise InputError(f"cannot be {count!r}", "Give a whole number that is not negative.", source=name)
+        if candidate_labels is not None:
+            kwargs["candidate_labels"] = candidate_labels
+        pipeline = self.with_options(**kwargs)
+        read = partial(pipeline.preprocess, **pipeline._preprocess_params)
+        engine = replace(pipeline.engine(size or 1), read=read, threads=threads or 0)
         is_stream = isinstance(inputs, Iterator | IterableDataset)
         is_list = isinstance(inputs, list | tuple | Dataset | Column | TorchDataset) and not self.is_one_input(inputs)
         is_many = is_stream or is_list
-        workers = self._num_workers if num_workers is None else num_workers
-        size = self._batch_size if batch_size is None else batch_size
-        for name, count in (("batch_size", size), ("num_workers", workers)):
-            if count is not None and not (isinstance(count, Integral) and int(count) >= 0):
-                raise InputError(f"cannot be {count!r}", "Give a whole number that is not negative.", source=name)
-        read = partial(self.with_options(**options).preprocess, **self._preprocess_params | reading)
-        engine = replace(self.engine(size or 1, **options), read=read, threads=workers or 0)
         items, given = tee(inputs if is_many else [inputs])
         outputs = (_output(result, next(given), is_many) for result in engine.results(items))
         return outputs if is_stream else list(outputs) if is_many else next(outputs)
@@ -114,8 +110,9 @@ class ScanPipeline(Pipeline):
 
     def with_options(self, **options: Any) -> Self:
         """A copy with further `options`, which shares this pipeline's model and encoded prompts."""
-        other = copy(self)
-        other._forward_params = self.forward_options | self._sanitize_parameters(**options)[1]
+        other, (reading, forward, _) = copy(self), self._sanitize_parameters(**options)
+        other._preprocess_params = self._preprocess_params | reading
+        other._forward_params = self.forward_options | forward
         return other
 
     def engine(self, batch_size: int | None = None, workers: int | None = None, **options: Any) -> Engine:
@@ -138,10 +135,7 @@ class ScanPipeline(Pipeline):
     @property
     def grid(self) -> CTVolumeProcessor:
         """What reads the scans, for the labels in `forward_options`."""
-        labels = self.forward_options.get("candidate_labels")
-        return grid_of(
-            self.model, self.processor, [labels] if isinstance(labels, str) else [] if labels is None else list(labels)
-        )
+        return grid_of(self.model, self.processor, as_list(self.forward_options.get("candidate_labels")))
 
     def preprocess(self, item: Any, **reading: Any) -> Resampled | str:
         grid = self.grid
@@ -162,14 +156,13 @@ class ScanPipeline(Pipeline):
         with self.device_placement():
             return list(self._forward(scans, **options))
 
-    def labels(self, given: Sequence[str] | None = None) -> list[str]:
-        """For a pipeline that scores labels: those that its results hold, if `candidate_labels` is `given`."""
-        return list(
-            dict.fromkeys(given or getattr(self.model.config, "labels", None) or self.processor.settings.findings)
-        )
+    def labels(self, given: Labels = None) -> list[str]:
+        """For a pipeline that scores labels: the labels in its results, if `candidate_labels` is `given`."""
+        labels = as_list(given) or getattr(self.model.config, "labels", None) or self.processor.settings.findings
+        return list(dict.fromkeys(labels))
 
     def decided_labels(self, labels: Sequence[str]) -> list[str]:
-        """Those of a scoring pipeline's `labels` that get `present` in its results, given its `forward_options`."""
+        """The `labels` that get `present` in a scoring pipeline's results, given its `forward_options`."""
         options = self.resolve_options(self.forward_options | {"candidate_labels": labels}, force=True)
         return [label for label in labels if options.get("likeliest") or label in options.get("thresholds", ())]
 
@@ -202,6 +195,13 @@ def _output(result: Result, item: Any, is_one_of_many: bool) -> Any:
         return {"error": result.error}
     replace(result, notes=all_notes(result)).warn_or_raise(item)
     return with_notes(result.value, result.notes)
+
+
+def as_list(given: Any) -> list[Any]:
+    """One value, several or None, as a list."""
+    if given is None:
+        return []
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def _dicts_in(value: Any) -> list[dict[str, Any]]:
@@ -237,17 +237,14 @@ def best_first(
 
     A label that has a threshold also gets `present`.
     """
-
-    def entry(row: int, index: int) -> dict[str, Any]:
-        label, values = labels[index], {name: column[row, index].item() for name, column in columns.items()}
-        return (
-            {"label": label}
-            | values
-            | ({"present": values["score"] >= thresholds[label]} if label in thresholds else {})
-        )
-
-    orders = columns["score"].argsort(dim=1, descending=True, stable=True).tolist()
-    return [[entry(row, index) for index in order] for row, order in enumerate(orders)]
+    results: list[list[dict[str, Any]]] = [[] for _ in columns["score"]]
+    for row, entries in enumerate(results):
+        for index in columns["score"][row].argsort(descending=True, stable=True).tolist():
+            label, values = labels[index], {name: column[row, index].item() for name, column in columns.items()}
+            if label in thresholds:
+                values["present"] = values["score"] >= thresholds[label]
+            entries.append({"label": label, **values})
+    return results
 
 
 def if_found(name: str) -> str | None:

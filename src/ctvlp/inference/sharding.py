@@ -17,7 +17,7 @@ from ctvlp.inference.placement import Device, choose_device, is_set
 Result = TypeVar("Result")
 
 COLLECTIVE_TIMEOUT = timedelta(hours=24)
-"""A slow disk can put one process hours behind the rest. One that dies is noticed by the launcher, not by this."""
+"""A slow disk can put one process hours behind the rest. The launcher notices a process that dies."""
 HOW_TO_LAUNCH = "Start it with `accelerate launch --config_file hub_configs/accelerate/ddp.yaml`, or with torchrun."
 _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
@@ -36,18 +36,23 @@ def join_processes(device: Device = None) -> torch.device:
 
 
 def confirm_joined(processes: int) -> None:
-    """Refuse a group that is smaller than the launch, and leave plain information to the main process."""
+    """Refuse a group that is smaller than the launch, and let only the main process log at INFO."""
     if processes != (launched := launched_processes()):
         raise RecipeError(f"WORLD_SIZE is {launched}, but this process is in a group of {processes}", HOW_TO_LAUNCH)
     if not is_main_process():
         logging.getLogger("ctvlp").setLevel(logging.WARNING)
 
 
-def map_shares(run: Callable[[range], Iterable[Result]], count: int) -> list[Result]:
+def map_shares(
+    run: Callable[[range], Iterable[Result]], count: int, progress: Progress = lambda _done, _total: None
+) -> list[Result]:
     """The results for the indices below `count`, in order, on every process. Each process runs its share of them."""
-    rank, world = rank_and_world()
+    (rank, world), results = rank_and_world(), []
+    progress(0, count)
     with barrier():
-        results = list(run(range(rank, count, world)))
+        for result in run(range(rank, count, world)):
+            results.append(result)
+            progress(min(len(results) * world, count), count)
     shares = all_gather_object(results)
     return [shares[index % world][index // world] for index in range(count)]
 
@@ -60,9 +65,8 @@ def map_sharded(
     def run_batches(share: range) -> Iterator[Result]:
         for start in range(0, len(share), batch_size):
             yield from run(share[start : start + batch_size])
-            progress(min((start + batch_size) * share.step, count), count)
 
-    return map_shares(run_batches, count)
+    return map_shares(run_batches, count, progress)
 
 
 def launched_processes() -> int:
@@ -70,9 +74,7 @@ def launched_processes() -> int:
     world, local = _count("WORLD_SIZE"), _count("LOCAL_WORLD_SIZE")
     for variable in _TASK_COUNTS:
         if _count(variable) > world or (_count(variable) > 1 and local == world):
-            cause = (
-                f"{variable} is {_count(variable)}, but WORLD_SIZE does not cover those tasks, so each would work alone"
-            )
+            cause = f"{variable} is {_count(variable)}, but WORLD_SIZE does not cover those tasks"
             remedy = f"Launch as training_scripts/slurm.sh does. If they are separate runs, unset {variable}."
             raise RecipeError(cause, remedy)
     # Accelerate sets MASTER_PORT only when it is asked for several processes. With --cpu it then starts one.

@@ -1,4 +1,4 @@
-"""What a zero-shot score is worth: whether training gave the model any ground for a label."""
+"""Whether a zero-shot model learned a label in training."""
 
 from collections.abc import Sequence
 from difflib import SequenceMatcher
@@ -22,7 +22,7 @@ SUPPORTS: dict[Support, str] = {
 }
 _MAKERS_FINDINGS = {"chest": CT_RATE_FINDINGS, "abdomen": MERLIN_FINDINGS}
 """By the region of a released model, the findings on which its makers measured it."""
-_remembered_foreign_to_region = lru_cache(maxsize=4096)(foreign_to_region)  # it is asked for each scan
+_cached_foreign_to_region = lru_cache(maxsize=4096)(foreign_to_region)  # it is asked for each scan
 _NEAREST = 5
 _MOST_DEFAULTS = 30
 
@@ -75,36 +75,29 @@ def label_doubts(config: Any, processor: Any, labels: Sequence[str]) -> dict[str
             offer = f" The nearest labels that it learned: {nearest}." if nearest else ""
             doubts[label] = Doubt(f"This model did not learn {label!r}: {reason}.{offer}", "error")
         elif not config.released_regions or _outside_region(config, label):
-            doubts[label] = Doubt(
-                f"Nothing records that this model learned {label!r}. Measure it with `ctvlp evaluate`."
-            )
+            message = f"Nothing records that this model learned {label!r}. Measure it with `ctvlp evaluate`."
+            doubts[label] = Doubt(message)
     return doubts
 
 
-def regions_of(config: Any, label: str) -> list[str]:
-    """Those of a released model's regions in which a radiologist would report a label. All, if there is none."""
-    own = [region for region in config.released_regions if not _foreign_to(config, label, region)]
-    return own or list(config.released_regions)
-
-
 def labels_elsewhere(config: Any, seen: Sequence[str] | None, labels: Sequence[str]) -> dict[str, str]:
-    """For a released model of several regions: each label of a region that is not among those `seen`, and why."""
-    here = [region for region in config.released_regions if region in (seen or ())]
+    """For a released model of several regions: the reason for each label that belongs to no region in `seen`."""
+    here, reasons = [region for region in config.released_regions if region in (seen or ())], {}
     if len(here) in (0, len(config.released_regions)):
         return {}
-    return {
-        label: f"{label!r} is a finding of the {' or '.join(own)}, and the model sees the {' and '.join(here)}."
-        for label in labels
-        if set(own := regions_of(config, label)).isdisjoint(here)
-    }
+    for label in labels:
+        regions = [region for region in config.released_regions if not _foreign_to(config, label, region)]
+        if regions and set(regions).isdisjoint(here):
+            shown = " and ".join(here)
+            reasons[label] = f"{label!r} is a finding of the {' or '.join(regions)}, and the model sees the {shown}."
+    return reasons
 
 
 def default_labels(config: Any, processor: Any) -> list[str]:
-    """What to score when no label is given: the processor's findings that were learned, or else what else was.
+    """What to score when no label is given: the processor's findings that were learned, or else other learned labels.
 
-    Learned labels that have a threshold follow them.
-
-    A model that learned nothing keeps its findings, so that `label_doubts` says why they are refused.
+    Learned labels that have a threshold follow them. A model that learned nothing keeps its findings, so that
+    `label_doubts` says why they are refused.
     """
     findings = processor.settings.findings
     for labels in (findings, _learned_labels(config, processor)[:_MOST_DEFAULTS]):
@@ -147,7 +140,7 @@ def _outside_region(config: Any, label: str) -> str | None:
 
 
 def _foreign_to(config: Any, label: str, region: str) -> str | None:
-    return _remembered_foreign_to_region(label, region, _makers_findings(config, region))
+    return _cached_foreign_to_region(label, region, _makers_findings(config, region))
 
 
 def _makers_findings(config: Any, region: str) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""A label's score as a function of the voxels, which is what a heat map explains."""
+"""Models that score labels: their pipeline, and a score as a function of the voxels, which a heat map explains."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ctvlp.core.files import StrPath
+from ctvlp.inference.pipeline import ScanPipeline
 from ctvlp.inference.task import Task, task_of
 from ctvlp.inference.zero_shot import Prompts
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
@@ -43,8 +44,20 @@ class Target:
         return log_odds(pixel_values).sigmoid().item()
 
 
+def scores_labels(config: Any) -> bool:
+    """Whether a model scores labels, as a zero-shot model or a classifier does."""
+    return hasattr(config, "pipeline") and task_of(config).target is not None
+
+
 def scoring_task(config: Any, source: StrPath | None = None) -> Task:
     """The task of a model that scores labels. Any other model is refused."""
-    if not (hasattr(config, "pipeline") and task_of(config).target):
+    if not scores_labels(config):
         require_kind(config, ContrastiveModel, source)
     return task_of(config)
+
+
+def scoring_pipeline(model: Any, processor: Any = None) -> ScanPipeline:
+    """The pipeline of a loaded zero-shot model or classifier, which makes calls by the model's thresholds."""
+    task = scoring_task(model.config)
+    options = {"decisions": True} if "decisions" in task.pipeline.options else {}
+    return task.pipeline(model, processor, task=task.name, device=model.device, **options)

@@ -13,7 +13,7 @@ from ctvlp.models.losses.phrasings import PHRASINGS, fill, prompt_pair
 
 BURDEN_PROMPTS = (("Severe {}.", "Mild {}."), ("Large {}.", "Small {}."), ("Extensive {}.", "Minimal {}."))
 ENSEMBLE = "ensemble"
-_REMEMBERED = 256
+_MAX_CACHED_PAIRS = 256
 _SCANS_AT_ONCE = 64
 
 Prompts = str | Sequence[str] | Sequence[Sequence[str]] | Mapping[str, Sequence[str]]
@@ -78,7 +78,7 @@ class ZeroShotScorer:
         return of_scans
 
     def directions(self, labels: Sequence[str], prompts: Prompts | None = None) -> Tensor:
-        """(labels, dim): "present" less "absent", averaged over the pairs. A score is linear in a scan along these."""
+        """(labels, dim): "present" minus "absent", averaged over the pairs. A score is linear in a scan along these."""
         self.embedder.model.config.require_shared_space("give a label one direction")
         present, absent = self._sentences(labels, prompts).double().mean(0)
         return present - absent
@@ -91,15 +91,12 @@ class ZeroShotScorer:
 
     def burdens(self, image_embeds: Tensor, labels: Sequence[str]) -> Tensor:
         """(scans, labels) in 0…1: how much of each finding a scan has, if it has any. Only the order has meaning."""
-        model, burdens = self.embedder.model, self.prompted_burdens(image_embeds, labels)
+        model, burdens = self.embedder.model, self.scores(image_embeds, labels, BURDEN_PROMPTS)
         with model.evaluating():
             for column, label in enumerate(labels):
                 if (graded := model.grade(image_embeds.to(model.device), label)) is not None:
                     burdens[:, column] = graded.cpu()
         return burdens
-
-    def prompted_burdens(self, image_embeds: Tensor, labels: Sequence[str]) -> Tensor:
-        return self.scores(image_embeds, labels, BURDEN_PROMPTS)
 
     def _sentences(self, labels: Sequence[str], prompts: Prompts | None) -> Tensor:
         """The text embeddings (pairs, 2, labels, dim): "present", then "absent"."""
@@ -111,7 +108,7 @@ class ZeroShotScorer:
         # By tokens and not by words, since the tokenizer may have changed too.
         key = tuple((ids.shape, ids.numpy().tobytes()) for ids in self.embedder.tokenize(sentences).values())
         if key not in self._pairs:
-            if len(self._pairs) == _REMEMBERED:
+            if len(self._pairs) == _MAX_CACHED_PAIRS:
                 self._pairs.clear()
             self._pairs[key] = self.embedder.texts(sentences).unflatten(0, (2, -1))
         return self._pairs[key]

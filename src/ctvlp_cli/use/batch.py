@@ -1,19 +1,19 @@
 """What `classify`, `report` and `segment` share: files, folders and manifests in; a table, DICOM or text out."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ctvlp_cli.console import as_one_line, note, print_json, progress_bar
+from ctvlp_cli.console import JsonFlag, OverwriteFlag, as_one_line, note, print_json, progress_bar
+from ctvlp_cli.options import BatchSize, Command, Device, DType, ForceFlag, Workers, option_group
+from ctvlp_cli.reading import Reading, with_reading_options
 
 if TYPE_CHECKING:
     from ctvlp.inference.batch.outputs import Outputs
     from ctvlp.inference.batch.table import Job, Line
-    from ctvlp.inference.engine import Result
 
 Inputs = Annotated[
     list[str] | None,
@@ -30,77 +30,65 @@ Keep = Annotated[
 DicomFlag = Annotated[bool, typer.Option("--dicom", help="--out is a folder, and each scan gets a DICOM file there.")]
 
 
-def table_outputs(out: Path | None, table: str, dicom: bool, overwrite: bool) -> "Outputs | None":
-    """Where scores or drafts go. None if they are printed."""
-    from ctvlp.inference.batch.outputs import Outputs
-
-    if out is None:
-        if dicom:
-            raise typer.BadParameter("It needs --out FOLDER.", param_hint="--dicom")
-        return None
-    if out.suffix.lower() == ".dcm":
-        return Outputs.one_file(out, overwrite)
-    return Outputs.folder(out, overwrite, table, "_sr.dcm") if dicom else Outputs.one_table(out, overwrite)
-
-
-@dataclass
+@dataclass(kw_only=True)
 class Batch:
-    """A command's scans, and where their results go. What can be refused is refused here, before a model is loaded.
+    """The options that the three commands share. Call `start` before a model is loaded, and then `run`."""
 
-    `dicom` is the kind of file that each scan gets, if any: "SEG" or "SR". `keep` names columns of the manifests for
-    the results. `with_model` says in each result which model gave it.
-    """
+    scans: Inputs = None
+    data: Data = None
+    keep: Keep = None
+    dicom: DicomFlag = False
+    force: ForceFlag = False
+    device: Device = None
+    dtype: DType = None
+    batch_size: BatchSize = None
+    workers: Workers = None
+    overwrite: OverwriteFlag = False
+    as_json: JsonFlag = False
+    reading: Reading
 
-    paths: Sequence[str]
-    manifests: Sequence[Path]
-    reading: dict[str, Any]
-    outputs: "Outputs | None"
-    dicom: str | None = None
-    keep: Sequence[str] = ()
-    with_model: bool = False
+    @property
+    def running(self) -> dict[str, Any]:
+        """The keywords of a job's engine."""
+        return {"force": self.force, "batch_size": self.batch_size, "workers": self.workers}
 
-    def __post_init__(self) -> None:
-        from ctvlp.errors import InputError
+    def load(self, model: str) -> Any:
+        from ctvlp.inference.placement import load_on_device
+
+        return load_on_device(model, self.device, self.dtype)
+
+    def start(self, outputs: "Outputs | None", *, with_model: bool = False, for_seg: bool = False) -> None:
+        """List the scans, and refuse `outputs` that cannot take their results. Without any, the results are printed."""
         from ctvlp.inference.batch.inputs import list_scans
 
-        series, with_pictures = self.reading.get("series"), "spacing" in self.reading
-        rows = list_scans(
-            self.paths, self.manifests, series=series, with_pictures=with_pictures, keep=self.keep, stages=progress_bar
-        )
-        declared = {name: value for name, value in self.reading.items() if name != "series"}
-        self.rows: list[Mapping[str, Any]] = [{**row, **declared} for row in rows]
-        if not self.outputs:
-            return
-        self.rows = self.outputs.without_results(self.rows, [*self.paths, *self.manifests])
-        if not self.rows:
-            raise InputError("there is no scan to read", "Give a file, a folder, or --data MANIFEST.")
-        self.outputs.files(self.rows)
-        if self.dicom:
-            self._require_some_dicom()
+        scans, data, declared = self.scans or [], self.data or [], dict(self.reading)
+        listing: dict[str, Any] = {"series": declared.pop("series", None), "with_pictures": "spacing" in declared}
+        found = list_scans(scans, data, keep=self.keep or (), stages=progress_bar, **listing)
+        rows: list[Mapping[str, Any]] = [{**row, **declared} for row in found]
+        self.rows = outputs.rows_to_run(rows, [*scans, *data], for_seg) if outputs else rows
+        self.outputs, self.with_model = outputs, with_model
 
-    def _require_some_dicom(self) -> None:
-        from ctvlp.errors import VolumeError
+    def table_outputs(self, out: Path | None, table: str) -> "Outputs | None":
+        """Where scores or drafts go. `table` is the table's name in a folder of SRs."""
+        from ctvlp.inference.batch.outputs import Outputs
 
-        for number, row in enumerate(self.rows, 1):
-            try:
-                _require_dicom(self.dicom, row)
-                return
-            except VolumeError:
-                if number == len(self.rows):
-                    raise
+        if out is None:
+            if self.dicom:
+                raise typer.BadParameter("It needs --out FOLDER.", param_hint="--dicom")
+            return None
+        if out.suffix.lower() == ".dcm":
+            return Outputs(out, self.overwrite)
+        return Outputs(out, self.overwrite, out / table, "_sr.dcm") if self.dicom else Outputs(out, self.overwrite, out)
 
-    def write(self, jobs: Sequence["Job"], show: Callable[[list["Line"]], None] | None) -> None:
+    def write(self, jobs: Sequence["Job"], show: Callable[[list["Line"]], None] | None = None) -> None:
         """Write the outputs, and `show` the table's lines. If a scan got no result, exit 2 once the rest are done."""
-        from ctvlp.inference.batch.running import run_batch
-
         assert self.outputs is not None
-        if self.dicom:
-            engines = [replace(job.engine, read=partial(_read_dicom, self.dicom, job.engine.read)) for job in jobs]
-            jobs = [replace(job, engine=engine) for job, engine in zip(jobs, engines, strict=True)]
-        lines, table = run_batch(jobs, self.rows, self.outputs, self.with_model, progress_bar), self.outputs.table
+        lines, table = self.outputs.run(jobs, self.rows, self.with_model, progress_bar), self.outputs.table
         failed, noted = (sum(bool(line[column]) for line in lines) for column in ("error", "notes"))
         if show:
             show(lines)
+        elif self.as_json:
+            print_json(lines)
         if table or not failed:
             unit = "rows" if self.with_model else "scans"
             counts = f"{len(lines) - failed:,} of {len(lines):,} {unit}" + f", {noted:,} with notes," * bool(noted)
@@ -111,67 +99,54 @@ class Batch:
         if failed:
             raise typer.Exit(2)
 
-    def print_text(self, jobs: Sequence["Job"], show: Callable[[Any], None], with_heading: bool = True) -> None:
-        """Print each scan's name, its value by `show`, and its notes. If a scan got no result, exit 2 at the end."""
-        from ctvlp.inference.batch.table import route
+    def run(
+        self,
+        jobs: Sequence["Job"],
+        show: Callable[[Any], None],
+        as_entries: Callable[[Any], list[dict[str, Any]]],
+        with_heading: bool = True,
+    ) -> None:
+        """Write or print the results. If a scan got none, exit 2 once the rest are done.
+
+        `show` prints one scan's value as text. `as_entries` gives its JSON entries, and gets None after an error.
+        """
+        from ctvlp.inference.batch.table import route, scan_cells, table_columns
         from ctvlp.inference.pipeline import all_notes
 
-        failed = False
+        if self.outputs:
+            return self.write(jobs)
+        if self.keep:
+            table_columns(jobs, self.rows, self.with_model)  # it refuses a kept column that a result would replace
+        entries, failed = [], False
         for number, (row, job, result) in enumerate(route(jobs, self.rows)):
-            failed = _report_error(result) or failed
-            if result.error and len(self.rows) == 1:
-                continue
-            if with_heading:
-                volume, *more = self._scan_cells(row, job, result).items()
-                about = ", ".join(f"{name} {cell}" for name, cell in more if cell)
-                print("\n" * bool(number) + volume[1] + f" ({as_one_line(about)})" * bool(about), flush=True)
+            cells, notes = scan_cells(row, job, result, self.with_model), all_notes(result)
             if result.error:
-                print(f"No result: {result.error}")
-            else:
-                show(result.value)
-            for text in all_notes(result):
-                print(f"Note: {text}", flush=True)
+                note(f"Error: {result.error}", style="red")
+                failed = True
+            if self.as_json:
+                entries += [cells | one | {"notes": notes, "error": result.error} for one in as_entries(result.value)]
+                for text in notes:
+                    note(f"Warning: {row['volume']}: {text}", style="yellow")
+            elif not result.error or len(self.rows) > 1:
+                if with_heading:
+                    print("\n" * bool(number) + _heading(**cells), flush=True)
+                if result.error:
+                    print(f"No result: {result.error}")
+                else:
+                    show(result.value)
+                for text in notes:
+                    print(f"Note: {text}", flush=True)
+        if self.as_json:
+            print_json(entries)
         if failed:
             raise typer.Exit(2)
 
-    def print_json(self, jobs: Sequence["Job"], fields: Callable[[Any], list[dict[str, Any]]]) -> None:
-        """Print the `fields` of each scan's value, which is None without a result. In that case, exit 2."""
-        from ctvlp.inference.batch.table import route, table_columns
-        from ctvlp.inference.pipeline import all_notes
 
-        if self.keep:
-            table_columns(jobs, self.rows, self.with_model)  # it refuses a kept column that a result would replace
-        entries = []
-        for row, job, result in route(jobs, self.rows):
-            _report_error(result)
-            outcome = {"notes": all_notes(result), "error": result.error}
-            entries += [self._scan_cells(row, job, result) | one | outcome for one in fields(result.value)]
-            for text in outcome["notes"]:
-                note(f"Warning: {row['volume']}: {text}", style="yellow")
-        print_json(entries)
-        if any(entry["error"] for entry in entries):
-            raise typer.Exit(2)
-
-    def _scan_cells(self, row: Mapping[str, Any], job: "Job | None", result: "Result") -> "Line":
-        from ctvlp.inference.batch.table import scan_cells
-
-        return scan_cells(row, result) | ({"model": job.model if job else ""} if self.with_model else {})
+def with_batch_options(command: Command) -> Command:
+    """Show Typer the options of `Batch` in place of a command's keyword `batch`."""
+    return with_reading_options(option_group("batch", Batch)(command))
 
 
-def _report_error(result: "Result") -> bool:
-    if result.error:
-        note(f"Error: {result.error}", style="red")
-    return bool(result.error)
-
-
-def _read_dicom(kind: str, read: Callable[[Any], Any], row: Mapping[str, Any]) -> Any:
-    _require_dicom(kind, row)
-    return read(row)
-
-
-def _require_dicom(kind: str | None, row: Mapping[str, Any]) -> None:
-    from ctvlp.data import scan_of
-    from ctvlp.volumes.io.dicom.writing import require_source
-
-    scan: Any = scan_of(row)
-    require_source(scan, for_seg=kind == "SEG")
+def _heading(volume: str, **details: str) -> str:
+    about = ", ".join(f"{name} {cell}" for name, cell in details.items() if cell)
+    return f"{volume} ({as_one_line(about)})" if about else volume

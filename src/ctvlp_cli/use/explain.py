@@ -32,11 +32,9 @@ def explain(
     reading: Reading,
 ) -> None:
     """Show where in a scan a finding's score comes from, as a NIfTI heat map and a picture."""
-    from ctvlp.core.files import require_free
     from ctvlp.inference.explain.explaining import write_explanations
     from ctvlp.inference.explain.heat_maps import Explainer
 
-    require_free(out)
     explainer = Explainer.from_pretrained(model, steps, device=device, dtype=dtype, batch_size=batch_size)
     results = write_explanations(
         explainer, scan, label, out, prompts=prompts, window=window, force=force, stages=progress_bar, **reading

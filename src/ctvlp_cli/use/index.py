@@ -1,7 +1,8 @@
 """`ctvlp embed` and `ctvlp search`."""
 
+from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -33,21 +34,9 @@ def embed(
     from ctvlp.core.distributed import is_main_process
     from ctvlp.inference.index.building import build_index
 
-    report = build_index(
-        model,
-        data or [],
-        out,
-        scans=scans or (),
-        force=force,
-        split=split,
-        keep=keep or (),
-        prune=prune,
-        workers=workers,
-        device=device,
-        dtype=dtype,
-        batch_size=batch_size,
-        stages=progress_bar,
-    )
+    options: dict[str, Any] = {"scans": scans or (), "split": split, "keep": keep or (), "prune": prune}
+    options |= {"force": force, "workers": workers, "device": device, "dtype": dtype, "batch_size": batch_size}
+    report = build_index(model, data or [], out, stages=progress_bar, **options)
     if not is_main_process():
         return
     counts = {name: count for name, count in vars(report).items() if name != "failures"}
@@ -79,9 +68,8 @@ def search(
     reading: Reading,
 ) -> None:
     """Find indexed scans by words, or by a similar scan."""
-    from ctvlp.inference.index.search import ScanIndex, require_query
+    from ctvlp.inference.index.search import ScanIndex
 
-    require_query(text, scan, top, reading, other_patients)
     opened = ScanIndex(index, model, device=device)
     hits = opened.search(
         text, scan=scan, top=top, other_patients=other_patients, exclude_patient=exclude_patient, force=force, **reading
@@ -92,9 +80,8 @@ def search(
     known = [name for name in ("series", *opened.details) if name != "report" and any(name in hit for hit in hits)]
     columns = ["score", "volume", *known]
     print_table([name.title() for name in columns], ([hit.get(name, "") for name in columns] for hit in hits))
-    shared = (
-        [text for text in hits[0].get("notes", ()) if all(text in hit.get("notes", ()) for hit in hits)] if hits else []
-    )
+    notes_of_hits = [hit.get("notes", ()) for hit in hits]
+    shared = [text for text in dict.fromkeys(chain(*notes_of_hits)) if all(text in notes for notes in notes_of_hits)]
     for place, hit in enumerate(hits, 1):
         notes = [f"Note: {text}" for text in hit.get("notes", ()) if text not in shared]
         if texts := [*filter(None, [hit.get("report")]), *notes]:

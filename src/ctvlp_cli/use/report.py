@@ -1,26 +1,19 @@
 """`ctvlp report`."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from ctvlp_cli.console import JsonFlag, OverwriteFlag, note, print_json
-from ctvlp_cli.options import BatchSize, Device, DType, ForceFlag, Model, Workers
-from ctvlp_cli.reading import Reading, with_reading_options
-from ctvlp_cli.use.batch import Batch, Data, DicomFlag, Inputs, Keep, TableOut, table_outputs
-
-_NO_DRAFT = {"generated_text": None}
+from ctvlp_cli.console import note
+from ctvlp_cli.options import Model
+from ctvlp_cli.use.batch import Batch, TableOut, with_batch_options
 
 
-@with_reading_options
+@with_batch_options
 def report(
     model: Model,
-    scans: Inputs = None,
-    data: Data = None,
     out: TableOut = None,
-    keep: Keep = None,
-    dicom: DicomFlag = False,
     question: Annotated[
         list[str] | None, typer.Option(help="Answer this in place of a draft. Repeat it for several.")
     ] = None,
@@ -39,81 +32,60 @@ def report(
     max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Default: the model's limit.")] = None,
     prompt: Annotated[str | None, typer.Option(help="An instruction in place of the trained one.")] = None,
     stream: Annotated[bool, typer.Option("--stream", help="Print each word as it is written.")] = False,
-    force: ForceFlag = False,
-    device: Device = None,
-    dtype: DType = None,
-    batch_size: BatchSize = None,
-    workers: Workers = None,
-    overwrite: OverwriteFlag = False,
-    as_json: JsonFlag = False,
     *,
-    reading: Reading,
+    batch: Batch,
 ) -> None:
     """Draft a report for each scan, or answer questions about it."""
-    if stream and (as_json or beams > 1 or out or question):
+    if stream and (batch.as_json or beams > 1 or out or question):
         raise typer.BadParameter("It cannot go with --json, --beams, --out or --question.", param_hint="--stream")
     from transformers import TextStreamer
 
-    from ctvlp.inference import load_config
     from ctvlp.inference.batch.jobs import report_job
     from ctvlp.inference.drafts import DRAFT_MARK
-    from ctvlp.inference.placement import load_on_device
-    from ctvlp.tasks.reporting.pipeline import CTReportGenerationPipeline as Pipeline
-    from ctvlp.tasks.reporting.pipeline import scores_labels
+    from ctvlp.tasks.reporting.pipeline import CTReportGenerationPipeline
 
-    outputs = table_outputs(out, "reports.csv", dicom, overwrite)
-    if not (is_scorer := scores_labels(load_config(model))):
-        load_config(model, Pipeline.model_class)
-    kind = "SR" if outputs and outputs.table != out else None
-    batch = Batch(scans or (), data or (), reading, outputs, kind, keep or ())
-    loaded = load_on_device(model, device, dtype)
-    pipeline = Pipeline(loaded, device=loaded.device)
-    options: dict[str, Any] = {"question": question, "templated": templated, "label": label, "threshold": threshold}
+    batch.start(batch.table_outputs(out, "reports.csv"))
+    loaded = batch.load(model)
+    pipeline = CTReportGenerationPipeline(loaded, device=loaded.device)
+    options = {"question": question, "templated": templated, "label": label, "threshold": threshold, **batch.running}
     options |= {"beams": beams, "temperature": temperature, "seed": seed, "max_new_tokens": max_new_tokens}
-    options |= {"prompt": prompt, "force": force, "batch_size": batch_size, "workers": workers}
-    is_streamed = stream and not templated and not is_scorer
+    is_streamed = stream and not templated and not pipeline.scorer
     if is_streamed and loaded.config.findings_first and set(loaded.config.findings) - set(pipeline.labels()):
-        note("Each draft is printed whole, once its sentences on findings that the model cannot tell are taken out.")
+        note("Each draft is printed whole, since its sentences on findings that are not assessed must be removed.")
         is_streamed = False
     if is_streamed:
         streamer = TextStreamer(pipeline.tokenizer, skip_prompt=True, skip_special_tokens=True)
         options |= {"streamer": streamer, "batch_size": 1, "workers": 1}
-    job = report_job(model, pipeline, **options)
+    job = report_job(model, pipeline, prompt=prompt, **options)
+    if is_streamed:  # each scan's path and the draft mark must come before the streamed words
+        job.engine.read = _announced(job.engine.read, lambda row: row["volume"])
+        job.engine.run = _announced(job.engine.run, lambda _scans: DRAFT_MARK)
+    if question and not (out or batch.as_json):
+        note(DRAFT_MARK)
 
     def show(results: list[dict[str, Any]]) -> None:
         if not is_streamed:
-            print(_answers(results) if question else results[0]["generated_text"], flush=True)
+            print(_text(results), flush=True)
         _show_scores(results)
 
-    if outputs:
-        batch.write([job], print_json if as_json else None)
-    elif as_json:
-        batch.print_json([job], lambda results: (results if question else results[:1]) if results else [_NO_DRAFT])
-    else:
-        if question:
-            note(DRAFT_MARK)
-        batch.print_text([_with_headings(job) if is_streamed else job], show, with_heading=not is_streamed)
+    batch.run([job], show, lambda results: results or [{"generated_text": None}], with_heading=not is_streamed)
 
 
-def _with_headings(job: Any) -> Any:
-    """The job, printing each scan's path and the draft's mark before its words are streamed."""
-    from ctvlp.inference.drafts import DRAFT_MARK
+def _announced(step: Callable[[Any], Any], heading: Callable[[Any], str]) -> Callable[[Any], Any]:
+    """`step`, with a heading printed before each call."""
 
-    def read(row: Any) -> Any:
-        print(row["volume"])
-        return job.engine.read(row)
+    def run(inputs: Any) -> Any:
+        print(heading(inputs), flush=True)
+        return step(inputs)
 
-    def run(scans: list[Any]) -> Any:
-        print(DRAFT_MARK, flush=True)
-        return job.engine.run(scans)
-
-    return replace(job, engine=replace(job.engine, read=read, run=run))
+    return run
 
 
-def _answers(answers: list[dict[str, Any]]) -> str:
-    if len(answers) == 1:
-        return str(answers[0]["generated_text"])
-    return "\n".join(f"{one['question']}\n  {one['generated_text']}" for one in answers)
+def _text(results: list[dict[str, Any]]) -> str:
+    """The draft or the answer; or for several questions, each with its answer."""
+    if len(results) == 1 or "question" not in results[0]:
+        return str(results[0]["generated_text"])
+    return "\n".join(f"{one['question']}\n  {one['generated_text']}" for one in results)
 
 
 def _show_scores(results: list[dict[str, Any]]) -> None:

@@ -1,4 +1,4 @@
-"""Whose scan a row is: its patient, accession number, date and report, from a manifest or from DICOM."""
+"""A scan's patient, accession number, date and report, from a manifest or from DICOM."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -30,36 +30,28 @@ def details_of(sources: Sequence[Source], split: str | None = None, keep: Sequen
     `load_studies` makes up an id for an unnamed patient, and prefixes ids where there are several manifests. Results
     outlive any one list of manifests, so they take the ids as they are written.
     """
-    parts, kept = [], kept_columns(sources, [name for name in keep if column_key(name) != "report"])
+    keep = [name for name in keep if column_key(name) not in ("volume", *STUDY_COLUMNS, "series")]
+    parts, headings = [], []
     for number, source in enumerate(sources, 1):
         with recorded_warnings():  # they were given when the rows were loaded
-            parsed = read_cohort(open_source(source, number), [], 0, ("volume",))
+            table = open_source(source, number)
+            parsed = read_cohort(table, [], 0, ("volume",))
         frame = parsed.frame
         of_study = frame["study"].where(parsed.named & parsed.stated).dropna()
-        part = frame[["report"]].assign(
-            patient=frame["patient"].where(parsed.named | frame["study"].isin(of_study), ""),
-            accession=plain_ids(_column(frame, ACCESSION_HEADINGS)),
-            date=iso_dates(_column(frame, DATE_HEADINGS)),
-        )
-        part = part[list(DETAIL_COLUMNS)].join(kept[number - 1]) if kept else part[list(DETAIL_COLUMNS)]
+        columns = {
+            "patient": frame["patient"].where(parsed.named | frame["study"].isin(of_study), ""),
+            "accession": plain_ids(_column(frame, ACCESSION_HEADINGS)),
+            "date": iso_dates(_column(frame, DATE_HEADINGS)),
+            "report": frame["report"],
+        }
+        by_key = {column_key(heading): cells for heading, cells in reversed(list(table.frame.items()))}
+        part = pd.DataFrame(columns | {name: table.frame.get(name, by_key.get(column_key(name), "")) for name in keep})
         parts.append(part if split is None else part[frame["split"] == split])
-    return pd.concat(parts, ignore_index=True)
-
-
-def kept_columns(sources: Sequence[Source], names: Sequence[str]) -> list[pd.DataFrame]:
-    """For each manifest, the named columns as they are written. They are blank in a manifest that lacks them."""
-    with recorded_warnings():
-        frames = [open_source(source, number).frame for number, source in enumerate(sources, 1)] if names else []
-    headings = [heading for frame in frames for heading in frame.columns]
-    names = [name for name in names if column_key(name) not in ("volume", *STUDY_COLUMNS, "series")]
-    if missing := [name for name in names if column_key(name) not in map(column_key, headings)]:
+        headings += list(table.frame)
+    if missing := [name for name in keep if column_key(name) not in map(column_key, headings)]:
         remedy = did_you_mean(missing[0], headings) or "Give --data a manifest that has it."
         raise ManifestError(f"no manifest has a column {missing[0]!r}", remedy, source="--keep")
-
-    def column(frame: pd.DataFrame, name: str) -> pd.Series | str:
-        return frame.get(name, next((frame[one] for one in frame if column_key(one) == column_key(name)), ""))
-
-    return [pd.DataFrame({name: column(frame, name) for name in names}, frame.index) for frame in frames]
+    return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=list(DETAIL_COLUMNS), dtype=str)
 
 
 def _column(frame: pd.DataFrame, headings: Sequence[str]) -> pd.Series:
@@ -69,12 +61,13 @@ def _column(frame: pd.DataFrame, headings: Sequence[str]) -> pd.Series:
 
 def dicom_details(volume: str, series: str) -> dict[str, str]:
     """`STUDY_COLUMNS` from the first header of the series that was read. Empty if there is none, as once prepared."""
+    uid = series.partition("#")[0]
     # pydicom has no error class of its own for a damaged file, and the reader has reported those.
     with warnings.catch_warnings(action="ignore"), suppress(Exception):
-        for entry in _first_files(Path(volume), series.partition("#")[0]):
+        for entry in _first_files(Path(volume), uid):
             with suppress(Exception):
                 header = entry.header("SeriesInstanceUID", *_TAGS)
-                if header.get("SeriesInstanceUID") == series.partition("#")[0]:
+                if header.get("SeriesInstanceUID") == uid:
                     patient, accession, date = (str(header.get(tag) or "").strip() for tag in _TAGS)
                     return {"patient": patient, "accession": accession, "date": iso_dates(pd.Series([date]))[0]}
     return {}

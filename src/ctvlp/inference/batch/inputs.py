@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from ctvlp.core.files import StrPath
@@ -17,7 +18,7 @@ from ctvlp.data.importers.dicom_export import Found, find_series
 from ctvlp.data.importers.folder import NOT_DICOM, list_files
 from ctvlp.data.importers.masks import separate_masks
 from ctvlp.errors import InputError, VolumeError, warn
-from ctvlp.inference.batch.details import KEPT, STUDY_COLUMNS, details_of, kept_columns
+from ctvlp.inference.batch.details import KEPT, STUDY_COLUMNS, details_of
 from ctvlp.inference.engine import REFUSAL
 from ctvlp.volumes.io.dicom.files import export_files, is_dicomdir, is_zip
 
@@ -54,22 +55,19 @@ def list_scans(
         manifests: Their rows follow in order, whatever their split.
         series: The series to read in each DICOM study. By default the reader takes the one that fits the model.
         with_pictures: Count folders of pictures that lie among other scans. They cannot be read without a spacing.
-        keep: Columns of the manifests that their rows carry along, under `KEPT`.
+        keep: Columns of the manifests to copy into their rows, under `KEPT`.
     """
     if not paths and not manifests:
         raise InputError("there is no scan to read", "Give a file, a folder, or --data MANIFEST.")
-    rows: list[Row] = []
-    kept = kept_columns(manifests, keep)
-    for path in paths:
-        rows += _scans_at(os.fspath(path), series, with_pictures, stages)
-    for number, manifest in enumerate(manifests):  # problems with its splits and findings do not matter here
-        listed = file_rows(gather_studies(manifest, findings=[], require=("volume",)).dataset())
-        details = details_of([manifest])[list(STUDY_COLUMNS)].to_dict("records")
-        for study, cells in zip(details, kept[number].to_dict("records") if keep else (), strict=False):
-            study[KEPT] = cells
-        for row, study in zip(listed, details, strict=True):
-            files = {"volume": row["volume"], **reading_options(row), **mask_cells(row)}
-            rows.append(files | study | ({"series": series} if series else {}))
+    details = details_of(manifests, keep=keep)
+    kept = [name for name in keep if name in details and name not in STUDY_COLUMNS]
+    rows = [row for path in paths for row in _scans_at(os.fspath(path), series, with_pictures, stages)]
+    # Problems with a manifest's splits and findings do not matter here.
+    tables = (gather_studies(manifest, findings=[], require=("volume",)).dataset() for manifest in manifests)
+    for row, cells in zip(chain(*map(file_rows, tables)), details.to_dict("records"), strict=True):
+        files = {"volume": row["volume"], **reading_options(row), **mask_cells(row)}
+        study = {name: cells[name] for name in STUDY_COLUMNS} | {KEPT: {name: cells[name] for name in kept} or None}
+        rows.append(files | study | ({"series": series} if series else {}))
     return [{name: cell for name, cell in row.items() if cell is not None} for row in rows]
 
 

@@ -17,15 +17,8 @@ from ctvlp.inference.batch.table import Job, Line
 from ctvlp.inference.drafts import Scores, as_draft, with_flags
 from ctvlp.inference.engine import Result, as_sentences
 from ctvlp.inference.pipeline import ScanPipeline, all_notes
-from ctvlp.inference.target import scoring_task
-from ctvlp.inference.task import task_of
-
-
-def scoring_pipeline(model: Any) -> ScanPipeline:
-    """The pipeline of a loaded zero-shot model or classifier, which makes calls by the model's thresholds."""
-    task = scoring_task(model.config)
-    options = {"decisions": True} if "decisions" in task.pipeline.options else {}
-    return task.pipeline(model, task=task.name, device=model.device, **options)
+from ctvlp.inference.target import scores_labels
+from ctvlp.inference.target import scoring_pipeline as scoring_pipeline
 
 
 def classify_jobs(
@@ -79,17 +72,15 @@ def _share_labels(
 def _classify_job(model: str, pipeline: ScanPipeline, running: dict[str, Any]) -> Job:
     engine, options = pipeline.engine(**running), pipeline.forward_options
     labels, burden = pipeline.labels(options.get("candidate_labels")), options.get("burden")
-    calls = [f"{name} present" for name in pipeline.decided_labels(labels)]
-    return Job(
-        model=model,
-        engine=engine,
-        columns=[*labels, *calls, *(f"{name} burden" for name in labels if burden)],
-        cells=lambda scores: (
-            _label_cells(scores) | {f"{one['label']} burden": one["burden"] for one in scores if burden}
-        ),
-        save=lambda result, row, path: _save_sr(result, row, path, model, result.value),
-        settings=options,
-    )
+
+    def cells(scores: Scores) -> Line:
+        return _label_cells(scores) | {f"{one['label']} burden": one["burden"] for one in scores if burden}
+
+    def save(result: Result, row: Row, path: Path) -> None:
+        _save_sr(result, row, path, model, result.value)
+
+    columns = [*_label_columns(pipeline, labels), *(f"{name} burden" for name in labels if burden)]
+    return Job(model, engine, columns, cells, save, settings=options)
 
 
 def report_job(
@@ -114,7 +105,7 @@ def report_job(
         raise InputError(
             f"cannot be {temperature}", "Give 0, or a finite number from 0.0001 up.", source="--temperature"
         )
-    questions, is_scorer = list(dict.fromkeys(question or ())), task_of(pipeline.model.config).target is not None
+    questions, is_scorer = list(dict.fromkeys(question or ())), scores_labels(pipeline.model.config)
     templated = templated or (is_scorer and not questions)
     options = _given(question=questions, templated=templated, candidate_labels=label, threshold=threshold)
     options |= _given(max_new_tokens=max_new_tokens, prompt=prompt, num_beams=beams > 1 and beams)
@@ -143,18 +134,13 @@ def report_job(
 
     columns = questions or ["generated_text"]
     if labels:
-        calls = [f"{name} present" for name in pipeline.decided_labels(labels)]
-        columns = [*columns, "flags", *labels, *calls, *(f"{name} sentence" for name in labels)]
-    engine_with_seed, settings = replace(engine, run=run), [options, seed]
-    return Job(
-        model=model, engine=engine_with_seed, columns=columns, cells=cells, save=save, settings=settings, private=True
-    )
+        columns += ["flags", *_label_columns(pipeline, labels), *(f"{name} sentence" for name in labels)]
+    return Job(model, replace(engine, run=run), columns, cells, save, settings=[options, seed], private=True)
 
 
 def embed_job(model: str, pipeline: ScanPipeline, **running: Any) -> Job:
     """Unit vectors from a `CTFeatureExtractionPipeline`, in the column `embedding`."""
-    engine = pipeline.engine(**running)
-    return Job(model=model, engine=engine, columns=["embedding"], cells=lambda vector: {"embedding": vector})
+    return Job(model, pipeline.engine(**running), ["embedding"], lambda vector: {"embedding": vector})
 
 
 def segment_job(model: str, pipeline: Any, *, as_seg: bool, **running: Any) -> Job:
@@ -169,14 +155,11 @@ def segment_job(model: str, pipeline: Any, *, as_seg: bool, **running: Any) -> J
         mask, scan, notes = result.value["mask"], _series_read(row, result), all_notes(result)
         write_dicom_seg(mask, scan, path, model=public_name(model), names=labels, notes=notes, overwrite=True)
 
-    return Job(
-        model=model,
-        engine=pipeline.engine(**running),
-        columns=[f"{name} (mL)" for name in labels.values()],
-        cells=lambda value: {f"{name} (mL)": volume for name, volume in value["volumes_ml"].items()},
-        save=save,
-        settings=pipeline.forward_options.get("overlap"),
-    )
+    def cells(value: dict[str, Any]) -> Line:
+        return {f"{name} (mL)": volume for name, volume in value["volumes_ml"].items()}
+
+    columns, overlap = [f"{name} (mL)" for name in labels.values()], pipeline.forward_options.get("overlap")
+    return Job(model, pipeline.engine(**running), columns, cells, save, settings=overlap)
 
 
 def public_name(model: str) -> str:
@@ -187,6 +170,10 @@ def public_name(model: str) -> str:
 def _given(**options: Any) -> dict[str, Any]:
     """The options that are set. A 0 counts as set, so that the pipeline can refuse it."""
     return {name: value for name, value in options.items() if value is not False and value not in (None, [], ())}
+
+
+def _label_columns(pipeline: ScanPipeline, labels: Sequence[str]) -> list[str]:
+    return [*labels, *(f"{name} present" for name in pipeline.decided_labels(labels))]
 
 
 def _label_cells(findings: Scores) -> Line:

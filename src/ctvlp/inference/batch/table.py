@@ -1,11 +1,12 @@
 """A table of results: which models each scan goes to, and the row that each result becomes."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ctvlp.core.progress import Progress
 from ctvlp.data.dataset.rows import Row
 from ctvlp.errors import InputError
 from ctvlp.inference.batch.details import KEPT, STUDY_COLUMNS, dicom_details
@@ -15,7 +16,7 @@ from ctvlp.inference.pipeline import all_notes
 Line = dict[str, Any]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Job:
     """One model with a command's options, and how its results are written.
 
@@ -39,17 +40,22 @@ class Job:
 
 
 def route(
-    jobs: Sequence[Job],
-    rows: Sequence[Row],
-    run: Callable[[Job, Sequence[Row]], Iterable[Result]] = lambda job, rows: job.engine.results(rows),
+    jobs: Sequence[Job], rows: Sequence[Row], progress: Progress = lambda _done, _total: None
 ) -> Iterator[tuple[Row, Job | None, Result]]:
     """For each row in order, the result of each job whose model covers the scan's body region.
 
     Each model reads the study itself, since each may choose another series. A scan that none covers goes to all, and
     is withheld unless forced. Where several jobs all fail, there is one error, whose job is None.
     """
-    *first, last = jobs
-    results = [*(list(run(job, rows)) for job in first), run(last, rows)]  # one pool of readers at a time
+
+    def run(number: int) -> Iterator[Result]:
+        for done, result in enumerate(jobs[number].engine.results(rows), number * len(rows) + 1):
+            progress(done, len(jobs) * len(rows))
+            yield result
+
+    progress(0, len(jobs) * len(rows))
+    *first, last = map(run, range(len(jobs)))
+    results = [*map(list, first), last]  # one pool of readers at a time
     for row, of_row in zip(rows, zip(*results, strict=True), strict=True):
         pairs = list(zip(jobs, of_row, strict=True))
         pairs = [(job, result) for job, result in pairs if result.is_covered] or pairs
@@ -71,14 +77,15 @@ def _joined_errors(row: Row, pairs: Sequence[tuple[Job, Result]]) -> Result:
     return Result(error=str(InputError(as_sentences(reasons), remedy, source=row["volume"])), series=first.series)
 
 
-def scan_cells(row: Row, result: Result) -> Line:
+def scan_cells(row: Row, job: Job | None, result: Result, with_model: bool) -> Line:
     """The cells that say which scan a result is of. Those that a manifest leaves blank come from the DICOM header."""
     cells = {name: row.get(name, "") for name in STUDY_COLUMNS}
     if result.series and not all(cells.values()):
         header = dicom_details(row["volume"], result.series)
         cells = {name: cell or header.get(name, "") for name, cell in cells.items()}
     series = result.series or str(row.get("series", ""))
-    return {"volume": row["volume"], **cells, "series": series, **row.get(KEPT, {})}
+    model = {"model": job.model if job else ""} if with_model else {}
+    return {"volume": row["volume"], **cells, "series": series, **model, **row.get(KEPT, {})}
 
 
 def table_columns(jobs: Sequence[Job], rows: Sequence[Row], with_model: bool, with_file: bool = False) -> list[str]:
@@ -93,15 +100,15 @@ def table_columns(jobs: Sequence[Job], rows: Sequence[Row], with_model: bool, wi
     return [*first, *dict.fromkeys(name for job in jobs for name in job.columns), *last]
 
 
-def table_line(columns: Sequence[str], row: Row, job: Job | None, result: Result, cells: Line | None = None) -> Line:
-    """A result as a row of the table. `cells` are the job's cells for it, if they have been made already."""
-    line = dict.fromkeys(columns) | ({"model": job.model if job else ""} if "model" in columns else {})
+def table_line(columns: Sequence[str], row: Row, job: Job | None, result: Result) -> Line:
+    """A result as a row of the table."""
+    line = dict.fromkeys(columns) | scan_cells(row, job, result, with_model="model" in columns)
     if job and not result.error:
-        line |= job.cells(result.value) if cells is None else cells
-    return line | scan_cells(row, result) | {"notes": as_sentences(all_notes(result)), "error": result.error}
+        line |= job.cells(result.value)
+    return line | {"notes": as_sentences(all_notes(result)), "error": result.error}
 
 
-def table_lines(jobs: Sequence[Job], rows: Sequence[Row], with_model: bool = False) -> list[Line]:
+def table_lines(jobs: Sequence[Job], rows: Sequence[Row]) -> list[Line]:
     """The rows of the table that a command would write. Nothing is saved or logged."""
-    columns = table_columns(jobs, rows, with_model or len(jobs) > 1)
+    columns = table_columns(jobs, rows, with_model=len(jobs) > 1)
     return [table_line(columns, *routed) for routed in route(jobs, rows)]

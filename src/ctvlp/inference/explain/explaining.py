@@ -1,7 +1,6 @@
 """A folder of heat maps and pictures for one scan."""
 
 import json
-import logging
 import os
 import re
 from collections.abc import Sequence
@@ -20,8 +19,6 @@ from ctvlp.models.base.training_stats import PHANTOM_WARNING
 from ctvlp.volumes import Scan
 from ctvlp.volumes.io.hounsfield import hu_slices
 from ctvlp.volumes.io.reading import open_scan
-
-logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -82,8 +79,6 @@ def write_explanations(
                 score, heat = explainer.evidence(seen, stream.shape, stream.affine, label, prompts, progress)
                 cuts = Cuts(stream.shape, stream.affine, heat.peak)
                 hu = cuts.sample_slices(hu_slices(stream), stream.axes)
-            if score < 0.5:
-                logger.info("%s scores only %.2f, so its peak need not mark anything of the kind.", label, score)
             files = {"heat_map": f"{stem}.nii.gz", "picture": f"{stem}.png"}
             heat.save(folder / files["heat_map"])
             notes = [*scan_notes, *label_notes[label]]

@@ -164,7 +164,7 @@ class Explainer:
         with torch.inference_mode(False), self.model.evaluating():
             pixels = pixel_values_of([seen], self.model, self.processor)
             score = self._target.score(label, log_odds, pixels)
-            with sparing_memory(self.model, pixels.numel()):
+            with _checkpointing(self.model, pixels.numel()):
                 shares = self.attribute(log_odds, pixels[0].squeeze(0), spacing, progress)
         shares = shares.reshape(pixels.shape[1:]).sum(0)
         if not shares.isfinite().all():
@@ -175,13 +175,25 @@ class Explainer:
         return score, heat
 
     def attribute(self, log_odds: LogOdds, pixels: Tensor, spacing: np.ndarray, progress: Progress) -> Tensor:
-        """Each voxel's share of the log-odds."""
-        return integrated_gradients(
-            log_odds, pixels, self.baseline(pixels, spacing), self.steps, progress, self.batch_size
-        )
+        """Each voxel's share of the log-odds: (scan − baseline) × the mean gradient on the line between the two.
+
+        `pixels` and the result are (depth, height, width), with channels first if there are several. With enough steps,
+        the result sums to the rise in `log_odds`.
+        """
+        baseline, total, steps = self.baseline(pixels, spacing), torch.zeros_like(pixels), self.steps
+        size = self.batch_size or max(VOXELS_AT_ONCE // pixels.numel(), 1)
+        for start in range(0, steps, size):
+            progress(start, steps)
+            points = [baseline.lerp(pixels, (step + 0.5) / steps) for step in range(steps)[start : start + size]]
+            with torch.enable_grad():
+                inputs = torch.stack(points).requires_grad_()
+                score = log_odds(inputs.view(len(inputs), -1, *pixels.shape[-3:])).sum()
+                total += torch.autograd.grad(score, inputs)[0].sum(0)
+        progress(steps, steps)
+        return total * (pixels - baseline) / steps
 
     def baseline(self, pixels: Tensor, spacing: np.ndarray) -> Tensor:
-        """The scan blurred beyond recognition. A voxel that equals it gets no share, so air would hide emphysema."""
+        """The scan, heavily blurred. A voxel that equals the baseline gets no share, so air would hide emphysema."""
         return blurred(pixels, spacing, BASELINE_BLUR, "nearest")
 
     def label(self, label: str, prompts: Prompts | None = None) -> str:
@@ -200,26 +212,6 @@ def on_scan_grid(values: np.ndarray, seen: Resampled, like: Volume) -> Volume:
     return Volume(Overlay(values, seen.affine, like.array.shape, like.affine).array(), like.affine)
 
 
-def integrated_gradients(
-    log_odds: LogOdds, pixels: Tensor, baseline: Tensor, steps: int, progress: Progress, batch_size: int | None = None
-) -> Tensor:
-    """(scan − baseline) × the mean gradient at `steps` points on the line between the two.
-
-    All tensors are (depth, height, width), with channels first if there are several. With enough steps, the result
-    sums to the rise in `log_odds`.
-    """
-    size, total = batch_size or max(VOXELS_AT_ONCE // pixels.numel(), 1), torch.zeros_like(pixels)
-    for start in range(0, steps, size):
-        progress(start, steps)
-        points = [baseline.lerp(pixels, (step + 0.5) / steps) for step in range(steps)[start : start + size]]
-        with torch.enable_grad():
-            inputs = torch.stack(points).requires_grad_()
-            score = log_odds(inputs.view(len(inputs), -1, *pixels.shape[-3:])).sum()
-            total += torch.autograd.grad(score, inputs)[0].sum(0)
-    progress(steps, steps)
-    return total * (pixels - baseline) / steps
-
-
 def blurred(values: Tensor, spacing: np.ndarray, share: float, mode: str) -> Tensor:
     """A Gaussian blur, equal in mm along each axis. Its sigma is `share` of the side of a cube as large as the grid."""
     sigmas = share * np.cbrt(np.prod(spacing * values.shape[-3:])) / spacing
@@ -228,7 +220,7 @@ def blurred(values: Tensor, spacing: np.ndarray, share: float, mode: str) -> Ten
 
 
 @contextmanager
-def sparing_memory(model: nn.Module, voxels: int) -> Iterator[None]:
+def _checkpointing(model: nn.Module, voxels: int) -> Iterator[None]:
     """Checkpoint the vision tower's blocks for a large input."""
     towers = [module for module in model.modules() if isinstance(module, VisionBackbone) and voxels > VOXELS_AT_ONCE]
     for tower in towers:

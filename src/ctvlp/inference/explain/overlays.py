@@ -1,6 +1,7 @@
 """Values on a model's grid, resampled onto the scan's grid one plane at a time, to bound memory."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from ctvlp.volumes import Volume
 from ctvlp.volumes.spatial.geometry import is_sheared
 
 
+@dataclass(eq=False)
 class Overlay:
     """Interpolates linearly, and fades to 0 where the model's grid ends.
 
@@ -23,11 +25,13 @@ class Overlay:
         shape, affine: Of the scan.
     """
 
-    def __init__(
-        self, values: np.ndarray, model_affine: np.ndarray, shape: tuple[int, ...], affine: np.ndarray
-    ) -> None:
-        self.values, self.model_affine, self.shape, self.affine = values.T, model_affine, shape, affine
-        self._to_model = np.linalg.inv(model_affine) @ affine
+    values: np.ndarray
+    model_affine: np.ndarray
+    shape: tuple[int, ...]
+    affine: np.ndarray
+
+    def __post_init__(self) -> None:
+        self.values, self._to_model = self.values.T, np.linalg.inv(self.model_affine) @ self.affine
 
     def plane(self, k: int) -> np.ndarray:
         """(i, j) of float32, for the scan's plane k."""
@@ -49,10 +53,8 @@ class Overlay:
 class HeatMap(Overlay):
     """An overlay of what is positive, scaled to 1 at its peak. `peak` is that voxel's (i, j, k), or None."""
 
-    def __init__(
-        self, values: np.ndarray, model_affine: np.ndarray, shape: tuple[int, ...], affine: np.ndarray
-    ) -> None:
-        super().__init__(values, model_affine, shape, affine)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.height, self.peak = np.float32(0), None
         for k in self._planes_near_the_top():
             plane = self.plane(k)
@@ -60,7 +62,7 @@ class HeatMap(Overlay):
                 tied = [(i, j, k) for i, j in np.argwhere(plane == height).tolist()]
                 tied += [self.peak] if self.peak and height == self.height else []
                 # Of equal peaks, the same one must win whatever order the file is stored in.
-                first = np.lexsort((affine[:3, :3] @ np.transpose(tied)).round(3))[0]
+                first = np.lexsort((self.affine[:3, :3] @ np.transpose(tied)).round(3))[0]
                 self.height, self.peak = height, tied[first]
 
     def planes(self) -> Iterator[np.ndarray]:
@@ -86,7 +88,7 @@ class HeatMap(Overlay):
                 file.write(plane.astype(np.float32).tobytes(order="F"))
 
     def _planes_near_the_top(self) -> range:
-        """No point is higher than all the model's voxels around it. So any plane's top rules most others out."""
+        """The planes that may hold the peak. Interpolation never exceeds its inputs, which rules most planes out."""
         to_scan, last = np.linalg.inv(self._to_model), self.shape[2] - 1
         top = apply_affine(to_scan, np.unravel_index(self.values.argmax(), self.values.shape))[2]
         floor = max(self.plane(int(top.round().clip(0, last))).max(), 0) * (1 - 1e-5)

@@ -1,14 +1,13 @@
-"""Encoding an archive's scans into an index, a round at a time, so that a run can be stopped and taken up again."""
+"""Encoding an archive's scans into an index, a round at a time, so that a killed run can resume."""
 
 import logging
 import os
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,17 +25,18 @@ from ctvlp.data.cache.workers import Failure, file_rows
 from ctvlp.data.checks.problems import raise_or_warn
 from ctvlp.data.dataset.rows import Row, reading_options
 from ctvlp.data.dataset.studies import gather_studies
+from ctvlp.data.manifest.columns import column_key, printable
 from ctvlp.data.manifest.sources import Source
-from ctvlp.errors import InputError, InputWarning, ManifestError, OutputError, VolumeError
+from ctvlp.errors import InputError, ManifestError, OutputError, VolumeError, warn
 from ctvlp.inference.batch.details import DETAIL_COLUMNS, details_of, dicom_details
 from ctvlp.inference.batch.inputs import list_scans
 from ctvlp.inference.embedding import Embedder, as_embedder
-from ctvlp.inference.engine import Engine, select_rows
+from ctvlp.inference.engine import REFUSAL, Engine, select_rows, subset
 from ctvlp.inference.identity import embedding_identity
 from ctvlp.inference.index.folder import TEXT_COLUMNS, IndexFolder
 from ctvlp.inference.placement import Device, DType, choose_dtype, require_batch_size
 from ctvlp.inference.scans import grid_of
-from ctvlp.inference.sharding import join_processes, map_sharded
+from ctvlp.inference.sharding import join_processes, map_shares
 
 logger = logging.getLogger(__name__)
 
@@ -57,23 +57,6 @@ class IndexReport:
     removed: int = 0
     total: int = 0
     failures: list[Failure] = field(default_factory=list)
-
-
-class Entry(NamedTuple):
-    """`id` tells scans apart. `state` changes with a scan's files and its reading options, and is "" without a file."""
-
-    volume: str
-    series: str
-    id: str
-    state: str
-
-    @classmethod
-    def of(cls, row: Row) -> "Entry":
-        options = {name: str(value) for name, value in reading_options(row).items()}
-        name, state = source_of(row, "volume") or (row["volume"], "")
-        series = options.pop("series", "")
-        state = state and " ".join([state, *(f"{option}={value}" for option, value in options.items())])
-        return cls(row["volume"], series, f"{name}|{series}" if series else name, state)
 
 
 def build_index(
@@ -125,32 +108,51 @@ def build_index(
     precision = choose_dtype(dtype)
     place, folder = join_processes(device), IndexFolder(out)
     rows, details = _rows(data, scans, split, keep, stages)
-    on_main(partial(_require_index_or_room, folder))
+    on_main(partial(_require_index_or_empty, folder))
     embedder = as_embedder(model, torch.device("cpu") if precision else place)
     embedder.model.warn_if_only_phantoms()
-    with _locked(folder):
+    with ExitStack() as held:
+        on_main(partial(_lock, folder, held))
         on_main(partial(_claim, folder, embedder))
-        if precision:  # only now, since a model is known by its weights as they were saved
+        if precision:  # only now, since the index identifies a model by its saved weights
             embedder = as_embedder(model, place, precision)
         read = VolumeCache(grid_of(embedder.model, embedder.processor)).read
         engine = Engine(embedder.model, embedder.processor, read, embedder.scans, force, batch_size, workers)
         with stages("Looking for changes") as progress:
-            entries = map_sharded(lambda some: list(map(Entry.of, select_rows(rows, some))), len(rows), 1000, progress)
-        new, changed, unlisted = on_main(partial(_compare, folder, entries))
+            stamps = map_shares(lambda share: map(_stamp, select_rows(rows, share)), len(rows), progress)
+        listed = pd.DataFrame(stamps, dtype=object).drop_duplicates("id")  # indexed by each row's number
+        if repeats := len(rows) - len(listed):
+            logger.info("%d rows list a scan that an earlier row does. Each scan is indexed once.", repeats)
+        known = on_main(lambda: folder.stored("state")["state"])
+        todo = listed[(listed["id"].map(known) != listed["state"]) | (listed["state"] == "")]
         with stages("Encoding scans") as progress:
-            failures = _encode(engine, rows, sorted(new + changed), entries, folder, progress)
+            failures = _encode(engine, rows, todo, folder, progress)
+        failed = todo.loc[[failure.row for failure in failures]]
+        encoded, indexed = todo["id"].drop(failed.index), listed["id"].drop(failed.index)
         # The old vector of a file that has changed is another scan's. A file that is missing may be on a disk that is
         # not mounted, so its vector stays, with the patient and the report that it had.
-        failed = {failure.row for failure in failures}
-        outdated = {entries[row].id for row in failed.intersection(changed) if entries[row].state}
-        dropped = outdated | (unlisted if prune else set())
-        details = details.set_axis([entry.id for entry in entries]).drop([entries[row].id for row in failed])
-        on_main(partial(_finish, folder, dropped, details, failures))
-        total = on_main(lambda: len(folder.states()))
-    unchanged = len({entry.id for entry in entries}) - len(new) - len(changed)
+        dropped = set(known.index.intersection(failed["id"][failed["state"] != ""]))
+        dropped |= set(known.index.difference(listed["id"]) if prune else ())
+        details = details.iloc[indexed.index].set_axis(list(indexed))
+        total = on_main(partial(_finish, folder, dropped, details, failures))
     if failures:
-        _tell_failures(folder, failures, is_fatal=not total)
-    return IndexReport(len({*new} - failed), len({*changed} - failed), unchanged, len(dropped), total, failures)
+        first = "".join(f"\n  {failure.message}" for failure in failures[:_LISTED])
+        message = f"{len(failures)} of the scans could not be indexed ({folder.record_path} lists them all):{first}"
+        if not total:
+            raise VolumeError(f"The index is empty. {message}")
+        if is_main_process():
+            warn(message)
+    updated = len(known.index.intersection(encoded))
+    return IndexReport(len(encoded) - updated, updated, len(listed) - len(todo), len(dropped), total, failures)
+
+
+def _stamp(row: Row) -> dict[str, str]:
+    """`id` tells scans apart. `state` changes with a scan's files and its reading options, and is "" without a file."""
+    options = {name: str(value) for name, value in reading_options(row).items()}
+    name, state = source_of(row, "volume") or (row["volume"], "")
+    series = options.pop("series", "")
+    state = state and " ".join([state, *(f"{option}={value}" for option, value in options.items())])
+    return {"volume": row["volume"], "series": series, "id": f"{name}|{series}" if series else name, "state": state}
 
 
 def _rows(
@@ -159,23 +161,21 @@ def _rows(
     """The rows to index, and their `DETAIL_COLUMNS` and `keep`."""
     if taken := {*TEXT_COLUMNS, "embedding", "score"}.intersection(keep) - {"volume", "series"}:
         raise InputError(f"an index already has a column {min(taken)!r}", "Rename the manifest's.", source="--keep")
-    tables: list[Any] = []
-    scans = list(scans)
+    keep = [name for name in keep if column_key(name) != "report"]
+    tables, scans = list[Any](), list[Any](scans)
     for source in data if isinstance(data, list | tuple) else [data]:
-        if isinstance(source, str | os.PathLike) and Path(source).is_dir():
-            scans.append(source)
-        else:
-            tables.append(source)
+        is_folder = isinstance(source, str | os.PathLike) and Path(source).is_dir()
+        (scans if is_folder else tables).append(source)
     if tables and not scans:
         return _table_rows(tables, split), details_of(tables, split, keep)
     if scans and split is not None:
         raise InputError("a folder of scans has no splits", "Leave it out, or give only manifests.", source="split")
     found = [{**row, "volume": os.path.abspath(row["volume"])} for row in list_scans(scans, stages=stages)]  # noqa: PTH100
-    details = pd.DataFrame(found, columns=list(DETAIL_COLUMNS), dtype=str).fillna("")
-    if not tables and not keep:
-        return found, details
-    listed = details_of(tables, keep=keep)
-    return [*found, *file_rows(_table_rows(tables, None))], pd.concat([details, listed]).fillna("")
+    for row in found:
+        if (name := printable(row["volume"])) != row["volume"]:
+            row |= {"volume": name, REFUSAL: "cannot be indexed, since its name is not UTF-8. Rename it."}
+    details = pd.concat([pd.DataFrame(found, columns=list(DETAIL_COLUMNS), dtype=str), details_of(tables, keep=keep)])
+    return [*found, *file_rows(_table_rows(tables, None) if tables else ())], details.fillna("")
 
 
 def _table_rows(tables: Sequence[Source], split: str | None) -> Dataset:
@@ -190,36 +190,26 @@ def _table_rows(tables: Sequence[Source], split: str | None) -> Dataset:
     return studies.dataset()
 
 
-def _require_index_or_room(folder: IndexFolder) -> None:
+def _require_index_or_empty(folder: IndexFolder) -> None:
     require_writable(folder.path)
     names = [path for path in contents(folder.path) if path != folder.lock_path]
     if folder.path.is_file() or (names and not folder.record_path.exists()):
         raise OutputError("already exists, and is not an index", "Choose another path.", source=folder.path)
 
 
-@contextmanager
-def _locked(folder: IndexFolder) -> Iterator[None]:
-    """Waiting is done in short turns, so that the other processes of a launch do not time out."""
-
-    def acquire(timeout: float) -> bool:
-        with writing(folder.path):
-            try:
-                make_private(folder.path.resolve(), is_folder=True)
-                held.enter_context(FileLock(folder.lock_path, timeout))
-            except Timeout:
-                return False
-        return True
-
-    with ExitStack() as held:
-        if not on_main(partial(acquire, 0)):
+def _lock(folder: IndexFolder, held: ExitStack) -> None:
+    """Hold the index's lock until `held` closes. If another run has it, wait."""
+    with writing(folder.path):
+        make_private(folder.path.resolve(), is_folder=True)
+        try:
+            held.enter_context(FileLock(folder.lock_path, timeout=0))
+        except Timeout:
             logger.info("Another run is writing to %s. Waiting for it to end.", folder.path)
-            while not on_main(partial(acquire, 10)):
-                pass
-        yield
+            held.enter_context(FileLock(folder.lock_path))
 
 
 def _claim(folder: IndexFolder, embedder: Embedder) -> None:
-    """Check that the index is this model's, and note where the model lies now."""
+    """Check that the index is this model's, and record where the model is now."""
     identity, name = embedding_identity(embedder.model, embedder.processor), str(embedder.model.name_or_path)
     locations = folder.read_record()["locations"] if folder.record_path.exists() else []
     if folder.files():
@@ -234,68 +224,36 @@ def _claim(folder: IndexFolder, embedder: Embedder) -> None:
     folder.write_record(identity, locations, embedder.model.config.projection_dim)
 
 
-def _compare(folder: IndexFolder, entries: Sequence[Entry]) -> tuple[list[int], list[int], set[str]]:
-    """The rows that are new, those that have changed, and the ids that no row lists. Of repeats, the first counts."""
-    known, first = folder.states(), dict[str, int]()
-    for index, entry in enumerate(entries):
-        first.setdefault(entry.id, index)
-    if repeats := len(entries) - len(first):
-        logger.info("%d rows list a scan that an earlier row does. Each scan is indexed once.", repeats)
-    new = [index for key, index in first.items() if key not in known]
-    changed = [index for key, index in first.items() if key in known and (known[key] or None) != entries[index].state]
-    return new, changed, known.keys() - first.keys()
-
-
 def _encode(
-    engine: Engine,
-    rows: Dataset | Sequence[Row],
-    indices: list[int],
-    entries: Sequence[Entry],
-    folder: IndexFolder,
-    progress: Progress,
+    engine: Engine, rows: Dataset | Sequence[Row], todo: pd.DataFrame, folder: IndexFolder, progress: Progress
 ) -> list[Failure]:
-    """Add these rows' vectors to the folder, a part for each round, and give the rows that got none."""
+    """Add the vectors of the rows in `todo` to the folder, a part for each round. Return the rows that got none."""
     failures, notes = [], []
-    for start in range(0, len(indices), size := SCANS_PER_ROUND * rank_and_world()[1]):
-        chosen, lines, vectors = indices[start : start + size], [], []
-        some = (
-            [rows[index] for index in chosen]
-            if isinstance(rows, Sequence)
-            else rows.select(chosen, keep_in_memory=True)
-        )
-        results = engine.gather(some, lambda done, _, start=start: progress(start + done, len(indices)))  # type: ignore[misc]
-        for index, result in zip(chosen, results, strict=True):
-            entry = entries[index]
+    for start in range(0, len(todo), size := SCANS_PER_ROUND * rank_and_world()[1]):
+        stamps, lines, vectors = todo.iloc[start : start + size].to_dict("index"), [], []
+        results = engine.gather(subset(rows, list(stamps)), lambda done, _: progress(start + done, len(todo)))  # noqa: B023
+        for (row, stamp), result in zip(stamps.items(), results, strict=True):
             if result.error:
-                failures.append(Failure(index, entry.volume, result.error))
+                failures.append(Failure(row, stamp["volume"], result.error))
                 continue
-            lines.append(entry._asdict() | {"series": result.series or entry.series, "notes": "\n".join(result.notes)})
+            lines.append(stamp | {"series": result.series or stamp["series"], "notes": "\n".join(result.notes)})
             vectors.append(result.value.numpy())
-            notes += [f"{entry.volume}: {note}" for note in result.notes]
+            notes += [f"{stamp['volume']}: {note}" for note in result.notes]
         if lines:
-            on_main(
-                partial(folder.add, {name: [line[name] for line in lines] for name in TEXT_COLUMNS}, np.stack(vectors))
-            )
+            on_main(partial(folder.add, pd.DataFrame(lines).to_dict("list"), np.stack(vectors)))
     if is_main_process():
         warn_first(notes)
     return failures
 
 
-def _finish(folder: IndexFolder, dropped: set[str], details: pd.DataFrame, failures: Sequence[Failure]) -> None:
-    details = details[~details.index.duplicated()].copy()
-    volumes, series = folder.column("volume"), folder.column("series")
-    for key in details.index[details["patient"] == ""]:  # as in a table of results, DICOM fills in for the manifest
-        for name, cell in dicom_details(volumes[key], series[key]).items() if series.get(key) else ():
-            details.loc[key, name] = details.loc[key, name] or cell
+def _finish(folder: IndexFolder, dropped: set[str], details: pd.DataFrame, failures: Sequence[Failure]) -> int:
+    """Merge the parts and record the failures. Return how many scans the index now holds."""
+    stored = folder.stored("volume", "series")
+    unnamed = stored.loc[details.index[details["patient"] == ""]]
+    for scan in unnamed[unnamed["series"] != ""].itertuples():  # as in a table of results, DICOM fills in blank cells
+        for name, cell in dicom_details(scan.volume, scan.series).items():
+            details.loc[scan.Index, name] = details.loc[scan.Index, name] or cell
     folder.merge(dropped, details)
-    record, listed = folder.read_record(), [{"volume": one.path, "error": one.message} for one in failures]
-    folder.write_record(record["identity"], record["locations"], record["dimension"], failures=listed)
-
-
-def _tell_failures(folder: IndexFolder, failures: Sequence[Failure], is_fatal: bool) -> None:
-    listed = "".join(f"\n  {failure.message}" for failure in failures[:_LISTED])
-    message = f"{len(failures)} of the scans could not be indexed ({folder.record_path} lists them all):{listed}"
-    if is_fatal:
-        raise VolumeError(f"The index is empty. {message}")
-    if is_main_process():
-        warnings.warn(message, InputWarning, stacklevel=3)
+    listed = [{"volume": failure.path, "error": failure.message} for failure in failures]
+    folder.write_record(**folder.read_record(), failures=listed)
+    return len(stored) - len(dropped)

@@ -37,11 +37,12 @@ ROWS_PER_GROUP = 8192
 FEWEST_MAPPED = 10_000
 
 _FIELDS = {"format_version": int, "identity": dict, "locations": list, "dimension": int}
+_PARQUET_OPTIONS = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
 _REBUILD = "Restore it from a copy, or make a new index with `ctvlp embed`."
 
 
 class IndexFolder:
-    """Whoever writes must hold the lock at `lock_path`."""
+    """An index's files. A writer must hold the lock at `lock_path`."""
 
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path).expanduser()
@@ -73,7 +74,7 @@ class IndexFolder:
             partial.write_text(json.dumps(record | {"identity": identity} | more, indent=2) + "\n", encoding="utf-8")
 
     def require_model(self, identity: Identity, name: str, remedy: str) -> None:
-        """A setting that only one release of ctvlp knows does not count."""
+        """Refuse another model than the recorded one. A setting that only one release of ctvlp knows is ignored."""
         recorded = self.read_record()["identity"]
         if differs := next((key for key, value in identity.items() if recorded.get(key, value) != value), None):
             cause = f"was made by another model than {name or 'this one'} (they differ in {differs})"
@@ -84,36 +85,32 @@ class IndexFolder:
         return sorted(self.pending.glob("[0-9]" * 9 + ".parquet"))
 
     def files(self) -> list[Path]:
-        """Everything that holds vectors. Of a scan in several, the last counts."""
+        """The files that hold vectors. If a scan is in several, the last one counts."""
         return [self.table_path] * self.table_path.exists() + self.parts()
 
     def clear_up(self) -> None:
         """Remove what a killed run or a power cut left half written. Those scans are simply encoded again."""
-        for folder in (self.path, self.pending):
-            for partial in filter(Path.is_file, folder.glob(f"{PARTIAL_PREFIX}*")):
-                partial.unlink()
+        for partial in (*self.path.glob(f"{PARTIAL_PREFIX}*"), *self.pending.glob(f"{PARTIAL_PREFIX}*")):
+            shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
         for part in self.parts():
             try:
                 pq.read_table(part, page_checksum_verification=True)
             except (OSError, pa.ArrowException):
                 part.unlink()
 
-    def states(self) -> dict[str, str]:
-        """For each scan's id, the state of its files when it was encoded."""
-        return self.column("state")
-
-    def column(self, name: str) -> dict[str, str]:
-        """One of `TEXT_COLUMNS`, by each scan's id."""
-        cells = (zip(_column(file, "id"), _column(file, name), strict=True) for file in self.files())
-        return dict(chain.from_iterable(cells))
+    def stored(self, *names: str) -> pd.DataFrame:
+        """Some of `TEXT_COLUMNS` and the `file` that holds the vector, indexed by each scan's id."""
+        frames = [pd.DataFrame(columns=["id", *names, "file"], dtype=str)]
+        for path in self.files():
+            with _opened(path) as file:
+                frames.append(file.read(["id", *names]).to_pandas().assign(file=path.name))
+        return pd.concat(frames).drop_duplicates("id", keep="last").set_index("id")
 
     def add(self, text: Mapping[str, Sequence[str]], vectors: np.ndarray) -> None:
         """Keep these scans in a new part. Any of `TEXT_COLUMNS` that `text` lacks is blank."""
         embedding = pa.FixedSizeListArray.from_arrays(pa.array(vectors.ravel(), pa.float32()), vectors.shape[1])
-        table = pa.table(
-            {**{name: text.get(name, [""] * len(vectors)) for name in TEXT_COLUMNS}, "embedding": embedding},
-            _schema(vectors.shape[1]),
-        )
+        columns = {name: text.get(name, [""] * len(vectors)) for name in TEXT_COLUMNS}
+        table = pa.table({**columns, "embedding": embedding}, _schema(vectors.shape[1]))
         number = max((int(part.stem) for part in self.parts()), default=0) + 1
         with _writing(self.pending / f"{number:09d}.parquet", table.schema) as writer:
             writer.write_table(table, ROWS_PER_GROUP)
@@ -124,8 +121,10 @@ class IndexFolder:
         `details` has the `DETAIL_COLUMNS` and any kept columns, by id. Scans that it does not list keep the cells that
         they had. So does a column that it lacks, for each scan that is still the same patient's and study's.
         """
-        parts, files = self.parts(), self.files()
-        known = self._details()
+        parts, known = self.parts(), pd.DataFrame(columns=list(DETAIL_COLUMNS), dtype=str)
+        if self.table_path.exists():
+            with _opened(self.table_path) as file:
+                known = _text(file, "id").to_pandas().set_index("id")
         if details is None:
             details = known
         earlier, study = known.reindex(details.index), ["patient", "accession"]
@@ -134,37 +133,31 @@ class IndexFolder:
         details = pd.concat([details, known[details.index.get_indexer(known.index) < 0]]).fillna("")
         if parts or dropped or not details.loc[known.index].equals(known):
             shutil.rmtree(self.mapped, ignore_errors=True)
-            self._rewrite(files, dropped, details)
+            self._rewrite(dropped, details)
         for part in parts:
             part.unlink()
         if self.table_path.exists() and not self._load_mapped():
             self._write_mapped()
 
-    def _rewrite(self, files: Sequence[Path], dropped: Collection[str], details: pd.DataFrame) -> None:
-        newest = {key: file for file in files for key in _column(file, "id")}
-        schema, waiting = _schema(self.read_record()["dimension"], list(details)), []
+    def _rewrite(self, dropped: Collection[str], details: pd.DataFrame) -> None:
+        newest = self.stored()["file"].drop(list(dropped), errors="ignore").to_dict()
+        schema = _schema(self.read_record()["dimension"], list(details))
         with _writing(self.table_path, schema) as writer:
-            for file in files:
+            for file in self.files():
                 for batch in _batches(file):
-                    ids = batch["id"].to_pylist()
-                    kept = [newest[key] == file and key not in dropped for key in ids]
+                    batch = batch.filter([newest.get(key) == file.name for key in batch["id"].to_pylist()])
                     columns = dict.fromkeys(schema.names, pa.repeat("", len(batch)))
                     columns |= dict(zip(batch.schema.names, batch.columns, strict=True))
-                    columns |= details.reindex(ids, fill_value="").to_dict("list")
-                    whole = pa.record_batch(columns).cast(schema)
-                    waiting.append(whole if all(kept) else whole.filter(pa.array(kept)))
-                    if sum(map(len, waiting)) >= ROWS_PER_GROUP:
-                        writer.write_table(pa.Table.from_batches(waiting))
-                        waiting.clear()
-            if sum(map(len, waiting)):
-                writer.write_table(pa.Table.from_batches(waiting))
+                    columns |= details.reindex(batch["id"].to_pylist(), fill_value="").to_dict("list")
+                    if len(batch):
+                        writer.write_batch(pa.record_batch(columns).cast(schema))
 
     def load(self) -> tuple[pa.Table, np.ndarray]:
         """The table's text, and its vectors as one float32 matrix."""
         if mapped := self._load_mapped():
             return mapped
         dimension = self.read_record()["dimension"]
-        with _reading(self.table_path), _opened(self.table_path) as file:
+        with _opened(self.table_path) as file:
             vectors, start = np.empty((file.metadata.num_rows, dimension), np.float32), 0
             for batch in file.iter_batches(ROWS_PER_GROUP // 8, columns=["embedding"]):
                 vectors[start : start + len(batch)] = batch[0].flatten().to_numpy().reshape(len(batch), dimension)
@@ -187,7 +180,7 @@ class IndexFolder:
 
     def _write_mapped(self) -> None:
         shutil.rmtree(self.mapped, ignore_errors=True)
-        with _reading(self.table_path), _opened(self.table_path) as table:
+        with _opened(self.table_path) as table:
             if table.metadata.num_rows < FEWEST_MAPPED:
                 return
             text, stream, checksum = _text(table, *TEXT_COLUMNS), pa.BufferOutputStream(), 0
@@ -199,12 +192,6 @@ class IndexFolder:
                 file.write(block)
                 checksum = crc32(block, checksum)
             file.write(checksum.to_bytes(4, "little"))
-
-    def _details(self) -> pd.DataFrame:
-        if not self.table_path.exists():
-            return pd.DataFrame(columns=list(DETAIL_COLUMNS), dtype=str)
-        with _reading(self.table_path), _opened(self.table_path) as file:
-            return _text(file, "id").to_pandas().set_index("id")
 
 
 def _schema(dimension: int, more: Sequence[str] = ()) -> pa.Schema:
@@ -222,17 +209,14 @@ def _text(file: pq.ParquetFile, *names: str) -> pa.Table:
     return table.select([*names, *details])
 
 
-def _opened(path: Path) -> pq.ParquetFile:
-    return pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False)
-
-
-def _column(path: Path, name: str) -> list[str]:
-    with _reading(path), _opened(path) as file:
-        return file.read([name])[name].to_pylist()
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    with _reading(path), pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False) as file:
+        yield file
 
 
 def _batches(path: Path, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
-    with _reading(path), _opened(path) as file:
+    with _opened(path) as file:
         yield from file.iter_batches(ROWS_PER_GROUP, columns=columns)
 
 
@@ -249,14 +233,7 @@ def _writing(path: Path, schema: pa.Schema) -> Iterator[pq.ParquetWriter]:
     """Vectors neither compress nor repeat, so only the text is packed."""
     compression = dict.fromkeys((*TEXT_COLUMNS, *DETAIL_COLUMNS), "zstd")
     with atomic_path(path, overwrite=True, private=True) as partial, partial.open("wb") as file:
-        with pq.ParquetWriter(
-            file,
-            schema,
-            compression=compression,
-            use_dictionary=False,
-            write_statistics=False,
-            write_page_checksum=True,
-        ) as writer:
+        with pq.ParquetWriter(file, schema, compression=compression, **_PARQUET_OPTIONS) as writer:
             yield writer
         file.flush()
         os.fsync(file.fileno())  # the parts are deleted next

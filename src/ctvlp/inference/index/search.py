@@ -16,12 +16,12 @@ import pyarrow.compute as pc
 from ctvlp.core.files import StrPath
 from ctvlp.data.cache.stamps import source_of
 from ctvlp.data.manifest.identity import loose_ids
-from ctvlp.errors import InputError, InputWarning, ModelError, warn
+from ctvlp.errors import InputError, ModelError, warn
 from ctvlp.inference.embedding import Embedder, as_embedder
 from ctvlp.inference.engine import judge_scan
 from ctvlp.inference.identity import embedding_identity, fingerprint
 from ctvlp.inference.index.folder import TEXT_COLUMNS, IndexFolder
-from ctvlp.inference.pipeline import with_notes
+from ctvlp.inference.pipeline import as_list, with_notes
 from ctvlp.inference.placement import Device
 from ctvlp.inference.scans import grid_of
 from ctvlp.inference.sharding import join_processes
@@ -60,8 +60,7 @@ class ScanIndex:
         if not self.folder.table_path.exists():
             raise InputError("holds no scans yet", remedy, source=path)
         if self.folder.parts():
-            message = f"{path}: the scans of an unfinished run cannot be found yet. {remedy}"
-            warnings.warn(message, InputWarning, stacklevel=2)
+            warn(f"the scans of an unfinished run cannot be found yet. {remedy}", source=path)
         self._given = model if isinstance(model, Embedder) else None
         if model is not None:
             self.embedder = self._checked(model)
@@ -130,13 +129,21 @@ class ScanIndex:
             index.search(scan="export/study", other_patients=True)[0]["report"]
             ```
         """
-        require_query(text, scan, top, reading, other_patients)
-        if self._given and fingerprint(self._given.model) != self._fingerprint:  # its owner may have trained it since
+        if (text is None) == (scan is None):
+            raise InputError("a search needs one query", "Give either --text or --scan (in Python, text or scan).")
+        _require_top(top)
+        if self._given and fingerprint(self._given.model) != self._fingerprint:  # the caller may have trained it since
             self._checked(self._given)
-        patients = _listed(exclude_patient)
+        patients = as_list(exclude_patient)
         if scan is None:
+            if not (isinstance(text, str) and text.strip()):
+                raise InputError(f"cannot be {text!r}", "Describe the scans in words.", source="text")
+            if given := [name for name, value in reading.items() if value is not None]:
+                raise InputError(f"{given[0]} is no option of a search by text", "Leave it out.")
+            if other_patients:
+                raise InputError("a text has no patient to leave out", "Give an id with --exclude-patient.")
             self.embedder.model.warn_if_only_phantoms()
-            return self.nearest(self.embedder.texts([str(text)])[0].numpy(), top, patients)
+            return self.nearest(self.embedder.texts([text])[0].numpy(), top, patients)
         resampled = grid_of(self.embedder.model, self.embedder.processor).read(scan, **reading)
         query = judge_scan(self.embedder.model, self.embedder.processor, resampled, scan, force)
         query.warn_or_raise(scan)
@@ -158,7 +165,7 @@ class ScanIndex:
             cause = f"the query is not a vector of {self.vectors.shape[1]} finite numbers"
             raise ModelError(cause, "Embed it with the model that made the index.", source=self.folder.path)
         scores = self.vectors @ vector
-        if patients := _listed(exclude_patient):
+        if patients := [str(one).strip() for one in as_list(exclude_patient)]:
             scores[self._rows_of(patients)] = -np.inf
         rows = np.flatnonzero(scores >= np.partition(scores, -top)[-top]) if top < len(self) else np.arange(len(self))
         rows = rows[np.isfinite(scores[rows])]
@@ -188,7 +195,7 @@ class ScanIndex:
 
     def patients_of(self, scan: Scan, **reading: Any) -> list[str]:
         """The ids of a scan's patient: the index's if it holds that file, and a DICOM header's. There may be none."""
-        with warnings.catch_warnings(action="ignore"):  # they are for whoever reads its voxels
+        with warnings.catch_warnings(action="ignore"):  # they are shown when its voxels are read
             header = open_scan(scan, **reading)
         ids = [header.patient]
         if isinstance(scan, str | os.PathLike | ScanFile):
@@ -221,35 +228,10 @@ class ScanIndex:
 
     def _checked(self, model: StrPath | Embedder) -> Embedder:
         embedder = as_embedder(model, join_processes(self._device))
-        self.folder.require_model(
-            embedding_identity(embedder.model, embedder.processor), embedder.model.name_or_path, _GIVE_MODEL
-        )
+        identity = embedding_identity(embedder.model, embedder.processor)
+        self.folder.require_model(identity, embedder.model.name_or_path, _GIVE_MODEL)
         self._fingerprint: Hashable = self._given and fingerprint(self._given.model)
         return embedder
-
-
-def require_query(
-    text: str | None, scan: Scan | None, top: int, reading: dict[str, Any], other_patients: bool = False
-) -> None:
-    """Refuse a query that cannot be answered. It needs no index, so it can come before a large one is loaded."""
-    if (text is None) == (scan is None):
-        raise InputError("a search needs one query", "Give either --text or --scan (in Python, text or scan).")
-    if scan is None and not (isinstance(text, str) and text.strip()):
-        raise InputError(f"cannot be {text!r}", "Describe the scans in words, or give a scan as scan.", source="text")
-    if scan is None and (given := [name for name, value in reading.items() if value is not None]):
-        raise InputError(f"{given[0]} is no option of a search by text", "Leave it out.")
-    if scan is None and other_patients:
-        raise InputError("a text has no patient to leave out", "Give an id with --exclude-patient.")
-    _require_top(top)
-
-
-def _listed(patients: Patients) -> list[str]:
-    if patients is None:
-        return []
-    return [
-        str(one).strip()
-        for one in (patients if isinstance(patients, Iterable) and not isinstance(patients, str) else [patients])
-    ]
 
 
 def _require_top(top: int) -> None:

@@ -14,6 +14,7 @@ from ctvlp.core.progress import Progress, Stages, unwatched
 from ctvlp.data.dataset.collator import StudyCollator
 from ctvlp.errors import InputError, ModelError
 from ctvlp.inference.engine import map_scans
+from ctvlp.inference.names import class_key
 from ctvlp.inference.scans import batch_size_for, pixel_values_of, require_finite
 from ctvlp.inference.sharding import map_sharded
 from ctvlp.inference.target import LogOdds, Target
@@ -26,6 +27,8 @@ from ctvlp.volumes import Resampled
 
 if TYPE_CHECKING:
     from datasets import Dataset
+
+USE_ZERO_SHOT = "For zero-shot scores, use the model that it was built on: ctvlp classify PRETRAINED_MODEL SCAN"
 
 
 @dataclass
@@ -107,15 +110,19 @@ class Classifier:
         return StackDataset(**stacked)
 
 
+def find_label(label: str, known: Sequence[str]) -> str:
+    """The classifier's spelling of a label. One that it lacks is refused."""
+    found = label if label in known else {class_key(name): name for name in known}.get(class_key(label))
+    if found is None:
+        raise ModelError(f"the classifier has no label {label!r}", f"It has {', '.join(known)}. {USE_ZERO_SHOT}")
+    return found
+
+
 class ClassifierTarget(Target):
     def label(self, label: str, prompts: Prompts | None) -> str:
         if prompts is not None:
             raise InputError("a trained classifier uses no prompts", "Leave them out.")
-        known = self.model.config.labels
-        for name in sorted(known, key=label.__ne__):
-            if name.casefold() == label.strip().casefold():
-                return str(name)
-        raise ModelError(f"the classifier was not trained on {label!r}", f"It knows {', '.join(known)}.")
+        return find_label(label, self.model.config.labels)
 
     def log_odds(self, label: str, prompts: Prompts | None) -> LogOdds:
         config = self.model.config

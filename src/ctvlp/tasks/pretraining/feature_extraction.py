@@ -30,10 +30,8 @@ class CTFeatureExtractionPipeline(ScanPipeline):
         return item["text"]
 
     def _forward(self, items: Sequence[Resampled | str], return_tensors: bool = False) -> list[Any]:
-        texts, scans = (
-            [item for item in items if isinstance(item, str)],
-            [item for item in items if not isinstance(item, str)],
-        )
+        texts = [item for item in items if isinstance(item, str)]
+        scans = [item for item in items if not isinstance(item, str)]
         of_texts = iter(self.embedder.texts(texts) if texts else ())
         of_scans = iter(self.embedder.scans(scans) if scans else ())
         vectors = [next(of_texts if isinstance(item, str) else of_scans) for item in items]

@@ -1,19 +1,20 @@
 """Zero-shot scores: the pipeline, and the function of the voxels that a heat map explains."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ctvlp.errors import InputError
+from ctvlp.core.arguments import checked_threshold
+from ctvlp.errors import InputError, ModelError
 from ctvlp.inference import ZeroShotScorer
 from ctvlp.inference.embedding import Embedder, require_text
-from ctvlp.inference.engine import judge_labels
+from ctvlp.inference.engine import HOW_TO_FORCE, as_sentences
 from ctvlp.inference.identity import fingerprint
 from ctvlp.inference.names import require_one_spelling
-from ctvlp.inference.pipeline import ScanPipeline, best_first, checked_threshold, with_notes
-from ctvlp.inference.support import default_labels, labels_elsewhere
+from ctvlp.inference.pipeline import Labels, ScanPipeline, as_list, best_first, with_notes
+from ctvlp.inference.support import default_labels, label_doubts, labels_elsewhere
 from ctvlp.inference.target import LogOdds, Target
 from ctvlp.inference.zero_shot import Prompts, prompt_pairs
 from ctvlp.volumes import Resampled
@@ -46,16 +47,9 @@ class CTZeroShotPipeline(ScanPipeline):
         self._scorers: dict[Hashable, ZeroShotScorer] = {}  # at most one, by the text tower's fingerprint
         super().__init__(*args, **kwargs)
 
-    def __call__(self, inputs: Any, candidate_labels: str | Sequence[str] | None = None, **kwargs: Any) -> Any:
-        if candidate_labels is not None:
-            kwargs["candidate_labels"] = candidate_labels
-        return super().__call__(inputs, **kwargs)
-
-    def labels(self, given: str | Sequence[str] | None = None) -> list[str]:
+    def labels(self, given: Labels = None) -> list[str]:
         """The labels that were asked for, or else the findings that the model learned."""
-        if given is None:
-            given = default_labels(self.model.config, self.processor)
-        labels = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        labels = default_labels(self.model.config, self.processor) if given is None else as_list(given)
         if not labels or not all(isinstance(label, str) and label.strip() for label in labels):
             raise InputError(f"cannot be {labels!r}", "Name one or more findings in words.", source="candidate_labels")
         return list(dict.fromkeys(map(require_text, labels)))
@@ -64,8 +58,8 @@ class CTZeroShotPipeline(ScanPipeline):
         # The encoded prompts are kept between calls, unless the text tower has changed.
         if (current := (id(self.model), fingerprint(self.model, text_only=True))) not in self._scorers:
             self._scorers.clear()
-        self._scorer = self._scorers.setdefault(current, ZeroShotScorer(self.embedder))
-        self._scorer.embedder = self.embedder
+        scorer = self._scorers.setdefault(current, ZeroShotScorer(self.embedder))
+        scorer.embedder = self.embedder
         labels, exclusive = self.labels(options.get("candidate_labels")), options.get("exclusive")
         if exclusive:
             require_one_spelling(labels, InputError, "candidate_labels")  # two spellings would split a class's share
@@ -79,28 +73,18 @@ class CTZeroShotPipeline(ScanPipeline):
             thresholds = dict.fromkeys(labels, checked_threshold(options["threshold"]))
         elif options.get("decisions") and not exclusive:
             thresholds = saved_thresholds(self.embedder, labels, prompts)
-        notes = judge_labels(self.model.config, self.processor, labels, force)
-        passed_on = {name: options[name] for name in ("prompts", "exclusive", "burden") if name in options}
-        return passed_on | {"candidate_labels": labels, "thresholds": thresholds, "notes": notes, "force": force}
+        notes = label_notes(self.model.config, self.processor, labels, force)
+        resolved = {"scorer": scorer, "candidate_labels": labels, "prompts": prompts, "thresholds": thresholds}
+        return options | resolved | {"notes": notes, "keeps_all": force or exclusive}
 
-    def _forward(
-        self,
-        scans: Sequence[Resampled],
-        candidate_labels: Sequence[str],
-        thresholds: Mapping[str, float],
-        notes: Mapping[str, str],
-        force: bool = False,
-        prompts: Prompts | None = None,
-        exclusive: bool = False,
-        burden: bool = False,
-    ) -> list[list[dict[str, Any]]]:
-        embeds = self.embedder.scans(scans)
-        columns = {"score": self._scorer.scores(embeds, candidate_labels, prompts, exclusive)}
-        if burden:
-            columns["burden"] = self._scorer.burdens(embeds, candidate_labels)
+    def _forward(self, scans: Sequence[Resampled], scorer: ZeroShotScorer, **options: Any) -> list[Any]:
+        embeds, labels = self.embedder.scans(scans), options["candidate_labels"]
+        columns = {"score": scorer.scores(embeds, labels, options["prompts"], options.get("exclusive", False))}
+        if options.get("burden"):
+            columns["burden"] = scorer.burdens(embeds, labels)
         return [
-            self._for_scan(scan, entries, notes, keeps_all=force or exclusive)
-            for scan, entries in zip(scans, best_first(candidate_labels, columns, thresholds), strict=True)
+            self._for_scan(scan, entries, options["notes"], options["keeps_all"])
+            for scan, entries in zip(scans, best_first(labels, columns, options["thresholds"]), strict=True)
         ]
 
     def _for_scan(
@@ -113,11 +97,19 @@ class CTZeroShotPipeline(ScanPipeline):
             with_notes(entry, [of_label[label] for of_label in (notes, elsewhere) if label in of_label])
         if keeps_all or not elsewhere:
             return entries
+        kept = [entry for entry in entries if entry["label"] not in elsewhere]
+        if set(labels) == set(self.labels()):  # the default labels stand for the findings of whatever region it sees
+            return kept
         note = f"Not scored, as findings of another region than the model saw: {', '.join(sorted(elsewhere))}."
-        are_defaults = set(labels) == set(self.labels())  # which stand for the findings of whatever it sees
-        return with_notes(
-            [entry for entry in entries if entry["label"] not in elsewhere], [] if are_defaults else [note]
-        )
+        return with_notes(kept, [note])
+
+
+def label_notes(config: Any, processor: Any, labels: Sequence[str], force: bool) -> dict[str, str]:
+    """The note on each label that has one. Labels that the model did not learn are refused, unless forced."""
+    doubts = label_doubts(config, processor, labels)
+    if not force and (reasons := [doubt.message for doubt in doubts.values() if doubt.severity == "error"]):
+        raise ModelError(as_sentences(reasons), HOW_TO_FORCE)
+    return {label: doubt.message for label, doubt in doubts.items()}
 
 
 def saved_thresholds(embedder: Embedder, labels: Sequence[str], prompts: Prompts) -> dict[str, float]:
@@ -136,7 +128,7 @@ class ZeroShotTarget(Target):
         return require_text(label)
 
     def notes(self, label: str, force: bool) -> list[str]:
-        return list(judge_labels(self.model.config, self.processor, [label], force).values())
+        return list(label_notes(self.model.config, self.processor, [label], force).values())
 
     def log_odds(self, label: str, prompts: Prompts | None) -> LogOdds:
         model = self.model
