@@ -13,8 +13,7 @@ from tests.evaluation.text.builders import CANDIDATES, REFERENCES, pairs
 
 @given(st.lists(st.sampled_from([*"a1.,-/ \n\t\xa0é", "&lt;", "<skipped>", "-\n"]), max_size=60).map("".join))
 def test_splitting_word_by_word_equals_sacrebleu(text):
-    tokens = tokens_13a([text], [""])
-    assert [tokens.words[index] for index in tokens.ids] == Tokenizer13a()(text.rstrip()).split()
+    assert tokens_13a([(text, "")]) == [(Tokenizer13a()(text.rstrip()).split(), [])]
 
 
 @given(pairs)
@@ -48,14 +47,6 @@ def test_cider_equals_pycocoevalcap():
     scores = score_reports(CANDIDATES, REFERENCES, metrics="cider")
     assert list(scores.per_pair["cider_d"]) == pytest.approx(expected)
     assert scores.metrics()["cider_d"] == pytest.approx(np.mean(expected))
-
-
-def test_blocks_change_nothing(monkeypatch):
-    whole = score_reports(CANDIDATES, REFERENCES, metrics=["bleu", "rouge", "cider"]).per_pair
-    monkeypatch.setattr("ctvlp.evaluation.text.overlap._PAIRS_AT_ONCE", 2)
-    np.testing.assert_allclose(
-        score_reports(CANDIDATES, REFERENCES, metrics=["bleu", "rouge", "cider"]).per_pair, whole
-    )
 
 
 @pytest.mark.parametrize("copies", [1, 3])

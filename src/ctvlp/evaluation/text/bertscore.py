@@ -10,7 +10,7 @@ from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Progress
 from ctvlp.errors import ModelError
 from ctvlp.evaluation.metrics.bootstrap import ratio
-from ctvlp.evaluation.text.pairs import Measure, is_empty, mean_of
+from ctvlp.evaluation.text.pairs import Measure, Pair, mean_of
 from ctvlp.models.text_reader import Device, Reader
 
 BERTSCORE_MODEL = "FacebookAI/roberta-large"
@@ -50,24 +50,21 @@ class BertScorer:
         marks = (reader.tokenizer.cls_token_id, reader.tokenizer.sep_token_id)
         self._marks = torch.tensor([mark for mark in marks if mark is not None], dtype=torch.long)
 
-    def measure(self, candidates: Sequence[str], references: Sequence[str], progress: Progress) -> Measure:
-        scores, split = np.zeros((len(candidates), 2)), set()
-        for start in range(0, len(candidates), _PAIRS_AT_ONCE):
-            block = range(start, min(start + _PAIRS_AT_ONCE, len(candidates)))
-            pairs = {row: (candidates[row], references[row]) for row in block if not is_empty(candidates[row])}
-            texts = dict.fromkeys(text for pair in pairs.values() for text in pair)
+    def measure(self, pairs: Sequence[Pair], progress: Progress) -> Measure:
+        scores, split = np.zeros((len(pairs), 2)), set()
+        for start in range(0, len(pairs), _PAIRS_AT_ONCE):
+            block = pairs[start : start + _PAIRS_AT_ONCE]
+            texts = dict.fromkeys(text for pair in block if pair[0] for text in pair)
             pieces = {text: self._reader.pieces(text, self._prefix) for text in texts}
             split |= {text for text in texts if len(pieces[text]) > 1}
             embedded = self._embed(pieces)
-            for row, (candidate, reference) in pairs.items():
-                scores[row] = _match(embedded[candidate], embedded[reference])
-            progress(block.stop, len(candidates))
+            for row, (candidate, reference) in enumerate(block, start):
+                scores[row] = _match(embedded[candidate], embedded[reference]) if candidate else 0
+            progress(start + len(block), len(pairs))
         precision, recall = scores.T
         f1 = ratio(2 * precision * recall, precision + recall, 0)
-        notes = [
-            f"BERTScore used layer {self.layer} of {self._reader.name}.",
-            *self._reader.notes_on_length(len(split)),
-        ]
+        notes = [f"BERTScore used layer {self.layer} of {self._reader.name}."]
+        notes += self._reader.notes_on_length(len(split))
         return mean_of({"bertscore_precision": precision, "bertscore_recall": recall, "bertscore_f1": f1}, notes)
 
     def _embed(self, pieces: dict[str, list[list[int]]]) -> dict[str, Embedded]:
@@ -76,14 +73,11 @@ class BertScorer:
         for batch, output in self._reader.run(flat, output_hidden_states=True):
             units = torch.nn.functional.normalize(output.hidden_states[self.layer], dim=-1).cpu()
             states |= {index: vectors[: len(flat[index])] for index, vectors in zip(batch, units, strict=True)}
-        in_order = (states[index] for index in range(len(flat)))
-        return {
-            text: (
-                torch.cat([next(in_order) for _ in parts]),
-                ~torch.isin(torch.tensor([token for piece in parts for token in piece]), self._marks),
-            )
-            for text, parts in pieces.items()
-        }
+        embedded, in_order = {}, (states[index] for index in range(len(flat)))
+        for text, parts in pieces.items():
+            ids = torch.tensor([token for piece in parts for token in piece])
+            embedded[text] = torch.cat([next(in_order) for _ in parts]), ~torch.isin(ids, self._marks)
+        return embedded
 
 
 def as_scorer(source: BertScorer | StrPath | None, layer: int | None = None, device: Device = None) -> BertScorer:

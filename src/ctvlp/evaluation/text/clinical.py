@@ -1,6 +1,6 @@
 """Clinical precision, recall, F1 and CRG: whether a candidate states the findings that its reference states."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,7 @@ from ctvlp.core.progress import Progress
 from ctvlp.errors import ReportError
 from ctvlp.evaluation.metrics.bootstrap import Floats, ratio
 from ctvlp.evaluation.metrics.classification import crg
-from ctvlp.evaluation.text.pairs import Measure, Metrics, fraction, is_empty
+from ctvlp.evaluation.text.pairs import Measure, Metrics, is_empty
 from ctvlp.labellers import Assertion, Labeller
 from ctvlp.reports import CT_RATE_FINDINGS
 
@@ -24,18 +24,13 @@ def as_findings(findings: Iterable[str] | None) -> tuple[str, ...] | None:
 
 
 def clinical(
-    candidates: Sequence[str],
-    references: Sequence[str],
-    labeller: Labeller,
-    findings: tuple[str, ...] | None,
-    progress: Progress,
+    texts: list[str], labeller: Labeller, findings: tuple[str, ...] | None, progress: Progress
 ) -> tuple[dict[str, Measure], list[str], pd.DataFrame]:
     """The measures `clinical` and `crg`, the notes that they share, and a table by finding.
 
-    Doubt in a reference leaves that finding of that pair out. Doubt in a candidate excuses nothing: its hedge is a
-    claim, and if it is empty or unreadable it misses every finding.
+    `texts` holds the candidates and then the references. A finding that a reference hedges is left out for that pair.
+    A candidate's hedge counts as present, and an empty or unreadable candidate misses every finding.
     """
-    texts = [*candidates, *references]
     findings = findings or tuple(CT_RATE_FINDINGS if labeller.takes_any_finding else labeller.default_findings)
     written, true = np.split(labeller.read(texts, findings, progress), 2)
     claimed = np.isin(written, [Assertion.PRESENT, Assertion.UNCERTAIN])
@@ -54,37 +49,23 @@ def clinical(
     notes += [*labeller.notes(texts, findings), *(f"{what}: {count:,}." for what, count in tallies.items() if count)]
     if not present.any():
         notes.append("No reference states any of the findings, so clinical recall is undefined.")
-    per_pair = {"clinical_f1": _f1(*counts.sum(2).T)}
+    per_pair = {"clinical_f1": _scores(*counts.sum(2).T)["f1"]}
     measures = {
         "clinical": Measure(counts.reshape(len(counts), -1), _summarise, per_pair),
         "crg": Measure(np.column_stack([counts.sum(2), absent.sum(1)]), lambda sums: {"crg": crg(*sums)}, {}),
     }
-    return measures, notes, _by_finding(findings, *counts.sum(0))
+    totals = dict(zip(("found", "invented", "missed"), counts.sum(0).astype(int), strict=True))
+    by_finding = pd.DataFrame(_scores(*counts.sum(0)) | totals, index=pd.Index(findings, name="finding"))
+    return measures, notes, by_finding
 
 
-def _f1(found: Floats, invented: Floats, missed: Floats) -> Floats:
-    return ratio(2 * found, 2 * found + invented + missed)
+def _scores(found: Floats, invented: Floats, missed: Floats) -> dict[str, Floats]:
+    f1 = ratio(2 * found, 2 * found + invented + missed)
+    return {"precision": ratio(found, found + invented), "recall": ratio(found, found + missed), "f1": f1}
 
 
 def _summarise(sums: Floats) -> Metrics:
     counts = sums.reshape(3, -1)
-    found, invented, missed = counts.sum(1)
-    each = _f1(*counts)
-    return {
-        "clinical_precision": fraction(found, found + invented),
-        "clinical_recall": fraction(found, found + missed),
-        "clinical_f1": fraction(2 * found, 2 * found + invented + missed),
-        "clinical_macro_f1": fraction(np.nansum(each), int(np.isfinite(each).sum())),
-    }
-
-
-def _by_finding(findings: Sequence[str], found: Floats, invented: Floats, missed: Floats) -> pd.DataFrame:
-    columns = {
-        "precision": ratio(found, found + invented),
-        "recall": ratio(found, found + missed),
-        "f1": _f1(found, invented, missed),
-        "found": found.astype(int),
-        "invented": invented.astype(int),
-        "missed": missed.astype(int),
-    }
-    return pd.DataFrame(columns, index=pd.Index(findings, name="finding"))
+    f1 = _scores(*counts)["f1"]
+    scores = _scores(*counts.sum(1)) | {"macro_f1": ratio(np.nansum(f1), np.isfinite(f1).sum())}
+    return {f"clinical_{name}": None if np.isnan(value) else float(value) for name, value in scores.items()}

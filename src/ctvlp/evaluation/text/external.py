@@ -3,51 +3,28 @@
 import json
 import shutil
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
 from ctvlp.core.files import StrPath, atomic_path
-from ctvlp.errors import InputError, ReportError
 from ctvlp.evaluation.text import run_package
-from ctvlp.evaluation.text.pairs import Measure, as_pairs, is_empty, mean_of
+from ctvlp.evaluation.text.pairs import Measure, Pair, as_pairs, mean_of, scored_pairs
 
-
-@dataclass(frozen=True)
-class Package:
-    """`candidates` and `references` are the package's argument names. The two packages order them differently."""
-
-    title: str
-    module: str
-    candidates: str
-    references: str
-
-
-PACKAGES = {
-    "green": Package("GREEN", "green_score", "hyps", "refs"),
-    "ratescore": Package("RaTEScore", "RaTEScore", "candidate_list", "reference_list"),
-}
-
-
-def require_package(name: str) -> None:
-    package = PACKAGES[name]
-    if not find_spec(package.module):
-        remedy = "Install it, or write the pairs with export_pairs and score them in an environment that has it."
-        raise InputError(f"{package.title} needs the {package.module} package", remedy)
+PACKAGES = {"green": ("GREEN", "green_score"), "ratescore": ("RaTEScore", "RaTEScore")}
+"""For each metric, its title and its module."""
 
 
 def why_not_run(name: str) -> str:
-    package = PACKAGES[name]
-    reason = "it was not asked for" if find_spec(package.module) else f"{package.module} is not installed"
-    return f"{package.title} was not run: {reason}. It can be run on exported pairs."
+    title, module = PACKAGES[name]
+    reason = "it was not asked for" if find_spec(module) else f"{module} is not installed"
+    return f"{title} was not run: {reason}. It can be run on exported pairs."
 
 
-def external(name: str, candidates: Sequence[str], references: Sequence[str]) -> Measure:
-    sent = _worth_sending(candidates)
-    scores = run_package.score(name, _arguments(name, candidates, references, sent), sent, len(candidates))
-    return mean_of({name: np.array(scores)})
+def external(name: str, pairs: Sequence[Pair]) -> Measure:
+    sent, arguments = _arguments(pairs)
+    return mean_of({name: np.array(run_package.score(name, arguments[name], sent, len(pairs)))})
 
 
 def export_pairs(candidates: Iterable[str], references: Iterable[str], folder: StrPath) -> Path:
@@ -66,32 +43,24 @@ def export_pairs(candidates: Iterable[str], references: Iterable[str], folder: S
         export_pairs(["No emphysema."], ["Mild emphysema."], "pairs")
         ```
     """
-    written, true = as_pairs(candidates, references)
-    pairs = [row for row, reference in enumerate(true) if not is_empty(reference)]
-    if not pairs:
-        raise ReportError("there is no reference to compare with", "Give at least one true report.")
-    written, true = [written[row] for row in pairs], [true[row] for row in pairs]
-    sent = _worth_sending(written)
-    index = {"format_version": run_package.FORMAT_VERSION, "pairs": pairs, "sent": sent}
+    pairs = scored_pairs(*as_pairs(candidates, references))
+    sent, arguments = _arguments(list(pairs.values()))
+    index = {"format_version": run_package.FORMAT_VERSION, "pairs": list(pairs), "sent": sent}
     with atomic_path(folder) as partial:
         partial.mkdir()
         (partial / "index.json").write_text(json.dumps(index))
         for name in PACKAGES:
-            (partial / f"{name}.json").write_text(json.dumps(_arguments(name, written, true, sent), indent=1))
+            (partial / f"{name}.json").write_text(json.dumps(arguments[name], indent=1))
         shutil.copyfile(run_package.__file__, partial / "run_package.py")
     return Path(folder)
 
 
-def _worth_sending(candidates: Sequence[str]) -> list[int]:
-    """RaTEScore gives 0.5 to a text without entities, and loses its place in the list at one under 3 characters."""
-    return [row for row, candidate in enumerate(candidates) if not is_empty(candidate) and len(candidate.strip()) > 2]
+def _arguments(pairs: Sequence[Pair]) -> tuple[list[int], dict[str, dict[str, list[str]]]]:
+    """The rows to send, and those pairs as each package's keyword arguments.
 
-
-def _arguments(
-    name: str, candidates: Sequence[str], references: Sequence[str], rows: list[int]
-) -> dict[str, list[str]]:
-    package = PACKAGES[name]
-    return {
-        package.candidates: [candidates[row] for row in rows],
-        package.references: [references[row] for row in rows],
-    }
+    RaTEScore gives 0.5 to a text without entities, and loses its place in the list at one under 3 characters.
+    """
+    sent = [row for row, (candidate, _) in enumerate(pairs) if len(candidate.strip()) > 2]
+    written, true = [pairs[row][0] for row in sent], [pairs[row][1] for row in sent]
+    green, ratescore = {"hyps": written, "refs": true}, {"candidate_list": written, "reference_list": true}
+    return sent, {"green": green, "ratescore": ratescore}

@@ -6,19 +6,20 @@ nltk's WordNet reader needs files that Debian's package lacks, so the few plain-
 import os
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import cache, lru_cache
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from huggingface_hub import constants
 
 from ctvlp.core.files import StrPath, atomic_path
 from ctvlp.errors import InputError
-from ctvlp.evaluation.text.overlap import Tokens
-from ctvlp.evaluation.text.pairs import Measure, mean_of
+from ctvlp.evaluation.text.overlap import tokens_13a
+from ctvlp.evaluation.text.pairs import Measure, Pair, mean_of
 
 HOW_TO_GET_WORDNET = "Run `apt install wordnet-base`, or set CTVLP_WORDNET to a WordNet folder or nltk's wordnet.zip."
 SYSTEM_FOLDER = Path("/usr/share/wordnet")
@@ -26,33 +27,27 @@ _PARTS = {"noun": "n", "verb": "v", "adj": "a", "adv": "r"}
 _FILES = [name for part in _PARTS for name in (f"data.{part}", f"{part}.exc")]
 
 
-def meteor(tokens: Tokens, wordnet: StrPath | Literal[False] | None = None) -> Measure:
+def meteor(pairs: Sequence[Pair], wordnet: StrPath | Literal[False] | None = None) -> Measure:
     from nltk.stem.porter import PorterStemmer
     from nltk.translate.meteor_score import single_meteor_score
 
-    stemmer, reader = SimpleNamespace(stem=cache(PorterStemmer().stem)), _reader(lambda _: set())
-    if wordnet is False:
-        note = "METEOR ran without synonyms, as asked."
-    elif path := find_wordnet(wordnet):
-        synonyms, in_use = load_wordnet(path).synonyms, {stemmer.stem(word.lower()) for word in tokens.words}
-        reader = _reader(lambda stem: synonyms(stem) & in_use)  # nltk looks up stems, not words
-        note = "METEOR ran with WordNet's synonyms."
-    else:
-        note = f"METEOR ran without synonyms, because WordNet was not found. {HOW_TO_GET_WORDNET}"
-    pairs = ([[tokens.words[number] for number in report] for report in pair] for pair in tokens.pairs())
-    scores = [single_meteor_score(true, written, stemmer=stemmer, wordnet=reader) for written, true in pairs]
-    return mean_of({"meteor": np.array(scores)}, [note])
-
-
-def _reader(synonyms: Callable[[str], set[str]]) -> Any:
-    """What nltk asks of a WordNet: the names of the lemmas of a word's synsets."""
+    tokens, stemmer = tokens_13a(pairs), SimpleNamespace(stem=cache(PorterStemmer().stem))
+    path = None if wordnet is False else find_wordnet(wordnet)
+    database = load_wordnet(path) if path else None
+    in_use = {stemmer.stem(word.lower()) for word in set().union(*chain.from_iterable(tokens))}
 
     @cache
-    def synsets(word: str) -> list[SimpleNamespace]:
-        lemmas = [SimpleNamespace(name=name.__str__) for name in synonyms(word)]
+    def synsets(stem: str) -> list[SimpleNamespace]:
+        """All that nltk asks of a WordNet: the names of the lemmas of a synset. It looks up stems, not words."""
+        names = database.synonyms(stem) & in_use if database else ()
+        lemmas = [SimpleNamespace(name=name.__str__) for name in names]
         return [SimpleNamespace(lemmas=lambda: lemmas)]
 
-    return SimpleNamespace(synsets=synsets)
+    reader = SimpleNamespace(synsets=synsets)
+    scores = [single_meteor_score(true, written, stemmer=stemmer, wordnet=reader) for written, true in tokens]
+    reason = "as asked." if wordnet is False else f"because WordNet was not found. {HOW_TO_GET_WORDNET}"
+    note = "METEOR ran with WordNet's synonyms." if path else f"METEOR ran without synonyms, {reason}"
+    return mean_of({"meteor": np.array(scores)}, [note])
 
 
 def find_wordnet(source: StrPath | None = None) -> Path | None:

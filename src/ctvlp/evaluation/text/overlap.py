@@ -1,157 +1,127 @@
-"""BLEU, ROUGE and CIDEr-D, from n-gram counts that are held as sparse matrices."""
+"""Metrics of shared words: BLEU, ROUGE and CIDEr-D, and the VLM3D challenge's variants of them."""
 
+import math
 import re
-from array import array
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import chain, count
+from itertools import chain
 
 import numpy as np
-import pandas as pd
-from numpy.typing import NDArray
-from scipy.sparse import csr_array
 
 from ctvlp.evaluation.metrics.bootstrap import Floats, ratio
-from ctvlp.evaluation.text.pairs import Measure, Metrics, is_empty, mean_of
+from ctvlp.evaluation.text.pairs import Measure, Metrics, Pair, is_empty, mean_of
 
-_PAIRS_AT_ONCE = 500
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-_LONGEST_NGRAM = 4
+Tokens = Sequence[tuple[list[str], list[str]]]
+"""For each pair, the candidate's tokens and the reference's."""
+
+_ORDERS = (1, 2, 3, 4)
 _ROUGE_WORD = re.compile("[a-z0-9]+")
 _CIDER_SIGMA = 6.0
 _CIDER_SCALE = 10.0
+_VLM3D_ROUGE_BETA = 1.2
 
 
-@dataclass(frozen=True)
-class Ngrams:
-    """How often each n-gram is in each candidate, and in each reference. `keys` are the columns' 64-bit hashes."""
-
-    written: csr_array
-    true: csr_array
-    keys: NDArray[np.uint64]
-
-    @property
-    def shared(self) -> csr_array:
-        return self.written.minimum(self.true)
-
-
-@dataclass(frozen=True)
-class Tokens:
-    """Every candidate and then every reference, end to end. `ids` index `words`."""
-
-    ids: NDArray[np.int32]
-    lengths: NDArray[np.int64]
-    words: list[str]
-
-    @classmethod
-    def of(
-        cls, candidates: Sequence[str], references: Sequence[str], split: Callable[[str], Iterable[str]]
-    ) -> "Tokens":
-        numbers: dict[str, int] = defaultdict(count().__next__)
-        ids, ends = array("i"), [0]
-        for text in chain(candidates, references):
-            ids.extend(map(numbers.__getitem__, split(text)))
-            ends.append(len(ids))
-        return cls(np.array(ids, dtype=np.int32), np.diff(ends), list(numbers))
-
-    @property
-    def pair_lengths(self) -> NDArray[np.int64]:
-        """The candidates' lengths and the references', as two rows."""
-        return self.lengths.reshape(2, -1)
-
-    @property
-    def bounds(self) -> NDArray[np.int64]:
-        return np.append(0, np.cumsum(self.lengths))
-
-    def rewritten(self, rewrite: Callable[[str], str | None]) -> "Tokens":
-        """With each word replaced, or dropped where `rewrite` gives None."""
-        numbers, words = pd.factorize(np.array([rewrite(word) for word in self.words], dtype=object))
-        ids = numbers.astype(np.int32)[self.ids]
-        dropped = np.diff(np.searchsorted(np.flatnonzero(ids < 0), self.bounds))
-        return Tokens(ids[ids >= 0], self.lengths - dropped, list(words))
-
-    def blocks(self) -> Iterator["Tokens"]:
-        """A few pairs at a time, which bounds the memory that their n-grams take."""
-        bounds, count = self.bounds, len(self.lengths) // 2
-        for start in range(0, count, _PAIRS_AT_ONCE):
-            stop = min(start + _PAIRS_AT_ONCE, count)
-            ids = np.concatenate([self.ids[bounds[side + start] : bounds[side + stop]] for side in (0, count)])
-            yield Tokens(ids, self.pair_lengths[:, start:stop].ravel(), self.words)
-
-    def pairs(self) -> Iterator[tuple[list[int], list[int]]]:
-        texts = np.split(self.ids, self.bounds[1:-1])
-        for candidate, reference in zip(texts[: len(texts) // 2], texts[len(texts) // 2 :], strict=True):
-            yield candidate.tolist(), reference.tolist()
-
-    def ngrams(self, longest: int) -> Iterator[Ngrams]:
-        """For n from 1 to `longest`."""
-        ids, half = self.ids.astype(np.uint64), len(self.lengths) // 2
-        starts, ends = np.arange(len(ids)), np.repeat(self.bounds[1:], self.lengths)
-        hashes = np.zeros_like(ids)
-        for n in range(1, longest + 1):
-            fits = starts + n <= ends
-            starts, ends = starts[fits], ends[fits]
-            hashes = hashes[fits] * _MULTIPLIER + ids[starts + n - 1]
-            columns, keys = pd.factorize(hashes)
-            rows = np.append(0, np.cumsum(np.maximum(self.lengths - n + 1, 0)))
-            counts = csr_array((np.ones_like(columns), columns, rows), shape=(len(self.lengths), len(keys)))
-            counts.sum_duplicates()
-            yield Ngrams(counts[:half], counts[half:], keys)
-
-
-def tokens_13a(candidates: Sequence[str], references: Sequence[str]) -> Tokens:
+def tokens_13a(pairs: Sequence[Pair]) -> Tokens:
     """As sacrebleu splits text. None of its rules reaches across a space, so each distinct word is split once."""
     from sacrebleu.tokenizers.tokenizer_13a import Tokenizer13a
 
     tokenizer = Tokenizer13a()
     split_word = cache(lambda word: tokenizer(word).split())
-    return Tokens.of(candidates, references, lambda text: chain(*map(split_word, text.rstrip().split(" "))))
+
+    def split(text: str) -> list[str]:
+        return list(chain.from_iterable(map(split_word, text.rstrip().split(" "))))
+
+    return [(split(candidate), split(reference)) for candidate, reference in pairs]
 
 
-def bleu(tokens: Tokens) -> Measure:
+def bleu(pairs: Sequence[Pair]) -> Measure:
     """sacrebleu's corpus BLEU. A pair's score is its sentence BLEU."""
     from sacrebleu.metrics import BLEU
 
-    def score(sums: list[int], order: int, *, sentence: bool = False) -> float:
-        written, true, *counts = sums
-        matched, total = counts[:order], counts[_LONGEST_NGRAM:][:order]
-        result = BLEU.compute_bleu(matched, total, written, true, "exp", None, sentence, order)
+    def score(counts: Floats, order: int, *, sentence: bool = False) -> float:
+        written, true, *ngrams = counts.astype(int).tolist()
+        result = BLEU.compute_bleu(ngrams[:order], ngrams[4:][:order], written, true, "exp", None, sentence, order)
         return min(result.score / 100, 1.0)
 
     def summarise(sums: Floats) -> Metrics:
-        return {
-            f"bleu_{n}": score(sums.astype(int).tolist(), n) if sums[1] else None for n in range(1, _LONGEST_NGRAM + 1)
-        }
+        return {f"bleu_{n}": score(sums, n) if sums[1] else None for n in _ORDERS}
 
-    matched, total, _ = overlaps(tokens, _LONGEST_NGRAM)
-    statistics = np.vstack([tokens.pair_lengths, matched, total]).T
-    each = np.array([score(row, _LONGEST_NGRAM, sentence=True) for row in statistics.tolist()])
-    return Measure(statistics.astype(np.float64), summarise, {"bleu_4": each})
+    counts = _bleu_counts(tokens_13a(pairs))
+    return Measure(counts, summarise, {"bleu_4": np.array([score(row, 4, sentence=True) for row in counts])})
 
 
-def rouge(candidates: Sequence[str], references: Sequence[str]) -> Measure:
+def rouge(pairs: Sequence[Pair]) -> Measure:
     """rouge-score's F-measures, without stemming."""
-    tokens = Tokens.of(candidates, references, lambda text: _ROUGE_WORD.findall(text.lower()))
-    matched, written, true = overlaps(tokens, 2)
-    scores = dict(zip(("rouge_1", "rouge_2"), ratio(2 * matched, written + true, 0), strict=True))
-    common = np.array([common_subsequence(*pair) for pair in tokens.pairs()])
-    scores["rouge_l"] = ratio(2 * common, tokens.pair_lengths.sum(0), 0)
-    unread = np.count_nonzero(tokens.pair_lengths[1] == 0)
+    shared, totals, unread = [], [], 0
+    for pair in pairs:
+        written, true = (_ROUGE_WORD.findall(text.lower()) for text in pair)
+        shared.append([_shared(written, true, 1), _shared(written, true, 2), _common_subsequence(written, true)])
+        totals.append([len(written) + len(true), len(written[1:]) + len(true[1:]), len(written) + len(true)])
+        unread += not true
+    scores = ratio(2 * np.array(shared), np.array(totals), 0).T
     note = f"ROUGE reads only a-z and 0-9. References with neither, which score 0: {unread:,}."
-    return mean_of(scores, [note] if unread else [])
+    return mean_of(dict(zip(("rouge_1", "rouge_2", "rouge_l"), scores, strict=True)), [note] if unread else [])
 
 
-def overlaps(tokens: Tokens, longest: int) -> NDArray[np.int64]:
-    """The n-grams that both reports have, that the candidate has and that the reference has: (3, longest, pairs)."""
-    shared = np.hstack([[grams.shared.sum(axis=1) for grams in block.ngrams(longest)] for block in tokens.blocks()])
-    return np.stack([shared, *np.maximum(tokens.pair_lengths[:, None] - np.arange(longest)[:, None], 0)])
+def cider_d(pairs: Sequence[Pair]) -> Measure:
+    """pycocoevalcap's CIDEr-D, from 0 to 10, with each n-gram weighted by its rarity among these references."""
+    as_word = cache(lambda token: "" if is_empty(token) else token.lower())
+
+    def words(tokens: list[str]) -> list[str]:
+        return list(filter(None, map(as_word, tokens)))
+
+    scores = _cider([(words(written), words(true)) for written, true in tokens_13a(pairs)])
+    note = "CIDEr-D is undefined: it needs references that differ."
+    return mean_of({"cider_d": scores}, [note] if np.isnan(scores).all() else [])
 
 
-def common_subsequence(first: list[int], second: list[int]) -> int:
+def vlm3d(pairs: Sequence[Pair]) -> list[Measure]:
+    """The VLM3D challenge's metrics: pycocoevalcap's BLEU, ROUGE-L and CIDEr, on text that is split only at spaces."""
+
+    def cleaned(text: str, *dropped: str) -> str:
+        for part in ("\n", *dropped):
+            text = text.replace(part, "")
+        return text.replace(" . ", ".").replace(" .", ".")
+
+    def unsmoothed_bleu(sums: Floats) -> Metrics:
+        (written, true), matched, total = np.split(sums, [2, 6])
+        brevity = np.exp(min(1 - true / written, 0)) if written else 0
+        scores = brevity * ratio(matched, total, 0).cumprod() ** (1 / np.array(_ORDERS))
+        named = zip([*_ORDERS, "mean"], [*scores, scores.mean()], strict=True)
+        return {f"vlm3d_bleu_{name}": float(score) if true else None for name, score in named}
+
+    pairs = [(cleaned(written, "<|eot_id|>", '"', "_"), cleaned(true)) for written, true in pairs]
+    tokens = [(written.split(), true.split()) for written, true in pairs]
+    spaced = ((written.split(" "), true.split(" ")) for written, true in pairs)
+    common, *lengths = np.array([(_common_subsequence(*pair), *map(len, pair)) for pair in spaced]).T
+    precision, recall = common / lengths
+    rouge_l = ratio((1 + _VLM3D_ROUGE_BETA**2) * precision * recall, recall + _VLM3D_ROUGE_BETA**2 * precision, 0)
+    note = "The VLM3D metrics leave out the challenge's METEOR, which is a Java program."
+    means = mean_of({"vlm3d_rouge_l": rouge_l, "vlm3d_cider": _cider(tokens)}, [note])
+    return [Measure(_bleu_counts(tokens), unsmoothed_bleu, {}), means]
+
+
+def _ngrams(words: list[str], n: int) -> Iterator[tuple[str, ...]]:
+    return zip(*(words[start:] for start in range(n)), strict=False)
+
+
+def _shared(written: list[str], true: list[str], n: int) -> int:
+    """The number of n-grams that both reports have."""
+    first, second = Counter(_ngrams(written, n)), Counter(_ngrams(true, n))
+    return sum(min(first[gram], second[gram]) for gram in first.keys() & second.keys())
+
+
+def _bleu_counts(tokens: Tokens) -> Floats:
+    """(pairs, 10): the two lengths, the shared n-grams for n from 1 to 4, and the candidate's n-grams for each n."""
+    lengths = np.array([(len(written), len(true)) for written, true in tokens], np.float64)
+    shared = [[_shared(written, true, n) for n in _ORDERS] for written, true in tokens]
+    return np.hstack([lengths, shared, (lengths[:, :1] - np.arange(4)).clip(0)])
+
+
+def _common_subsequence(first: list[str], second: list[str]) -> int:
     """The length of the longest one. A row of the usual table is one integer, with a zero bit wherever it rises."""
-    places: dict[int, int] = {}
+    places: dict[str, int] = {}
     for place, word in enumerate(first):
         places[word] = places.get(word, 0) | 1 << place
     row = full = (1 << len(first)) - 1
@@ -161,34 +131,19 @@ def common_subsequence(first: list[int], second: list[int]) -> int:
     return len(first) - row.bit_count()
 
 
-def cider_d(tokens: Tokens) -> Measure:
-    """pycocoevalcap's CIDEr-D, from 0 to 10, with each n-gram weighted by its rarity among these references."""
-    scores = cider_of(tokens.rewritten(lambda word: None if is_empty(word) else word.lower()))
-    note = "CIDEr-D is undefined: it needs references that differ."
-    return mean_of({"cider_d": scores}, [note] if np.isnan(scores).all() else [])
-
-
-def cider_of(tokens: Tokens) -> Floats:
-    count = tokens.pair_lengths.shape[1]
-    frequencies = _document_frequencies(tokens)
-    if all((counts == count).all() for counts in frequencies):
-        return np.full(count, np.nan)
-
-    def cosine(grams: Ngrams, counts: pd.Series) -> Floats:
-        weights = np.log(count / counts.reindex(grams.keys, fill_value=1).to_numpy()) ** 2
-        norms = np.sqrt((grams.written.power(2) @ weights) * (grams.true.power(2) @ weights))
-        return ratio(grams.shared.multiply(grams.true) @ weights, norms, 0)
-
-    similarity = np.hstack([list(map(cosine, block.ngrams(_LONGEST_NGRAM), frequencies)) for block in tokens.blocks()])
-    gap = np.subtract(*tokens.pair_lengths)
-    return _CIDER_SCALE * similarity.mean(0) * np.exp(-(gap**2) / (2 * _CIDER_SIGMA**2))
-
-
-def _document_frequencies(tokens: Tokens) -> list[pd.Series]:
-    """For each n, the number of references that hold each n-gram, by its key."""
-    parts: list[list[pd.Series]] = [[] for _ in range(_LONGEST_NGRAM)]
-    for block in tokens.blocks():
-        for series, grams in zip(parts, block.ngrams(_LONGEST_NGRAM), strict=True):
-            counts = np.bincount(grams.true.indices, minlength=len(grams.keys))
-            series.append(pd.Series(counts[counts > 0], grams.keys[counts > 0]))
-    return [pd.concat(series).groupby(level=0, sort=False).sum() for series in parts]
+def _cider(tokens: Tokens) -> Floats:
+    """Each pair's CIDEr-D. NaN if all references have the same n-grams, since none then has any weight."""
+    count, cosines, is_defined = len(tokens), np.zeros((len(tokens), len(_ORDERS))), False
+    squared_idf = [math.log(count / max(references, 1)) ** 2 for references in range(count + 1)]
+    for n in _ORDERS:
+        frequency = Counter(chain.from_iterable(set(_ngrams(true, n)) for _, true in tokens))
+        is_defined |= min(frequency.values(), default=count) < count
+        for row, pair in enumerate(tokens):
+            written, true = (Counter(_ngrams(words, n)) for words in pair)
+            weight = {gram: squared_idf[frequency.get(gram, 0)] for gram in chain(written, true)}
+            dot = sum(min(written[gram], true[gram]) * true[gram] * weight[gram] for gram in written if gram in true)
+            squares = (sum(times * times * weight[gram] for gram, times in side.items()) for side in (written, true))
+            cosines[row, n - 1] = dot / math.sqrt(math.prod(squares)) if dot else 0
+    gap = np.array([len(written) - len(true) for written, true in tokens])
+    scores = _CIDER_SCALE * cosines.mean(1) * np.exp(-(gap**2) / (2 * _CIDER_SIGMA**2))
+    return scores if is_defined else np.full(count, np.nan)

@@ -10,34 +10,30 @@ import argparse
 import json
 import statistics
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 FORMAT_VERSION = 1
 GREEN_MODEL = "StanfordAIMI/GREEN-radllama2-7b"
 
 
-def run_green(refs: list[str], hyps: list[str]) -> list[float]:
-    from green_score import GREEN
+def run(name: str, arguments: dict[str, list[str]]) -> list[float]:
+    if name == "green":
+        from green_score import GREEN
 
-    with tempfile.TemporaryDirectory() as scratch:  # it may write the reports there
-        _mean, _deviation, scores, *_ = GREEN(GREEN_MODEL, output_dir=scratch)(refs, hyps)
-    return scores
+        with tempfile.TemporaryDirectory() as scratch:  # it may write the reports there
+            _mean, _deviation, scores, *_ = GREEN(GREEN_MODEL, output_dir=scratch)(arguments["refs"], arguments["hyps"])
+        return scores
 
-
-def run_ratescore(candidate_list: list[str], reference_list: list[str]) -> list[float]:
     import torch
     from RaTEScore import RaTEScore
 
-    return RaTEScore(use_gpu=torch.cuda.is_available()).compute_score(candidate_list, reference_list)
-
-
-RUNNERS: dict[str, Callable[..., list[float]]] = {"green": run_green, "ratescore": run_ratescore}
+    scorer = RaTEScore(use_gpu=torch.cuda.is_available())
+    return scorer.compute_score(arguments["candidate_list"], arguments["reference_list"])
 
 
 def score(name: str, arguments: dict[str, list[str]], rows: list[int], count: int) -> list[float]:
     """The scores of `count` pairs, of which the package is given only `rows`."""
-    results = RUNNERS[name](**arguments) if rows else []
+    results = run(name, arguments) if rows else []
     if len(results) != len(rows):
         raise RuntimeError(f"{name} gave {len(results)} scores for {len(rows)} pairs, so they cannot be matched up.")
     given = dict(zip(rows, results))  # noqa: B905 (their environments may have Python 3.9)
@@ -46,7 +42,7 @@ def score(name: str, arguments: dict[str, list[str]], rows: list[int], count: in
 
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    options.add_argument("name", choices=list(RUNNERS))
+    options.add_argument("name", choices=["green", "ratescore"])
     name, folder = options.parse_args().name, Path(__file__).parent
     index, arguments = (json.loads((folder / f"{stem}.json").read_bytes()) for stem in ("index", name))
     output = folder / f"{name}-scores.json"

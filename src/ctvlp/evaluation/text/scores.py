@@ -1,24 +1,24 @@
 """Every report metric from one call, kept as statistics that can be weighted again."""
 
 import warnings
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Literal
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Stages, unwatched
-from ctvlp.errors import InputError, InputWarning, ReportError
+from ctvlp.errors import InputError, InputWarning
 from ctvlp.evaluation.text.bertscore import BertScorer, as_scorer
 from ctvlp.evaluation.text.clinical import as_findings, clinical
-from ctvlp.evaluation.text.coco import vlm3d
-from ctvlp.evaluation.text.external import PACKAGES, external, require_package, why_not_run
+from ctvlp.evaluation.text.external import PACKAGES, external, why_not_run
 from ctvlp.evaluation.text.meteor import meteor
-from ctvlp.evaluation.text.overlap import bleu, cider_d, rouge, tokens_13a
-from ctvlp.evaluation.text.pairs import Measure, Metrics, as_pairs, is_empty
+from ctvlp.evaluation.text.overlap import bleu, cider_d, rouge, vlm3d
+from ctvlp.evaluation.text.pairs import Measure, Metrics, as_pairs, scored_pairs
 from ctvlp.labellers import LabellerSource, load_labeller
 from ctvlp.models.text_reader import Device
 
@@ -27,6 +27,7 @@ DEFAULT_METRICS = ("bleu", "rouge", "meteor", "cider", "clinical", "crg")
 REPORT_METRICS = (*DEFAULT_METRICS, "vlm3d", "bertscore", *PACKAGES)
 
 
+@dataclass(eq=False, repr=False)
 class TextScores:
     """The result of `score_reports`.
 
@@ -36,26 +37,20 @@ class TextScores:
         notes: How the scores were made, what was left out and what was not run.
     """
 
-    def __init__(
-        self, measures: Sequence[Measure], scored: NDArray[np.bool_], per_finding: pd.DataFrame, notes: list[str]
-    ) -> None:
-        self._measures, self._scored = measures, scored
-        columns = {name: values for measure in measures for name, values in measure.per_pair.items()}
-        self.per_pair = pd.DataFrame(columns, index=np.flatnonzero(scored)).reindex(range(len(scored)))
-        self.per_finding = per_finding
-        self.notes = notes
+    per_pair: pd.DataFrame
+    per_finding: pd.DataFrame
+    notes: list[str]
+    _measures: list[Measure]
+    _rows: list[int]  # of the pairs that have a reference
 
     def metrics(self, weights: ArrayLike | None = None) -> Metrics:
         """Each metric, or None where it is undefined. `weights` counts each pair: a resample, or a subgroup's mask."""
-        counts = np.ones(len(self._scored)) if weights is None else np.asarray(weights, dtype=np.float64)
-        if counts.shape != self._scored.shape or not (np.isfinite(counts) & (counts == abs(counts.round()))).all():
-            raise InputError("the weights do not fit", f"Give {len(self._scored):,} whole numbers, none negative.")
-        counts = counts[self._scored]
-        return {
-            name: value
-            for measure in self._measures
-            for name, value in measure.summarise(counts @ measure.statistics).items()
-        }
+        total = len(self.per_pair)
+        counts = np.ones(total) if weights is None else np.asarray(weights, dtype=np.float64)
+        if counts.shape != (total,) or not (np.isfinite(counts) & (counts == abs(counts.round()))).all():
+            raise InputError("the weights do not fit", f"Give {total:,} whole numbers, none negative.")
+        summaries = (measure.summarise(counts[self._rows] @ measure.statistics) for measure in self._measures)
+        return {name: value for summary in summaries for name, value in summary.items()}
 
 
 def score_reports(
@@ -99,42 +94,39 @@ def score_reports(
     written, true = as_pairs(candidates, references)
     whole = true if clinical_references is None else as_pairs(written, clinical_references)[1]
     names, findings = chosen_metrics(metrics, bertscore_model), as_findings(findings)
-    scored = np.array([not is_empty(reference) for reference in true], dtype=bool)
-    notes = _notes_on_empty_reports(written, scored)
-    kept = np.flatnonzero(scored)
-    # A full stop alone would match the reference's, and earn a little.
-    written, true = ["" if is_empty(written[row]) else written[row] for row in kept], [true[row] for row in kept]
+    by_row = scored_pairs(written, true)
+    rows, pairs, notes = list(by_row), list(by_row.values()), []
+    if len(pairs) < len(true):
+        notes.append(f"Pairs left out because the reference is empty: {len(true) - len(pairs):,} of {len(true):,}.")
+        warnings.warn(notes[0], InputWarning, stacklevel=2)
+    if empty := sum(not candidate for candidate, _ in pairs):
+        notes.append(f"Empty candidates, which are scored and earn nothing: {empty:,} of {len(pairs):,}.")
 
     # Whatever may fail to load does so before the slow work.
     reader = load_labeller(labeller, device=device) if names & {"clinical", "crg"} else None
     scorer = as_scorer(bertscore_model, bertscore_layer, device) if "bertscore" in names else None
 
-    tokens = cache(lambda: tokens_13a(written, true))
-    of_words = {
-        "bleu": lambda: bleu(tokens()),
-        "rouge": lambda: rouge(written, true),
-        "meteor": lambda: meteor(tokens(), wordnet),
-        "cider": lambda: cider_d(tokens()),
-    }
-    measures = [measure() for name, measure in of_words.items() if name in names]
-    measures += vlm3d(written, true) if "vlm3d" in names else []
-    per_finding, of_labels = pd.DataFrame(), list[str]()
+    by_words = {"bleu": bleu, "rouge": rouge, "meteor": lambda pairs: meteor(pairs, wordnet), "cider": cider_d}
+    measures = [measure(pairs) for name, measure in by_words.items() if name in names]
+    measures += vlm3d(pairs) if "vlm3d" in names else []
     if scorer:
         with stages("BERTScore") as progress:
-            measures.append(scorer.measure(written, true, progress))
+            measures.append(scorer.measure(pairs, progress))
+    notes += [note for measure in measures for note in measure.notes]
+    per_finding = pd.DataFrame()
     if reader:
+        texts = [candidate for candidate, _ in pairs] + [whole[row] for row in rows]
         with stages("Labelling reports") as progress:
-            of_findings, of_labels, per_finding = clinical(
-                written, [whole[row] for row in kept], reader, findings, progress
-            )
-        measures += [measure for name, measure in of_findings.items() if name in names]
-    measures += [external(name, written, true) for name in PACKAGES if name in names]
+            by_findings, label_notes, per_finding = clinical(texts, reader, findings, progress)
+        measures += [measure for name, measure in by_findings.items() if name in names]
+        notes += label_notes
+    measures += [external(name, pairs) for name in PACKAGES if name in names]
 
-    notes += [note for measure in measures for note in measure.notes] + of_labels
     if names | {"crg"} >= set(DEFAULT_METRICS):
         notes += [] if scorer else ["BERTScore was not run: no model was given for it."]
         notes += [why_not_run(name) for name in PACKAGES if name not in names]
-    return TextScores(measures, scored, per_finding, notes)
+    columns = {name: values for measure in measures for name, values in measure.per_pair.items()}
+    return TextScores(pd.DataFrame(columns, index=rows).reindex(range(len(true))), per_finding, notes, measures, rows)
 
 
 def chosen_metrics(metrics: Iterable[str] | None, bertscore_model: object) -> set[str]:
@@ -145,18 +137,8 @@ def chosen_metrics(metrics: Iterable[str] | None, bertscore_model: object) -> se
         unknown = sorted(map(str, names - set(REPORT_METRICS)))
         cause = f"{unknown[0]!r} is not a report metric" if unknown else "no metric was named"
         raise InputError(cause, f"Choose among {', '.join(REPORT_METRICS)}.")
-    for name in sorted(names & PACKAGES.keys()):
-        require_package(name)
+    for title, module in (package for name, package in PACKAGES.items() if name in names):
+        if not find_spec(module):
+            remedy = "Install it, or write the pairs with export_pairs and score them in an environment that has it."
+            raise InputError(f"{title} needs the {module} package", remedy)
     return names
-
-
-def _notes_on_empty_reports(candidates: list[str], scored: NDArray[np.bool_]) -> list[str]:
-    if not scored.any():
-        raise ReportError("there is no reference to compare with", "Give at least one true report.")
-    notes = []
-    if not scored.all():
-        notes.append(f"Pairs left out because the reference is empty: {(~scored).sum():,} of {len(scored):,}.")
-        warnings.warn(notes[0], InputWarning, stacklevel=3)
-    if empty := sum(is_empty(candidates[row]) for row in np.flatnonzero(scored)):
-        notes.append(f"Empty candidates, which are scored and earn nothing: {empty:,} of {scored.sum():,}.")
-    return notes
