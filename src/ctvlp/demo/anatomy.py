@@ -49,18 +49,9 @@ def draw_chest(rng: np.random.Generator) -> Chest:
     spine = 14 - half_depth
     arch = 0.5 * apex + rng.uniform(-6, 6)
     descending = (rng.uniform(-38, -32), spine + rng.uniform(16, 22))
-    chest = Chest(
-        canvas,
-        half_width,
-        half_depth,
-        base,
-        apex,
-        aorta=np.array(
-            [(8, 26, 0), (10, 26, arch - 20), (-10, 0, arch), (*descending, arch - 20), (*descending, -200)]
-        ),
-        aorta_radius=rng.uniform(12, 15),
-        hiatus=np.array([rng.uniform(4, 10), spine + 44, base]),
-    )
+    aorta = np.array([(8, 26, 0), (10, 26, arch - 20), (-10, 0, arch), (*descending, arch - 20), (*descending, -200)])
+    aorta_radius, hiatus = rng.uniform(12, 15), np.array([rng.uniform(4, 10), spine + 44, base])
+    chest = Chest(canvas, half_width, half_depth, base, apex, aorta, aorta_radius, hiatus)
     _draw_body(chest, wall, rng)
     _draw_lungs(chest, rng)
     _draw_spine(canvas, spine, rng)
@@ -71,15 +62,14 @@ def draw_chest(rng: np.random.Generator) -> Chest:
     return chest
 
 
-def draw_heart(chest: Chest, width: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Draw a heart `width` mm across, mostly left of the midline. Returns its centre and radii."""
+def draw_heart(chest: Chest, width: float, rng: np.random.Generator) -> None:
+    """Draw a heart `width` mm across, mostly left of the midline."""
     canvas = chest.canvas
     radii = width / 2 * np.array([1, rng.uniform(0.66, 0.72), rng.uniform(0.78, 0.86)])
     centre = np.array([-width * rng.uniform(0.13, 0.19), chest.half_depth - radii[1] - 6, chest.base + 0.85 * radii[2]])
     canvas.paint(canvas.ellipsoid(centre, radii + 4), FAT, organ=0)
     canvas.paint(canvas.ellipsoid(centre, radii), TISSUE + 40, organ=HEART)
     canvas.paint(canvas.ellipsoid(centre, radii - 11), BLOOD)  # a heart enlarges by dilating: its wall stays thin
-    return centre, radii
 
 
 def _section(chest: Chest) -> np.ndarray:

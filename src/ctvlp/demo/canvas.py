@@ -55,9 +55,6 @@ class Canvas:
         x, y, z = ((a - float(c)) / float(r) for a, c, r in zip(self.coordinates(box), centre, radii, strict=True))
         return Shape(box, self.cover((1 - np.sqrt(x * x + y * y + z * z)) * float(min(radii))))
 
-    def ball(self, centre: Point, radius: float) -> Shape:
-        return self.ellipsoid(centre, (radius,) * 3)
-
     def rod(self, start: Point, end: Point, radius: float) -> Shape:
         """A straight tube with rounded ends."""
         along = np.subtract(end, start, dtype=np.float32)

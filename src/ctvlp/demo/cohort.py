@@ -42,18 +42,16 @@ def write_cohort(folder: StrPath, count: int, *, seed: int = 0, progress: Progre
         images.mkdir()
         for number in range(count):
             phantom = make_phantom(np.random.default_rng([seed, number]))
-            patient = f"phantom-{seed}-{number:04d}"
-            paths = _save(phantom, images, patient)
-            rows.append(paths | _describe(phantom, patient, _SPLITS[number % len(_SPLITS)]))
+            rows.append(_save(phantom, images, f"phantom-{seed}-{number:04d}", _SPLITS[number % len(_SPLITS)]))
             if progress:
                 progress(number + 1, count)
     write_manifest(pd.DataFrame(rows), manifest, sidecar=_SIDECAR)
     return manifest
 
 
-def _save(phantom: Phantom, images: Path, patient: str) -> dict[str, str]:
-    """Write the three images, and return their columns."""
-    paths = {}
+def _save(phantom: Phantom, images: Path, patient: str, split: str) -> dict[str, str]:
+    """Write the three images, and return the manifest's row."""
+    row = {}
     for column, suffix, image in (
         ("volume", "", phantom.scan),
         ("organ_mask", "-organs", phantom.organ_mask),
@@ -61,18 +59,8 @@ def _save(phantom: Phantom, images: Path, patient: str) -> dict[str, str]:
     ):
         name = f"{patient}{suffix}.nii.gz"
         (images / name).write_bytes(igzip.compress(image.to_bytes(), compresslevel=1, mtime=0))
-        paths[column] = f"{_IMAGES}/{name}"
-    return paths
-
-
-def _describe(phantom: Phantom, patient: str, split: str) -> dict[str, str]:
+        row[column] = f"{_IMAGES}/{name}"
+    row |= {"report": phantom.report, "patient": patient, "study": f"{patient}-ct", "split": split, "source": "phantom"}
     grades = {name: phantom.lesions[name].grade if name in phantom.lesions else 0 for name in FINDINGS}
-    return {
-        "report": phantom.report,
-        "patient": patient,
-        "study": f"{patient}-ct",
-        "split": split,
-        "source": "phantom",
-        **{name: "1" if grade else "0" for name, grade in grades.items()},
-        **{f"{name} grade": GRADES[grade] for name, grade in grades.items()},
-    }
+    row |= {name: "1" if grade else "0" for name, grade in grades.items()}
+    return row | {f"{name} grade": GRADES[grade] for name, grade in grades.items()}

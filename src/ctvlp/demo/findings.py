@@ -24,6 +24,7 @@ LESION_IDS = {name: number for number, name in enumerate((n for n in FINDINGS if
 """The values of the lesion label map. A large heart is no lesion: the organ mask has it."""
 
 _CALCIUM, _ORAL_CONTRAST, _GROUND_GLASS, _NODULE = 1100.0, 600.0, -350.0, 400.0
+_CARDIOTHORACIC_RATIOS = ((0.36, 0.42), (0.52, 0.55), (0.57, 0.60), (0.62, 0.65))  # by grade
 _DIRECTIONS = np.array([d / np.linalg.norm(d) for d in np.array(list(product((-1, 0, 1), repeat=3))) if d.any()])
 
 
@@ -39,7 +40,7 @@ class Lesion:
 def draw_findings(chest: Chest, grades: Mapping[str, int], rng: np.random.Generator) -> dict[str, Lesion]:
     """Draw the heart, and each finding whose grade is above 0."""
     grade = grades.get("Cardiomegaly", 0)
-    width = 2 * chest.half_width * _graded(rng, grade, (0.52, 0.55), (0.57, 0.60), (0.62, 0.65), none=(0.36, 0.42))
+    width = 2 * chest.half_width * rng.uniform(*_CARDIOTHORACIC_RATIOS[grade])
     draw_heart(chest, width, rng)
     lesions = {"Cardiomegaly": Lesion(grade, width)} if grade else {}
     for name, draw in _PAINTERS.items():
@@ -48,19 +49,13 @@ def draw_findings(chest: Chest, grades: Mapping[str, int], rng: np.random.Genera
     return lesions
 
 
-def _graded(
-    rng: np.random.Generator, grade: int, *ranges: tuple[float, float], none: tuple[float, float] = (0, 0)
-) -> float:
+def _graded(rng: np.random.Generator, grade: int, *ranges: tuple[float, float]) -> float:
     """A value from the mild, the moderate or the severe range."""
-    return rng.uniform(*(none, *ranges)[grade])
+    return rng.uniform(*ranges[grade - 1])
 
 
 def _side(rng: np.random.Generator, bilateral: float) -> str:
     return "bilateral" if rng.random() < bilateral else str(rng.choice(["left", "right"]))
-
-
-def _sides(side: str) -> tuple[str, ...]:
-    return ("left", "right") if side == "bilateral" else (side,)
 
 
 def _clear_lung(chest: Chest, side: str) -> np.ndarray:
@@ -82,11 +77,11 @@ def _scatter(
     chest: Chest, side: str, radii: list[float], hu: float, label: int, rng: np.random.Generator, lift: float = 0
 ) -> None:
     """Balls with lung between them, dealt to the sides in turn."""
-    sides = rng.permutation(_sides(side))
+    sides = rng.permutation(["left", "right"] if side == "bilateral" else [side])
     for number, radius in enumerate(radii):
         clear = _clear_lung(chest, sides[number % len(sides)])
         centre = _find_room(chest, clear, radius + 6, rng, lift)
-        chest.canvas.paint(chest.canvas.ball(centre, radius).within(clear), hu, lesion=label)
+        chest.canvas.paint(chest.canvas.ellipsoid(centre, [radius] * 3).within(clear), hu, lesion=label)
 
 
 def _calcification(chest: Chest, grade: int, label: int, rng: np.random.Generator) -> Lesion:
@@ -125,9 +120,8 @@ def _effusion(chest: Chest, grade: int, label: int, rng: np.random.Generator) ->
     x, y, _ = canvas.coordinates(box)
     half = {"left": x < 0, "right": x > 0, "bilateral": True}[side]
     # The lung's soft edge is filled too, or a dark line would run between the fluid and the chest wall.
-    pleura = (canvas.organs[box] == 0) & (
-        np.abs(x / chest.half_width) ** 2.6 + np.abs(y / chest.half_depth) ** 2.6 < 1.1
-    )
+    in_cavity = np.abs(x / chest.half_width) ** 2.6 + np.abs(y / chest.half_depth) ** 2.6 < 1.1
+    pleura = in_cavity & (canvas.organs[box] == 0)
     level = canvas.cover(back + depth - y) * half
     canvas.paint(Shape(box, level * (pleura & (canvas.hu[box] < FLUID))), FLUID)
     canvas.paint(Shape(box, level * lung[box]), FLUID, organ=0, lesion=label)

@@ -44,12 +44,9 @@ def make_phantom(rng: np.random.Generator, grades: Mapping[str, int] | None = No
     storage = ornt_transform(axcodes2ornt("RAS"), axcodes2ornt(str(rng.choice(_ORIENTATIONS))))
     affine = canvas.affine @ inv_ornt_aff(storage, hu.shape)
     affine[:3, 3] += rng.uniform((-20, -20, -300), (20, 20, 300))  # where the table stood
-    scan, organs, labels = (_image(apply_orientation(a, storage), affine) for a in (hu, canvas.organs, canvas.lesions))
+    arrays = (hu, canvas.organs, canvas.lesions)
+    scan, organs, labels = images = [nib.Nifti1Image(apply_orientation(array, storage), affine) for array in arrays]
+    for image in images:
+        image.header.set_xyzt_units("mm")
     scan.header["descrip"] = PHANTOM_MARK
     return Phantom(scan, organs, labels, lesions, write_report(lesions, rng))
-
-
-def _image(array: np.ndarray, affine: np.ndarray) -> nib.Nifti1Image:
-    image = nib.Nifti1Image(array, affine)
-    image.header.set_xyzt_units("mm")
-    return image

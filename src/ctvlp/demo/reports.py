@@ -115,9 +115,8 @@ def _affirm(name: str, lesion: Lesion, rng: np.random.Generator) -> str:
         what = f"a {what}"
     if frame.startswith("possible"):
         what = what.removeprefix("a few ")
-    return _sentence(
-        frame.format(what=what, where=where, be="are" if plural else "is", was="were" if plural else "was")
-    )
+    be, was = ("are", "were") if plural else ("is", "was")
+    return _sentence(frame.format(what=what, where=where, be=be, was=was))
 
 
 def _deny(name: str, rng: np.random.Generator) -> str:

@@ -28,13 +28,14 @@ _TEXT_FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_
 def run_demo(out: StrPath, count: int, assignments: Sequence[str] = (), stages: Stages = unwatched) -> dict[str, Any]:
     """Returns the test metrics. A step whose result is in `out` already is not repeated."""
     folder = Path(out)
-    manifest, model, evaluation = folder / "manifest.csv", folder / "model", folder / "evaluation"
+    manifest, model = folder / "manifest.csv", folder / "model"
+    evaluation, explanation = folder / "evaluation", folder / "explanation"
     recipe = load_recipe("t3d", "small", assignments)
     with locked(folder), tempfile.TemporaryDirectory() as downloads:
         if is_trained := (model / "config.json").exists():
             _note_earlier_model(model, recipe)
         else:
-            for results in (evaluation, folder / "explanation"):  # they would pass for the new model's
+            for results in (evaluation, explanation):  # they would pass for the new model's
                 require_free(results)
             towers = {"text": _fetch(recipe.towers.get("text"), downloads)}
         _ensure_phantoms(manifest, count, stages)
@@ -42,10 +43,9 @@ def run_demo(out: StrPath, count: int, assignments: Sequence[str] = (), stages: 
             train(recipe, [manifest], model, stages=stages, local_towers=towers)
         if not contents(evaluation):
             evaluate([model], [manifest], evaluation, stages=stages, erase=40)
-        if not contents(folder / "explanation"):
+        if not contents(explanation):
             # A few phantoms may not teach this label. The map then carries a note that says so.
-            scan = first_test_scan(folder)
-            write_explanations(model, scan, EXPLAINED, folder / "explanation", force=True, stages=stages)
+            write_explanations(model, first_test_scan(folder), EXPLAINED, explanation, force=True, stages=stages)
     try:
         return json.loads((evaluation / "metrics.json").read_bytes())
     except (OSError, ValueError) as error:
