@@ -1,7 +1,7 @@
 """Radiology reports: their sections, sentences, organs, findings and burden."""
 
-from ctvlp.reports.markup import plain_text
 from ctvlp.reports.parsing import MAX_REPORT_LENGTH, Finding, Report, parse_report
+from ctvlp.reports.sections import plain_text
 from ctvlp.reports.sentences import split_sentences
 from ctvlp.reports.sides import has_sided_anatomy, swap_sides
 from ctvlp.reports.targets import descriptive_text

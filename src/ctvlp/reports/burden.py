@@ -1,6 +1,7 @@
 """How much of a finding there is, from the sizes and grading words that go with it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ PLAIN_BURDEN = 2.0
 SEVERITIES = ("mild", "moderate", "severe")
 _LEAST_BURDEN = 0.1
 _PLAIN_SIZE_MM = 8.0
-_CONFIDENCE = {Stance.AFFIRMED: 1.0, Stance.LIKELY: 0.75, Stance.HEDGED: 0.25, Stance.DENIED: 1.0}
+_CONFIDENCE = {Stance.AFFIRMED: 1.0, Stance.LIKELY: 0.75, Stance.HEDGED: 0.25}
 _CONFIDENCE_PER_SCALE = {"size": 0.5, "severity": 0.5, "count": 0.25, "extent": 0.25}
 _PHRASE_BREAKS = frozenset({",", "and", "or", "with", "clause_break", "clause_start", "neighbour"})
 _BREAKS_AFTER_A_HEAD = frozenset({"preposition", "likely", "hedge_before", "negation_before", "which"})
@@ -24,9 +25,7 @@ Grade = tuple[str, float]
 
 
 def score(stance: Stance, grades: Iterable[Grade], typical_mm: float | None = None) -> tuple[float, float]:
-    """Burden and confidence. The highest value on each scale counts, and a size that is typical adds nothing."""
-    if stance is Stance.DENIED:
-        return 0.0, _CONFIDENCE[stance]
+    """A present finding's burden and confidence. Each scale's highest value counts; a typical size adds nothing."""
     highest: dict[str, float] = {}
     for scale, value in grades:
         highest[scale] = max(value, highest.get(scale, value))
@@ -37,11 +36,11 @@ def score(stance: Stance, grades: Iterable[Grade], typical_mm: float | None = No
     return round(burden, 4), _CONFIDENCE[stance] * support
 
 
-def severity_of(grades: Sequence[tuple[str, Any]]) -> int | None:
-    """Its place in `SEVERITIES`, from grading words. "Extensive" counts only where nothing says how severe."""
+def severity_of(grades: Sequence[tuple[str, Any]], names: Sequence[str] = SEVERITIES) -> str:
+    """One of three `names`, from grading words, or "". "Extensive" counts only where nothing says how severe."""
     if stated := [value for scale, value in grades if scale == "severity"]:
-        return int(max(stated) >= 0) + int(max(stated) > 0.7)
-    return 2 if any(scale == "extent" and value >= 0.8 for scale, value in grades) else None
+        return names[int(max(stated) >= 0) + int(max(stated) > 0.7)]
+    return names[2] if any(scale == "extent" and value >= 0.8 for scale, value in grades) else ""
 
 
 def by_phrase(sentence: Sentence, heads: Iterable[Span], stated: Iterable[tuple[int, T]]) -> list[list[T]]:
@@ -51,22 +50,22 @@ def by_phrase(sentence: Sentence, heads: Iterable[Span], stated: Iterable[tuple[
     ("small, scattered nodules").
     """
     named = {head.start for head in heads}
-    grades: dict[int, list[T]] = {}
+    grades = defaultdict[int, list[T]](list)
     for position, grade in stated:
-        grades.setdefault(position, []).append(grade)
+        grades[position].append(grade)
     if not grades:
         return [[]] * len(sentence.words)
     by_word: list[list[T]] = []
     owner: list[T] | None = None
     waiting: list[T] = []
     for start, end in _phrases(sentence, named):
-        own = [grade for position, given in grades.items() if start <= position < end for grade in given]
+        here = [grade for position, given in grades.items() if start <= position < end for grade in given]
         if not named.isdisjoint(range(start, end)):
-            owner, waiting = waiting + own, []
+            owner, waiting = waiting + here, []
         elif end - start <= 3 and start + 1 in grades and end + 1 in grades:
-            waiting += own
-        elif own and not _is_about_a_site(sentence, start, end):
-            (waiting if owner is None else owner).extend(own)
+            waiting += here
+        elif here and not _is_about_a_site(sentence, start, end):
+            (waiting if owner is None else owner).extend(here)
         by_word += [owner if owner is not None else []] * (end - start)
     return by_word
 

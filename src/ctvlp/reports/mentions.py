@@ -70,28 +70,28 @@ def find_mentions(sentence: Sentence, topic: frozenset[str]) -> Iterator[Mention
 
 def possible_names(words: list[str], names: tuple[str, ...]) -> list[str]:
     """Those of `names` that `find_by_name` may find among these words, in order, without going through them all."""
-    filed = _by_rarest_word(names)
-    return [names[at] for at in sorted(at for word in {"", *map(singular, words)} for at in filed.get(word, ()))]
+    by_word = _by_rarest_word(names)
+    return [names[at] for at in sorted(at for word in {"", *map(singular, words)} for at in by_word.get(word, ()))]
 
 
 @lru_cache(32)
 def _by_rarest_word(names: tuple[str, ...]) -> dict[str, list[int]]:
-    uses, filed = Counter(" ".join(names).split()), dict[str, list[int]]()
+    uses, by_word = Counter(" ".join(names).split()), dict[str, list[int]]()
     for at, name in enumerate(names):
-        filed.setdefault(min(set(name.split()) - _FILLER, key=uses.__getitem__, default=""), []).append(at)
-    return filed
+        by_word.setdefault(min(sorted(set(name.split()) - _FILLER), key=uses.__getitem__, default=""), []).append(at)
+    return by_word
 
 
 def find_by_name(sentence: Sentence, name: str) -> Iterator[Mention]:
     """Mentions of a finding that the vocabulary lacks: its words in a row, or else close together in one clause."""
-    own_words = name.split()
+    name_words = name.split()
     words = [singular(word) for word in sentence.words]
-    needed = [word for word in own_words if word not in _FILLER] or own_words
+    needed = [word for word in name_words if word not in _FILLER] or name_words
     if not set(needed) <= set(words):
         return
     sentence.analyse()
-    size = len(own_words)
-    spans = [Span(i, i + size) for i in range(len(words)) if words[i : i + size] == own_words]
+    size = len(name_words)
+    spans = [Span(i, i + size) for i in range(len(words)) if words[i : i + size] == name_words]
     for position, word in enumerate([] if spans else words):
         if word == needed[-1]:
             clause = sentence.clause(position)
@@ -149,7 +149,7 @@ def _nearest(sentence: Sentence, kind: str, rule: Rule, span: Span) -> Span | No
 
 
 def sites_at(sentence: Sentence, span: Span, skipped: frozenset[str] = frozenset()) -> set[str]:
-    """Where the words at `span` lie: the site that their own phrase names, or else one that another phrase lends."""
+    """Where the words at `span` lie: the site that their phrase names, or else one that another phrase lends."""
     sites = [hit for hit in sentence.sites if hit[2] not in skipped]
     for remark in (one for one in sentence.brackets if one[0].kinds & _STATING):
         inside = range(remark[0].start, remark[-1].end)

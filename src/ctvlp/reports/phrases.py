@@ -2,7 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ctvlp.reports.words import singular, split_words
@@ -11,7 +13,7 @@ Tag = tuple[str, Any]
 """What kind of thing a phrase is (``cue``, ``site``, ``term``, ...), and which."""
 Hit = tuple[int, int, Any]
 """Where a phrase starts and ends, and the second half of its tag."""
-_REMEMBERED_WORDS = 50_000
+_CACHED_WORDS = 50_000
 _LONGEST_WORD = 60
 
 
@@ -50,103 +52,58 @@ def longest(hits: list[Hit]) -> list[Hit]:
     return kept
 
 
+@dataclass(eq=False, slots=True)
 class _Node:
-    __slots__ = ("children", "tags")
-
-    def __init__(self) -> None:
-        self.children: dict[str, _Node] = {}
-        self.tags: list[Tag] = []
+    tags: list[Tag] = field(default_factory=list)  # of the phrases that end here
+    children: dict[str, "_Node"] = field(default_factory=dict)
 
 
-class _Word(NamedTuple):
-    """What is worked out once for each distinct word."""
+class _State(dict[tuple[str, ...], "_State | None"]):
+    """The trie's nodes that some words have reached. It maps the next word's keys to the next state, or to None."""
 
-    keys: tuple[str, ...]  # the words of phrases that it fits
-    tags: list[Tag]  # of the phrases that it completes alone
-    branches: list[dict[str, _Node]]  # how the longer phrases that it starts go on
-    followers: frozenset[str]  # the keys of all those branches
+    def __init__(self, nodes: list[_Node]) -> None:
+        self.nodes = nodes
+        self.tags = list(dict.fromkeys(tag for node in nodes for tag in node.tags))
 
-
-_NO_WORD = _Word((), [], [], frozenset())
-
-
-class _Remembered(dict[str, _Word]):
-    def __init__(self, look_up: Callable[[str], _Word]) -> None:
-        self.look_up = look_up
-
-    def __missing__(self, word: str) -> _Word:
-        if len(word) > _LONGEST_WORD:
-            return _NO_WORD
-        entry = self.look_up(word)
-        if len(self) < _REMEMBERED_WORDS:
-            self[word] = entry
-        return entry
+    def __missing__(self, keys: tuple[str, ...]) -> "_State | None":
+        nodes = [node.children[key] for key in keys for node in self.nodes if key in node.children]
+        return self.setdefault(keys, _State(nodes) if nodes else None)
 
 
 class PhraseIndex:
-    """A trie of phrases. The work per word does not grow with the text."""
+    """A trie of phrases, whose keys are words and wildcards. The work per word does not grow with the text."""
 
     def __init__(self, phrases: Iterable[tuple[str, Tag]]) -> None:
-        self._root = _Node()
-        self._keys: set[str] = set()
+        root, self._keys = _Node(), set[str]()
         for phrase, tag in phrases:
-            nodes = [self._root]
+            nodes = [root]
             for slot in phrase_slots(phrase):
                 self._keys.update(slot)
                 nodes = [node.children.setdefault(key, _Node()) for node in nodes for key in slot]
             for node in nodes:
-                if tag not in node.tags:
-                    node.tags.append(tag)
-        self._wild: defaultdict[str, list[tuple[str, re.Pattern[str]]]] = defaultdict(list)
-        for key in sorted(key for key in self._keys if "*" in key):
-            self._wild[_shelf(key)].append((key, re.compile(key.replace("*", ".*"))))
-        self._seen = _Remembered(self._look_up)
+                node.tags.append(tag)
+        self._start = _State([root])
+        self._infixes = sorted(key for key in self._keys if key[0] == key[-1] == "*")
+        self._keys_of = lru_cache(_CACHED_WORDS)(self._matching_keys)
 
     def knows(self, word: str) -> bool:
-        return bool(self._seen[word].keys)
+        return bool(self._keys_of(word))
 
     def find(self, words: list[str]) -> defaultdict[str, list[Hit]]:
         """Every match by its kind, overlaps included, in the order of their starts and then their ends."""
-        found = defaultdict(list)
-        entries = [*map(self._seen.__getitem__, words), _NO_WORD]
-        for start, entry in enumerate(entries):
-            if entry is _NO_WORD:
-                continue
-            _, tags, branches, followers = entry
+        found, keys = defaultdict(list), [*map(self._keys_of, words), ()]
+        for start, state in enumerate(map(self._start.__getitem__, keys)):
             end = start + 1
-            for kind, value in tags:
-                found[kind].append((start, end, value))
-            if followers.isdisjoint(entries[end][0]):
-                continue
-            while branches:
-                deeper = []
-                for key in entries[end][0]:
-                    for branch in branches:
-                        if key in branch:
-                            node = branch[key]
-                            deeper.append(node.children)
-                            for kind, value in node.tags:
-                                found[kind].append((start, end + 1, value))
-                branches = deeper
-                end += 1
+            while state is not None:
+                for kind, value in state.tags:
+                    found[kind].append((start, end, value))
+                state, end = state[keys[end]], end + 1
         return found
 
-    def _look_up(self, word: str) -> _Word:
-        plain = singular(word)
-        keys = [plain] if plain in self._keys else []
-        for shelf in (f"{word[:3]}*", f"*{word[-3:]}", "*"):
-            if shelf in self._wild:
-                keys += [key for key, wild in self._wild[shelf] if wild.fullmatch(word)]
-        if not keys:
-            return _NO_WORD
-        nodes = [self._root.children[key] for key in keys if key in self._root.children]
-        branches = [node.children for node in nodes if node.children]
-        tags = list(dict.fromkeys([tag for node in nodes for tag in node.tags]))
-        return _Word(tuple(keys), tags, branches, frozenset().union(*branches))
-
-
-def _shelf(key: str) -> str:
-    """Where a key with a wildcard is filed: under its first or its last three letters, if those are fixed."""
-    if len(key) > 3 and "*" not in key[:3]:
-        return f"{key[:3]}*"
-    return f"*{key[-3:]}" if len(key) > 3 and "*" not in key[-3:] else "*"
+    def _matching_keys(self, word: str) -> tuple[str, ...]:
+        if len(word) > _LONGEST_WORD:
+            return ()
+        prefixes = [f"{word[: at + 1]}*" for at in range(len(word))]
+        suffixes = [f"*{word[at:]}" for at in range(len(word))]
+        infixes = [key for key in self._infixes if key[1:-1] in word]
+        return tuple([key for key in (singular(word), *prefixes, *suffixes, *infixes) if key in self._keys])

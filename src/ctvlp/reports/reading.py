@@ -1,4 +1,4 @@
-"""Read sentences in their order, carrying over what one says of the next."""
+"""Read sentences in order. A site, a lead-in such as "No evidence of:" and a size carry over between them."""
 
 import re
 from collections.abc import Iterator
@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 from ctvlp.reports.burden import by_phrase, stated_grades
 from ctvlp.reports.clauses import Sentence, leads_a_list
-from ctvlp.reports.layout import ITEM
 from ctvlp.reports.mentions import Mention, find_by_name, find_mentions, possible_names
 from ctvlp.reports.phrases import Span
 from ctvlp.reports.schema import UNSTATED
 from ctvlp.reports.scope import Stance, stance_on
+from ctvlp.reports.sentences import ITEM
 from ctvlp.reports.vocabulary import Vocabulary
 from ctvlp.reports.words import singular, split_words
 
 _LONGEST_SENTENCE = 150  # words; a longer run is read in pieces, which keeps the time linear
-_REMEMBERED = 4096  # sentences: a hospital's templates repeat about half of them
-_LONGEST_REMEMBERED = 300  # characters
+_CACHED_SENTENCES = 4096  # a hospital's templates repeat about half of its sentences
+_LONGEST_CACHED = 300  # characters
 _LONGEST_LEAD_IN = 100  # characters
 
 
@@ -29,11 +29,11 @@ class Reading(NamedTuple):
 
 
 def read_sentences(texts: list[str], vocabulary: Vocabulary, unknown: tuple[str, ...]) -> list[Reading]:
-    """`unknown` holds the names to match by their own words."""
+    """`unknown` holds the names to match by their words, since no vocabulary defines them."""
     readings: list[Reading] = []
     heading: frozenset[str] = frozenset()
     for text, full_text in with_lead_ins(texts, vocabulary):
-        cut = _remembered_pieces if len(full_text) <= _LONGEST_REMEMBERED else pieces
+        cut = _cached_pieces if len(full_text) <= _LONGEST_CACHED else pieces
         for sentence in cut(full_text, vocabulary):
             if sentence.label_end:  # "Lungs and pleura:" sets the site until the next such label
                 heading = frozenset(site for at, _, site in sentence.sites if at < sentence.label_end)
@@ -64,7 +64,7 @@ def with_lead_ins(texts: list[str], vocabulary: Vocabulary) -> Iterator[tuple[st
         yield text, f"{lead_in} {meant}" if lead_in else meant
         is_open = not text.endswith(".")
         if colon and len(label) <= _LONGEST_LEAD_IN and split_words(label):
-            sentence = _remembered_pieces(f"{label}:", vocabulary)[0]
+            sentence = _cached_pieces(f"{label}:", vocabulary)[0]
             sentence.analyse()
             governs = leads_a_list(sentence, sentence.roles, 0, len(sentence.words) - 1)
             lead_in = f"{label}:" if not rest or (governs and is_open) else ""
@@ -77,10 +77,10 @@ def pieces(text: str, vocabulary: Vocabulary) -> list[Sentence]:
     return [Sentence(words[i : i + _LONGEST_SENTENCE], vocabulary) for i in range(0, len(words), _LONGEST_SENTENCE)]
 
 
-_remembered_pieces = lru_cache(_REMEMBERED)(pieces)
+_cached_pieces = lru_cache(_CACHED_SENTENCES)(pieces)
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(_CACHED_SENTENCES)
 def _mentions(sentence: Sentence, topic: frozenset[str], unknown: tuple[str, ...]) -> tuple[Mention, ...]:
     found = list(find_mentions(sentence, topic))
     for name in possible_names(sentence.words, unknown) if unknown else ():
@@ -95,8 +95,8 @@ def _mentions(sentence: Sentence, topic: frozenset[str], unknown: tuple[str, ...
     is_shared = len({head.start for head in heads}) == 1
     sides = [[side for _, side in stated]] * len(sentence.words) if is_shared else by_phrase(sentence, heads, stated)
     for index, one in enumerate(found):  # "on the right, not the left" is on the right
-        own = (side for side, stance in sides[one.span.start] if stance is not Stance.DENIED or stance is one.stance)
-        found[index] = one._replace(grades=tuple(grades[one.span.start]), sides=tuple(own))
+        kept = (side for side, stance in sides[one.span.start] if stance is not Stance.DENIED or stance is one.stance)
+        found[index] = one._replace(grades=tuple(grades[one.span.start]), sides=tuple(kept))
     return tuple(found)
 
 

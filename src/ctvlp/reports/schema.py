@@ -1,7 +1,7 @@
 """The form of a vocabulary file: checking it, and merging it into another."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -97,7 +97,11 @@ def resolve(data: Any, default: Callable[[str], dict[str, Any]], source: Path | 
         require_format(version, FORMAT_VERSION, source, ReportError)
     checked = validate(data, _VOCABULARY, source, error=ReportError)
     base = default(checked.pop("extends")) if "extends" in checked else {}
-    findings = _merge_findings(base.pop("findings", {}), checked.pop("findings", {}))
+    findings = base.pop("findings", {})
+    known = dict(spellings(findings))
+    for name, entry in checked.pop("findings", {}).items():
+        name = known.get(name_key(name), name)
+        findings[name] = entry if entry.pop("replace", None) == "true" else merge(findings.get(name), entry)
     whole = merge(base, checked) | {"findings": findings, "format_version": FORMAT_VERSION}
     _check_references(whole, source)
     return whole
@@ -111,12 +115,10 @@ def merge(base: Any, extra: Any) -> Any:
     return extra
 
 
-def _merge_findings(base: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
-    known = {name_key(alias): name for name, entry in base.items() for alias in (name, *entry.get("aliases", ()))}
-    for name, entry in extra.items():
-        name = known.get(name_key(name), name)
-        base[name] = entry if entry.pop("replace", None) == "true" else merge(base.get(name), entry)
-    return base
+def spellings(findings: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """The `name_key` of each finding's name and of each of its aliases, with that name."""
+    for name, entry in findings.items():
+        yield from ((name_key(alias), name) for alias in (name, *entry.get("aliases", ())))
 
 
 def _check_references(data: dict[str, Any], source: Path | None) -> None:
@@ -124,26 +126,22 @@ def _check_references(data: dict[str, Any], source: Path | None) -> None:
         remedy = "Add the line `extends: default` to build on the default vocabulary, or list cues.negation_before."
         cause = "the vocabulary has no negation cue, so it would read every denial as a finding"
         raise ReportError(cause, remedy, source=source)
-    sites, organs = data.get("sites", {}), data.get("organs", {})
-    for organ, parts in organs.items():
-        _require_known(parts, sites, f"organs.{organ}", source)
     owners: dict[str, str] = {}
+    for key, name in spellings(data["findings"]):
+        if owners.setdefault(key, name) != name:
+            raise ReportError(f"{key!r} names both {owners[key]!r} and {name!r}", "Keep one of them.", source=source)
+
+    def require_defined(names: Iterable[str], defined: list[str], where: str) -> None:
+        if undefined := [name for name in names if name not in defined]:
+            remedy = f"Add it to sites, check for the line `extends: default`, or use one of: {', '.join(defined)}."
+            raise ReportError(f"{where} names {undefined[0]!r}, which is not defined", remedy, source=source)
+
+    sites, organs = list(data.get("sites", ())), data.get("organs", {})
+    for organ, parts in organs.items():
+        require_defined(parts, sites, f"organs.{organ}")
     for name, entry in data["findings"].items():
-        for alias in (name, *entry.get("aliases", ())):
-            if (owner := owners.setdefault(name_key(alias), name)) != name:
-                raise ReportError(f"{alias!r} names both {owner!r} and {name!r}", "Keep one of them.", source=source)
-        if entry.get("organ"):
-            _require_known([entry["organ"]], organs | sites, f"findings.{name}.organ", source)
-        _require_known(entry.get("sites", ()), [*sites, UNSTATED], f"findings.{name}.sites", source)
-        for rule in entry.get("rules", ()):
-            if not rule.get("terms"):
-                raise ReportError(f"a rule of findings.{name} has no terms", "List the words to find.", source=source)
-            named = [*rule.get("sites", ()), *rule.get("skip_sites", ())]
-            _require_known(named, [*sites, UNSTATED], f"findings.{name}.rules", source)
-
-
-def _require_known(names: Any, known: Any, where: str, source: Path | None) -> None:
-    for name in names:
-        if name not in known:
-            remedy = f"Add it to sites, check for the line `extends: default`, or use one of: {', '.join(known)}."
-            raise ReportError(f"{where} names {name!r}, which is not defined", remedy, source=source)
+        require_defined(filter(None, [entry.get("organ")]), [*organs, *sites], f"findings.{name}.organ")
+        for rule in (entry, *entry.get("rules", ())):
+            require_defined(rule.get("sites", []) + rule.get("skip_sites", []), [*sites, UNSTATED], f"findings.{name}")
+        if not all(rule.get("terms") for rule in entry.get("rules", ())):
+            raise ReportError(f"a rule of findings.{name} has no terms", "List the words to find.", source=source)

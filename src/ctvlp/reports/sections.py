@@ -1,12 +1,16 @@
-"""Find a report's sections, and keep the sentences that describe this scan."""
+"""From an exported cell to plain text, its sections, and the sentences that describe this scan."""
 
+import html
 import re
+from html.parser import HTMLParser
+from itertools import zip_longest
 from typing import NamedTuple
 
+import hl7
+from striprtf.striprtf import rtf_to_text
+
 from ctvlp.reports.clauses import Sentence
-from ctvlp.reports.layout import ITEM, unwrap
-from ctvlp.reports.markup import forms_as_statements, plain_text
-from ctvlp.reports.sentences import sentence_spans
+from ctvlp.reports.sentences import ITEM, sentence_spans, unwrap
 from ctvlp.reports.vocabulary import Vocabulary
 from ctvlp.reports.words import name_key, split_words
 
@@ -24,6 +28,22 @@ _LONGEST_HEADING = 60
 _LONGEST_LABEL = 5  # words
 _NOT_BEFORE_A_HEADING = ("following", "these", "the", "of", "no", "with", "without")
 _STATEMENT_CUES = ("verb", "clause_start", "negation_before", "negation_after", "article")
+
+_RTF_START = re.compile(r"(?=\{\\rtf)")
+_HL7_ESCAPE = re.compile(r"\\(?:[FSTREHN]|(?i:x(?:[0-9a-f]{2}){1,50}|\.(?:br|sp|fi|nf|in|ti|sk|ce)\d?))\\")
+_WORKBOOK_ESCAPE = re.compile(r"_x00[01][0-9a-f]_", re.I)
+# An HL7 repetition, unless it means "about" as in "a ~5 mm nodule"; and line breaks that were saved as code.
+_LINE_BREAK = re.compile(r"(?<=[^\s\d(])~|~(?! ?\d)|\\(?:par|line)\b|(?:\\r)?\\n", re.I)
+_BLOCK_TAGS = "br|p|div|li|[oud]l|dt|tr|table|h[1-6r]|pre|section"
+_TAG = re.compile(rf"</?(?:{_BLOCK_TAGS}|t[dh]|[biu]|em|strong|span|font|su[bp]|html|body)\b[^<>]{{0,2000}}>", re.I)
+_ENTITY = re.compile(r"&#?\w{1,10};")
+_BOX = re.compile(r"(\[ ?[xX✓✔√*+] ?\]|\([xX]\)|[☒☑✅✓✔])|\[[ _]{0,3}\]|\( \)|[☐□]")
+_ANSWERS = {"y": "yes", "true": "yes", "+": "yes", "n": "no", "false": "no"}
+_ANSWER = re.compile(
+    r"[-:=?\t–—._](?<![.\n_].)(?<!\w-)(?:(?<![._])|[._]{2,80})[ \t]{0,80}"
+    r"(?i:(yes|no|y|n|true|false|\+|absent|present|none))(?= {0,9}(?:[,;]|\.(?! ?\d)|\r?$))",
+    re.M,
+)
 
 
 class Heading(NamedTuple):
@@ -44,7 +64,7 @@ class Sections(NamedTuple):
 
 def split_sections(text: str, vocabulary: Vocabulary) -> Sections:
     """Each section's text by name, unwrapped and without markup."""
-    text = _BRACKETED.sub(lambda found: _as_heading(found, vocabulary), forms_as_statements(plain_text(text)))
+    text = _BRACKETED.sub(lambda found: _as_heading(found, vocabulary), _forms_as_statements(plain_text(text)))
     text = unwrap(_DATED_ADDENDUM.sub(r"\1:", text) if "addendum" in text.lower() else text)
     if "  " in text or "\t" in text:
         text = _SPACES.sub(" ", text)
@@ -56,8 +76,7 @@ def split_sections(text: str, vocabulary: Vocabulary) -> Sections:
     parts: dict[str, list[str]] = {}
     described, addenda, description = list[list[str]](), list[list[str]](), []
     title, preamble, corrects = "", 0, False
-    for position, heading in enumerate(headings):
-        following = headings[position + 1] if position + 1 < len(headings) else None
+    for position, (heading, following) in enumerate(zip_longest(headings, headings[1:])):
         body = text[heading.end : following.start if following else len(text)].strip().strip("*#").strip()
         section, cut = heading.section, len(body)
         corrects = section == _ADDENDUM or (corrects and bool(described))  # one above the report ends at its heading
@@ -99,19 +118,16 @@ def _title_end(body: str, later_sections: list[str], vocabulary: Vocabulary) -> 
         return 0
     for start, end in sentence_spans(body):
         sentence = _as_sentence(body[start:end], vocabulary)
+        labels_anatomy = any(sentence.has(kind, 0, sentence.label_end) for kind in ("site", "region", "term"))
         if sentence.has("exam", 0, 3):
             is_title = "verb" not in sentence.roles and not any(sentence.words[sentence.label_end or 99 :][1:])
             if not is_title or _is_description(sentence, by_verb=False):
                 return start
-        elif sentence.label_end and _FINDINGS in later_sections and not _names_anatomy(sentence):
+        elif sentence.label_end and _FINDINGS in later_sections and not labels_anatomy:
             break
         elif not later_sections or _is_description(sentence) or (sentence.hits["term"] and not sentence.label_end):
             return start
     return len(body)
-
-
-def _names_anatomy(sentence: Sentence) -> bool:
-    return any(sentence.has(kind, 0, sentence.label_end) for kind in ("site", "region", "term"))
 
 
 def _context_end(body: str, section: str, opens_the_report: bool, vocabulary: Vocabulary) -> int:
@@ -163,8 +179,8 @@ def _heading_before(text: str, mark: re.Match[str], last: Heading, vocabulary: V
         if not colon:
             return None
         # After other words: "Chest with contrast:" ends in a heading of the technique, yet starts the description.
-        is_own_name = known and key == name_key(known[0])
-        if known and previous not in _NOT_BEFORE_A_HEADING and (is_own_name or not last.describes):
+        is_section_name = known and key == name_key(known[0])
+        if known and previous not in _NOT_BEFORE_A_HEADING and (is_section_name or not last.describes):
             return Heading(start + word.start(), mark.end(), *known)
         previous = word.group().lower()
     words = split_words(label.group())
@@ -178,3 +194,81 @@ def _heading_before(text: str, mark: re.Match[str], last: Heading, vocabulary: V
     if ends_context and names_anatomy and not hits["term"]:
         return Heading(start, start, _FINDINGS, True)
     return None
+
+
+def plain_text(cell: str) -> str:
+    r"""Convert RTF, HTML, HL7's escapes and a workbook's ``_x000D_`` to plain text. Plain text is left as it is.
+
+    Example:
+        >>> plain_text(r"<b>FINDINGS:</b>\X0A\No effusion.")
+        'FINDINGS:\nNo effusion.'
+    """
+    if _WORKBOOK_ESCAPE.search(cell):
+        from openpyxl.utils.escape import unescape  # slow to import
+
+        cell = _WORKBOOK_ESCAPE.sub(lambda code: unescape(code[0].lower()), cell)
+    if "\\" in cell and "{\\rtf" not in cell:
+        cell = _HL7_ESCAPE.sub(_from_hl7, cell)
+    if "{\\rtf" in cell:
+        before, *documents = _RTF_START.split(cell)
+        parts = (document.rpartition("}") if "}" in document else (document, "", "") for document in documents)
+        cell = before + "\n".join(rtf_to_text(rtf + end, errors="replace") + after for rtf, end, after in parts)
+    if "&" in cell and not _TAG.search(cell):
+        cell = _ENTITY.sub(lambda entity: html.unescape(entity[0].lower()), cell.replace("&amp;", "&"))
+    if "<" in cell and _TAG.search(cell):
+        cell = _HTMLText(cell).text
+    return (_LINE_BREAK.sub("\n", cell) if "~" in cell or "\\" in cell else cell).replace("\xa0", " ")
+
+
+def _from_hl7(escape: re.Match[str]) -> str:
+    code = escape[0].lower() if "." in escape[0] else escape[0].upper()
+    return hl7.Message().unescape(code, {"H": "", "N": ""})  # H and N turn highlighting on and off
+
+
+class _HTMLText(HTMLParser):
+    """Its `text` has a line for each block, and a table's row as ``first | second``."""
+
+    def __init__(self, markup: str) -> None:
+        super().__init__()
+        self.pieces, self.in_row, self.hidden = [""], False, False
+        self.feed(re.sub(r"<(?![/!?]?[a-zA-Z-][^<>]{0,2000}>)", "&lt;", markup))  # "<5 mm" is no tag
+        self.close()
+        self.text = " | ".join(cell.strip() for cell in "".join(self.pieces).split("\0"))
+
+    def handle_starttag(self, tag: str, attrs: object) -> None:
+        self.hidden = tag in ("style", "script", "title")
+        if tag in ("td", "th", "tr"):
+            self.pieces.append("\0" * (self.in_row and tag != "tr"))
+            self.in_row = tag != "tr"
+        if re.fullmatch(_BLOCK_TAGS, tag):
+            self.pieces.append("\n- " if tag == "li" else "\n")
+
+    def handle_endtag(self, tag: str) -> None:
+        self.hidden = False
+        self.pieces.append("\n" if tag != "br" and re.fullmatch(_BLOCK_TAGS, tag) else "")
+
+    def handle_data(self, data: str) -> None:
+        self.pieces.append("" if self.hidden else data)
+
+
+def _forms_as_statements(text: str) -> str:
+    """Write each answer of a form as ``Effusion: no``, and leave out the options that are not ticked."""
+    if "|" in text or (("[" in text or "(" in text or not text.isascii()) and _BOX.search(text)):
+        text = "\n".join(map(_form_line, text.splitlines()))
+    return _ANSWER.sub(lambda answer: f": {_ANSWERS.get(answer[1].lower(), answer[1])}", text)
+
+
+def _form_line(line: str) -> str:
+    if "|" in line:
+        first, *cells = [cell.strip(" :") for cell in line.strip("| \t").split("|")]
+        line = f"{first}{': ' if len(cells) == 1 else '; '}{'; '.join(cells)}" if cells else first
+    parts = _BOX.split(line)
+    if len(parts) == 1:
+        return line
+    options, ticks = [part.strip(" \t,;/") for part in parts[::2]], parts[1::2]
+    if any(map(str.isalnum, options[-1])):  # each box stands before its option
+        label = options.pop(0).strip(":-*• ")
+    else:
+        label, _, options[0] = options[0].rpartition(":")
+    ticked = "; ".join(option.strip() or "yes" for option, tick in zip(options, ticks, strict=False) if tick)
+    return f"{label}: {ticked}".strip(":. ") + "." if ticked else ""

@@ -1,8 +1,53 @@
-"""Cut text into sentences. Every pattern here looks a bounded way around it, so the time is linear."""
+"""Join the lines that were wrapped to fit a page, and cut text into sentences.
+
+Letter case never counts, so a report in capitals breaks in the same places. Every pattern looks a bounded way around
+it, so the time is linear.
+"""
 
 import re
+from dataclasses import dataclass
+from functools import cached_property
 
-from ctvlp.reports.layout import ITEM, LABEL, unwrap
+_OTHER_LINE_ENDS = re.compile("[\r\v\f\x85\u2028\u2029]")
+_BREAK = re.compile(r"\n\s*")
+ITEM = re.compile(
+    r"[-*–—•●▪◦·>]\s?(?=[^\W\d])|[-*–—•●▪◦·>]\s+|[(#]?\d{1,3}[.)](?!\d)\s*|\(?[a-z]\)\s+|[a-h]\.\s+", re.I
+)
+"""A bullet or a number that starts an item of a list."""
+LABEL = re.compile(r"[*#]{0,4} ?[^\W\d][\w /&,()-]{1,40}:(?!\d)")
+_STOPS = tuple(".!?。")
+_LEADS_ON = re.compile(
+    r"(?:[,(/&]|\w-|(?<!: )(?<!:)\bno|(?<!\w )(?<!\w)clinical|\b(?:not|of|or|nor|and|the|an?|in|with|without|for"
+    r"|to|is|are|was|were|at|on|by|any|be|been|has|have|as|from|than|that|which|but|may|could|cannot|there"
+    r"|versus|vs|within|(?<=, )none))$"
+)
+_MODIFIER = re.compile(
+    r"\b(?:[a-z]{2,}(?:al|ic|ary|lar|ous|ant|ly|oid)|lymph|ground|glass|airspace|lung|bowel|midline|free|acute|new|large"
+    r"|small|mild|moderate|severe|trace|left|right|upper|middle|lower|definite|obvious|discrete|calcified|enlarged|wall"
+    r"|artery|skull|kidney|filling|[mc]m|shows?|demonstrates?|reveals?|suggests?|represents?|reflects?|rule|ruled)$"
+)
+_PREDICATE = re.compile(
+    r"(?:\w (?:ab)?normal|bilaterally|megaly|(?:\bis|\bare|:) (?:\w+ly )?\w+(?<!ly)|\bon the (?:left|right)"
+    r"|\b(?:in|of) (?:the|either) (?:\w+ )?(?:lung|kidney)|\d ?[mc]m|(?:heart|liver|spleen) (?:\w+ly )?enlarged)$"
+)
+_FINDING = re.compile(
+    r"(?:sion|[dczf]ation|ction|sis|itis|thorax|ia|ma|pathy|megaly|it(?:y|ie)|nodule|mass|masse|disease|finding|change"
+    r"|process|fluid|hemorrhage|fracture|ism|cyst|ascite|shift|effect|infarct|clear|unremarkable|none|contrast)s?$"
+)
+_OTHER_LAST_WORD = re.compile(
+    r"(?:seen|present|(?:enlarg|resolv|not|identifi|detect|observ|unchang|exclud|remov)ed|negative|intact|lobe|stone"
+    r"|limit|chest|pelvi|head|protocol|air|[\d)])s?$"
+)
+_FOLLOWS_ON = re.compile(
+    r"[,;:)]|(?:or|nor|and|of|with|without|is|are|was|were|has|have|to|for|than|which|that|but|seen|noted|identified|vs"
+    r"|detected|observed|present|cannot|may|measuring|effect|shift|size|protocol|x-|radiograph|tube|appears?|remains?"
+    r"|versus|[mc]m|consistent|compatible|except|other than|apart from|\w+s (?:the|an?)|(?:in|on|at|within) (?!\w+,))\b"
+)
+_OPENS = re.compile(r"(?:no|there|the|findings|impression)\b(?! of)")
+_DENIES = re.compile(r"(?:no|there)\b")
+_LONE_HEADING = re.compile(r"[#* ]{0,4}(?:findings|impression|conclusion|technique|comparison|history)[* ]{0,99}\n")
+_NARROWEST_PAGE = 16
+_SLACK = 2  # characters by which a wrapped line may fall short, as where spaces were dropped
 
 # Stops, line breaks, bullets and a lone quotation mark. Starting with one set of characters makes the search fast.
 _CANDIDATE = re.compile(r"""[.!?。\n•●▪◦·"](?:(?<=[.!?。])[.!?。]*["'”’)\]]*|(?<=\n)\s*|(?<=[•●▪◦·])|(?<= ")(?=\s))""")
@@ -34,25 +79,17 @@ def split_sentences(text: str) -> list[str]:
 
 def sentence_spans(text: str) -> list[tuple[int, int]]:
     """Where each sentence of an unwrapped text starts and ends."""
-    spans = []
-    start = 0
-    content = _CONTENT.search(text)
-    end: int | None
+    spans, start, content = [], 0, _CONTENT.search(text)
     for mark in _CANDIDATE.finditer(text):
-        if content is None:
-            break
-        position = mark.start()
-        if content.start() >= position:
+        if content is None or content.start() >= mark.start():
             continue
-        if _PLAIN_STOP.match(text, position):
-            end = position + 1
-        elif text[position] in ".!?。":
-            end = mark.end() if _stop_ends_sentence(text, mark, content.start()) else None
-        elif text[position] == "\n":
-            end = position if _line_ends_sentence(text, mark, content.start()) else None
+        if _PLAIN_STOP.match(text, mark.start()):
+            end, is_end = mark.start() + 1, True
+        elif mark[0][0] in _STOPS:
+            end, is_end = mark.end(), _stop_ends_sentence(text, mark, content.start())
         else:
-            end = position
-        if end is not None and (content := _CONTENT.search(text, end)):
+            end, is_end = mark.start(), mark[0][0] != "\n" or _line_ends_sentence(text, mark, content.start())
+        if is_end and (content := _CONTENT.search(text, end)):
             spans.append((start, end))
             start = end
     return [*spans, (start, len(text))] if text[start:].strip() else spans
@@ -86,7 +123,7 @@ def _stop_ends_sentence(text: str, mark: re.Match[str], first: int) -> bool:
 
 
 def _line_ends_sentence(text: str, mark: re.Match[str], first: int) -> bool:
-    """All do, but for a label whose answer is on the next line."""
+    """Every line break ends a sentence, except between a label and its answer."""
     if not text[max(first, mark.start() - 80) : mark.start()].rstrip().endswith(":"):
         return True
     return bool(mark.group().count("\n") > 1 or ITEM.match(text, mark.end()) or LABEL.match(text, mark.end()))
@@ -98,3 +135,102 @@ def halves(text: str) -> tuple[str, str]:
         if len(parts) > 1:
             return " ".join(parts[: len(parts) // 2]), " ".join(parts[len(parts) // 2 :])
     return text[: len(text) // 2], text[len(text) // 2 :]
+
+
+@dataclass
+class _Break:
+    start: int
+    end: int
+    blank: bool  # a blank line, not just a new one
+    full: bool  # the next word would not have fitted on the line
+    line: str
+    following: str
+    stopped: bool = False  # the full lines that follow end in a stop
+
+    @property
+    def is_open(self) -> bool:
+        return not self.line.endswith((*_STOPS, ":"))
+
+    @property
+    def leads_an_entry(self) -> bool:
+        return bool(ITEM.match(self.following) or LABEL.match(self.following))
+
+    @property
+    def may_end_a_statement(self) -> bool:
+        ending = self.line[-60:]
+        if _FINDING.search(ending) or _DENIES.match(self.following) or self.line.startswith(("ct ", "cta ")):
+            return True
+        hints = _OTHER_LAST_WORD.search(ending) or _PREDICATE.search(ending) or _OPENS.match(self.following)
+        return bool(hints) and not self.stopped
+
+    @cached_property
+    def is_mid_sentence(self) -> bool:
+        """Whether the words on either side show that the sentence goes on."""
+        if not self.is_open:
+            return False
+        ending = self.line[-60:]
+        if ITEM.match(self.following):
+            return bool(self.following[0].isdigit() and _LEADS_ON.search(ending) and self.following[:2] != "1.")
+        if _LEADS_ON.search(ending):
+            return True
+        if LABEL.match(self.following):
+            return self.full and self.line.endswith(("artery", "pleural", "pulmonary", "lymph"))
+        is_wrapped = self.full and self.stopped and not (self.blank or self.may_end_a_statement)
+        if is_wrapped or _FOLLOWS_ON.match(self.following):
+            return True
+        return bool(_MODIFIER.search(ending) and not _PREDICATE.search(ending) and not _OPENS.match(self.following))
+
+
+def unwrap(text: str) -> str:
+    """`text`, at the same length, with spaces for the line breaks that only wrap it. Each one left ends a statement.
+
+    In a text that was evidently wrapped, and whose statements end in stops, every full line runs on. In any other, a
+    full line runs on unless its last word can end a statement.
+    """
+    text = _OTHER_LINE_ENDS.sub("\n", text.replace("\r\n", " \n"))
+    if "\n" not in text:
+        return text
+    breaks = _breaks(text)
+    chosen = [gap for gap in breaks if not (gap.is_mid_sentence or (gap.full and gap.is_open))]  # by the writer
+    double_spaced = all(gap.blank for gap in breaks)
+    has_list = ITEM.match(text.lstrip()) or any(ITEM.match(gap.following) for gap in chosen)
+    has_labels = any(LABEL.match(gap.following) for gap in chosen)
+    is_prose = (
+        "." in text
+        and any(gap.full and gap.is_mid_sentence for gap in breaks)
+        and not any(gap.is_open and not gap.blank and " " in gap.line and not gap.leads_an_entry for gap in chosen)
+    )
+    pieces, start = [], 0
+    for gap in breaks:
+        runs_on = gap.is_mid_sentence
+        if gap.full and not runs_on and (double_spaced or not gap.blank):
+            if ITEM.match(gap.following):
+                runs_on = is_prose and not has_list
+            elif LABEL.match(gap.following):
+                runs_on = is_prose and not has_labels and ":" not in gap.line.rpartition(". ")[2]
+            else:
+                runs_on = is_prose or (gap.is_open and not gap.may_end_a_statement)
+        if runs_on:
+            pieces += [text[start : gap.start], " " * (gap.end - gap.start)]
+            start = gap.end
+    return "".join([*pieces, text[start:]])
+
+
+def _breaks(text: str) -> list[_Break]:
+    width = max(_NARROWEST_PAGE, *(len(line.rstrip()) for line in text.split("\n")))
+    breaks, start = [], 0
+    for mark in _BREAK.finditer(text):
+        line = text[start : mark.start()].rstrip()
+        following = text[mark.end() : mark.end() + 80].lower()
+        if line and following:
+            fitted = len(line) + 1 + len(following.split(maxsplit=1)[0]) + _SLACK <= width
+            full = not (fitted or _LONE_HEADING.match(following) or _LONE_HEADING.match(f"{line.lower()}\n"))
+            blank = mark.group().count("\n") > 1
+            breaks.append(_Break(mark.start(), mark.end(), blank, full, " ".join(line.lower().split()), following))
+        start = mark.start() + mark.group().rindex("\n") + 1
+    stopped, end = False, len(text)
+    for gap in reversed(breaks):
+        next_line = text[gap.end : end].rstrip()
+        gap.stopped = ". " in next_line or next_line.endswith(_STOPS) or stopped
+        stopped, end = gap.stopped and gap.full and not gap.leads_an_entry, gap.start
+    return breaks

@@ -37,7 +37,14 @@ _OTHER_SCRIPT = re.compile(r"[^\W\d_\0-\u02ff]{2}|[左右]")  # two letters, so 
 
 def swap_sides(text: str) -> str:
     """Exchange left and right, RUL and LUL and the like, keeping their case."""
-    return _SIDE.sub(_opposite, text)
+
+    def opposite(side: re.Match[str]) -> str:
+        other = _OPPOSITE[side[0].lower()]
+        if side[0].isupper():
+            return other.upper()
+        return other.capitalize() if side[0][0].isupper() else other
+
+    return _SIDE.sub(opposite, text)
 
 
 def has_sided_anatomy(text: str) -> bool:
@@ -52,11 +59,3 @@ def has_unread_sides(text: str) -> bool:
     """
     plain = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", _SIDE.sub("side", text))).lower()
     return bool(_OTHER_SIDE.search(plain) or _OTHER_SCRIPT.search(plain))
-
-
-def _opposite(match: re.Match[str]) -> str:
-    word = match.group()
-    other = _OPPOSITE[word.lower()]
-    if word.isupper():
-        return other.upper()
-    return other.capitalize() if word[0].isupper() else other

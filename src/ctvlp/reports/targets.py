@@ -2,16 +2,14 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import dropwhile, groupby
 from typing import NamedTuple
 
-from ctvlp.reports.comparisons import COMPARISON, MAY_COMPARE, without_comparison
-from ctvlp.reports.markup import plain_text
 from ctvlp.reports.parsing import MAX_REPORT_LENGTH, parse_report
 from ctvlp.reports.reading import pieces, read_sentences
 from ctvlp.reports.scope import Stance
-from ctvlp.reports.sections import split_sections
+from ctvlp.reports.sections import plain_text, split_sections
 from ctvlp.reports.sentences import split_sentences
 from ctvlp.reports.vocabulary import Vocabulary
 
@@ -40,6 +38,70 @@ _KNOWN = ("term", "lesion", "site", "grade", "laterality", "normal")
 _LONGEST_NAME = 6  # words
 _LONGEST_COMPARISON = 1000  # characters
 
+# The words with which a report compares its scan with an earlier one.
+_EARLIER = "prior|previous|earlier|preceding|last|old|older|former|outside|recent|baseline|comparison"
+_KIND = r"(?:chest|thora\w+|abdom\w+|(?:non-?)?contrast|unenhanced|available|dated|screening|plain|\d[\d/.-]*)"
+_STUDY = (
+    "stud(?:y|ies)|exam(?:ination)?s?|scans?|cta?s?|ctpa|imaging|radiographs?|x-?rays?|films?|mri?|pet|reports?"
+    "|tomography|ultrasound|follow-?up"
+)
+_SEEN = (
+    "seen|noted|described|identified|observed|reported|demonstrated|visuali[sz]ed|detected|present|measur(?:ed|ing)"
+    "|mentioned|defined|documented|evident"
+)
+_MONTH = (
+    "jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sep(?:t|tember)?"
+    "|oct(?:ober)?|(?:nov|dec)(?:ember)?"
+)
+_DATE = rf"(?:\d{{1,4}}(?:/\d\d?/|\.\d\d?\.|-\d\d?-)\d{{1,4}}|(?:\d\d? )?(?:{_MONTH})\.? \d{{1,4}}|(?:19|20)\d\d)"
+_COMPARISONS = (
+    rf"(?:from|since|with|to|than|dated|of|on) {_DATE}(?! ?(?:[mc]m|ml|cc|hu)\b)",
+    rf"(?:{_EARLIER}) (?:{_KIND} ){{0,3}}(?:{_STUDY})",
+    r"(?:to|with|from|since|than|on|versus|vs\.?|as) (?:the )?(?:priors?|previous|before)(?= ?(?:[.,;:)]|$))",
+    rf"(?:previously|formerly),? (?:{_SEEN}|\d[\d.]*)|(?:{_SEEN}) (?:previously|before(?! contrast| and after))",
+    r"priors|comparisons?(?= ?:)|(?:no|for) comparisons?|comparison (?:is|was) made",
+    r"unchanged|(?<!hemodynamically )(?<!haemodynamically )stable|(?:not|has|have) (?:significantly )?changed",
+    r"(?:no|without) (?:significant |substantial |appreciable )?(?:interval )?change(?! (?:in|of) calib)",
+    r"in the inter(?:val|im)|(?<!short )(?<!short-)(?<!month )interval (?!follow|of\b|ct\b|between|is\b)[a-z]+",
+    r"new|newly|no longer|resolved|resolving|re-?demonstrat\w+|re-?identified",
+    rf"again (?:{_SEEN})|(?:{_SEEN}) again|persists?|persisting|persistent(?! left(?:-sided)? s(?:uperior|vc))",
+    r"improved|improving|improvement|worse|worsened|worsening|progressed|(?:re|pro)gression|regressed",
+    r"grown|enlarging|shrunk|ha(?:s|ve) (?:\w+ly )?(?:de|in)creased|(?:de|in)creasing (?:in )?(?:size|number)",
+    r"(?:(?:de|in)creased|enlarged|up|down) (?:in size )?from \d[\d.]*",
+)
+_COMPARISON = re.compile(rf"\b(?:{'|'.join(_COMPARISONS)})(?!\w)", re.IGNORECASE)
+"""Stored reporters drop each sentence that this matches, so it must not change."""
+_MAY_COMPARE = re.compile(
+    r"\b(?:pr(?:ior|evious|ogress)|compar|inter[vi][am]l?\b|again|s(?:ince|table|till|imilar|maller|hrunk)|new|persist"
+    r"|unchanged|change[d ]|re(?:solu|solv|mov|gress|-?dem|-?id)|improv|wors|grow|enlarging|(?:de|in)creas(?:ed|ing)"
+    r"|l(?:onger|arger|ast)|(?:up|down) from|before|earlier|cleared|disappeared|ago\b|(?:19|20)\d\d|\d+/\d+/)"
+)
+_WHEN = rf"(?:{_DATE}(?:,? \d{{4}})?(?! ?(?:[mc]m|ml|cc|hu)\b)|\w+ (?:day|week|month|year)s? (?:ago|earlier)|yesterday)"
+_DATED = rf"(?: (?:(?:performed|obtained|done) )?(?:(?:of|from|dated|on|in) )?{_WHEN}| of the patient)"
+_EXAM = (
+    rf"(?:(?:the|an?|his|her|patient's|most|multiple) ){{0,3}}(?:(?:(?:{_EARLIER}) ){{1,2}}(?:{_KIND} ){{0,3}}"
+    rf"(?:(?:{_STUDY}|review)\b ?){{1,2}}\b{_DATED}?|(?:{_KIND} |ct )?(?:{_STUDY}){_DATED}|{_WHEN}"
+    r"|(?:priors?|previous(?:ly)?|before|comparison)(?=[.,;:)]|$| (?:and|with|there|the)\b))"
+)
+_VERSUS = r"(?:when |as )?(?:compared|(?:in|by) comparison|relative|according) (?:to|with)|versus|vs\.?"
+_THEN = rf"(?:{_VERSUS}|since|from|(?:than|as)(?: (?:{_SEEN}))?(?: on| in)?|to|on|in) {_EXAM}"
+_SIZE = r"(?:approximately |about |up to )?\d[\d.]{0,5}(?: ?(?:[mc]m )?x ?\d[\d.]{0,5}){0,2}(?: ?[mc]m)?"
+_HOW = r"(?:(?:\w+ly(?<!aly)|somewhat|much|near|almost|overall|further|slight|marked|significant|partial) ){0,3}"
+_IN = r"(?: in (?:the |its )?(?:size|number|extent|appearance|position|dimensions)(?: (?:and|or) (?:size|number))?)"
+_BE = r"\b(?:there (?:is|are|was|ha(?:s|ve) been) )?"
+_CHANGED = (
+    r"unchanged|(?<!dynamically )stable|new|improv(?:ed|ing)|wors(?:e|ened|ening)|(?:pro|re)gressed|resolving|shrunk"
+    r"|grown|growing|enlarging|(?:de|in)creasing|persist(?:ing|ent(?! left(?:-sided)? s(?:uperior|vc)))"
+    r"|re-?(?:demonstrat|identifi)ed|(?:not|little) (?:\w+ly )?changed"
+    r"|(?:partially|partly|nearly|almost|largely|mostly|not)(?: \w+ly)? (?:resolved|cleared)"
+)
+_CHANGE = (
+    r"(?:partial|incomplete|near(?:.complete)?) (?:resolution|clearing)|improvement|worsening|(?:pro|re)gression|growth"
+    rf"|development|re-?demonstration|(?:stable|unchanged) (?:appearance|position|size)|(?:de|in)crease(?={_IN} of)"
+)
+_GONE = r"(?:\w+ly |since )?(?:resolved|cleared|disappeared|been removed)\b"
+_ENDS = r"(?= ?[.,;)]| ?$| (?:and|with|without|but|at|in|on|from|measuring)\b)"
+
 
 class _Sentence(NamedTuple):
     gap: str  # the white space before it
@@ -63,11 +125,12 @@ def descriptive_text(report: str, vocabulary: Vocabulary | None = None) -> str:
     """
     vocabulary, report = vocabulary or Vocabulary.default(), plain_text(report)
     description = split_sections(report, vocabulary).description
-    sentences = list(_unsigned(_sentences(description), report, vocabulary))
-    text = _reworded((sentence, _uncompared(words, vocabulary)) for sentence, words in sentences)
-    is_cut = any("no new" in words.lower() or (words and not _uncompared(words, vocabulary)) for _, words in sentences)
+    anonymous = list(_unsigned(_sentences(description), report, vocabulary))
+    wordings = [(sentence, words, _without_comparison(words, vocabulary)) for sentence, words in anonymous]
+    text = _reworded((sentence, new) for sentence, _, new in wordings)
+    is_cut = any("no new" in old.lower() or (old and not new) for _, old, new in wordings)
     if is_cut and _labels(text, vocabulary) != _labels(description, vocabulary):  # other sentences depended on it
-        text = _reworded((sentence, _uncompared(words, vocabulary) or words) for sentence, words in sentences)
+        text = _reworded((sentence, new or old) for sentence, old, new in wordings)
     return report if text and re.findall(r"\w+", text) == re.findall(r"\w+", report) else text
 
 
@@ -77,16 +140,19 @@ def _unsigned(sentences: list[_Sentence], report: str, vocabulary: Vocabulary) -
     names, signed = {name for name in given if not vocabulary.index.knows(name)}, False
     for index, sentence in enumerate(sentences):
         text = sentence.label + sentence.words
-        marks = [*_marks(text), *(one for one in re.finditer(r"\w+", text if names else "") if one[0].lower() in names)]
+        marks = [
+            *_identifiers(text),
+            *(one for one in re.finditer(r"\w+", text if names else "") if one[0].lower() in names),
+        ]
         is_bare = not (1 < index < len(sentences) - 2 or sentence.label or sentence.number or text.endswith("."))
         signed = bool(marks) or ((signed or is_bare) and _is_a_stamp(text, signed, vocabulary))
         if any(mark.start() < len(sentence.label) for mark in marks):
             sentence = sentence._replace(label="")
-        yield sentence, _around(text, len(sentence.label), marks, vocabulary) if signed else sentence.words
+        yield sentence, _around_identifiers(text, len(sentence.label), marks, vocabulary) if signed else sentence.words
 
 
 @lru_cache(maxsize=4096)  # a hospital's templates repeat about half of its sentences
-def _marks(text: str) -> tuple[re.Match[str], ...]:
+def _identifiers(text: str) -> tuple[re.Match[str], ...]:
     return (*_SIGNATURE.finditer(text), *_IDENTIFIER.finditer(text))
 
 
@@ -102,7 +168,7 @@ def _stated(text: str, vocabulary: Vocabulary, least: Stance = Stance.HEDGED) ->
     return {(mention.finding, mention.stance is Stance.HEDGED) for mention in mentions}
 
 
-def _names(text: str, vocabulary: Vocabulary, *kinds: str) -> bool:
+def _has_kind(text: str, vocabulary: Vocabulary, *kinds: str) -> bool:
     return any(one.hits.get(kind) for each in vocabulary.all_regions for one in pieces(text, each) for kind in kinds)
 
 
@@ -111,33 +177,81 @@ def _is_a_stamp(text: str, follows_one: bool, vocabulary: Vocabulary) -> bool:
     if not _is_capitalised(text) or text.lower().startswith(("no ", "findings", "impr", "addend")):
         return False
     if follows_one:
-        return not (_stated(text, vocabulary, Stance.DENIED) or _names(text, vocabulary, "normal", "grade"))
-    return " " in text and (text.isupper() or text.istitle()) and not _names(text, vocabulary, *_KNOWN, "foreign")
+        return not (_stated(text, vocabulary, Stance.DENIED) or _has_kind(text, vocabulary, "normal", "grade"))
+    return " " in text and (text.isupper() or text.istitle()) and not _has_kind(text, vocabulary, *_KNOWN, "foreign")
 
 
-def _around(text: str, start: int, marks: list[re.Match[str]], vocabulary: Vocabulary) -> str:
+def _around_identifiers(text: str, start: int, marks: list[re.Match[str]], vocabulary: Vocabulary) -> str:
     """What describes the scan in a sentence that names a person: "Large effusion, discussed with Dr. Poe at 3 pm"."""
     before = _LEADS_TO_A_NAME.sub("", text[start : min((mark.start() for mark in marks), default=0)][-600:])
     words = text[max((mark.end() for mark in marks), default=len(text)) :].split()[:150]
-    after = " ".join(dropwhile(lambda word: not (_OPENS.fullmatch(word) or _names(word, vocabulary, *_KNOWN)), words))
-    kept = [before] if _names(before, vocabulary, "term", "lesion", "normal") else []
-    kept += [after] if _stated(after, vocabulary, Stance.DENIED) or _names(after, vocabulary, "normal") else []
+    after = " ".join(
+        dropwhile(lambda word: not (_OPENS.fullmatch(word) or _has_kind(word, vocabulary, *_KNOWN)), words)
+    )
+    kept = [before] if _has_kind(before, vocabulary, "term", "lesion", "normal") else []
+    kept += [after] if _stated(after, vocabulary, Stance.DENIED) or _has_kind(after, vocabulary, "normal") else []
     return " ".join(f"{part[0].upper()}{part[1:].rstrip('.')}." for part in kept)
 
 
 @lru_cache(maxsize=4096)
-def _uncompared(words: str, vocabulary: Vocabulary) -> str:
+def _without_comparison(words: str, vocabulary: Vocabulary) -> str:
     """The first wording without comparing words that states the same findings. "" if it only names anatomy."""
-    compares = len(words) <= _LONGEST_COMPARISON and MAY_COMPARE.search(words.lower())
-    for text in without_comparison(" ".join(words.split())) if compares else ():
-        if text == " ".join(words.split()):
+    if len(words) > _LONGEST_COMPARISON or not _MAY_COMPARE.search(words.lower()):
+        return words
+    original = " ".join(words.split())
+    for is_comparison in (True, False) if _COMPARISON.search(original) else (False,):
+        text = original
+        for pattern, replacement in _rewrites(is_comparison):
+            text = " ".join(pattern.sub(replacement, text).split())
+        if text == original:
             break
         if _stated(text, vocabulary) == _stated(words, vocabulary):
             text = text.upper() if words.isupper() else text[:1].upper() + text[1:] if words[0].isupper() else text
             anatomy, parts = ("site", "region", "laterality", "refers_back"), pieces(text, vocabulary)
             is_empty = all(one.has_only(0, len(one.words), *anatomy) for one in parts)
-            return "" if is_empty and not _names(text, vocabulary, "term", "lesion") else text
+            return "" if is_empty and not _has_kind(text, vocabulary, "term", "lesion") else text
     return words
+
+
+@cache
+def _rewrites(is_comparison: bool) -> list[tuple[re.Pattern[str], str]]:
+    """Patterns and their replacements, in order. "Larger" and the like go only where scans are compared."""
+    changed = _CHANGED + r"|(?:de|in)creased|larger|smaller|similar|(?:more|less) prominent" * is_comparison
+    change = rf"\b{_HOW}(?:{changed})\b{_IN}?(?:,? (?:and|or|to|but) {_HOW}(?:{changed})\b{_IN}?)?"
+    grew = rf"\b(?:(?:which )?(?:ha(?:s|ve)|is|are) )?{_HOW}(?:{changed}|\w+creased|enlarged|up|down){_IN}?,? from"
+    rules = {
+        # The earlier scan, and its sizes.
+        rf"^(?:(?:on|in) {_EXAM}.*\b(?:was|were|measured)\b|comparisons?\b|no (?:prior|comparison)s?\b).*": "",
+        rf"{grew} {_SIZE}(?: {_THEN})? to (?=\d)": "measures ",
+        rf"(?:{grew}|\b(?:previously|formerly)(?: measur\w+)?|{_VERSUS}|(?<=, )was|(?<=\()was) {_SIZE}": "",
+        rf"(?<=[(,]) ?{_SIZE} (?:previously|(?:on|in) {_EXAM})": "",
+        rf"\b(?:(?:which|that|and) )?(?:was |were )?not (?:previously \w+|(?:\w+ly )?\w+ (?:previously|{_THEN}))": "",
+        rf"\b(?:as )?previously (?:{_SEEN})\b|(?<!\bis)(?<!was)(?<!re)(?<!be)(?<!also) (?:{_SEEN}) (?={_THEN})": " ",
+        rf"\b{_THEN}|\b(?:in the inter(?:val|im)|(?:once )?again|still|now|newly(?: developed| emerged)?)\b": "",
+        r"(?<!short.)(?<!month.)\binterval (?!follow|of\b|ct\b|between|is\b)": "",
+        # "No new nodule" leaves the old ones open, so it goes whole.
+        rf"{_BE}(?:no|without) (?:\w+ ){{0,2}}(?:new|enlarging|worsening)\b(?:[^;.]* or )?[^,;.]*|\bor new [^,;.]*": "",
+        # What has changed is there, and what has gone is denied.
+        rf"{_BE}(?:no|without) {_HOW}(?:\w+ )?(?:change|difference|growth|progression)(?: (?:is|was) \w+)?"
+        rf"(?:{_IN} of|{_IN}?(?= ?[.,;]| ?$)| in(?! calib)| of)": "",
+        rf"{_BE}(?:an? )?{_HOW}(?:{_CHANGE}{'|(?:de|in)crease' * is_comparison})(?:{_IN} of| in| of)\b": "",
+        rf"(?:^|(?<=[,;] )|(?<=with )){_BE}(?:complete )?(?:(?:resolution|removal) of|resolved)(?: the| an?)?\b": "no",
+        rf"^(?:the )?([^,;]{{1,150}}?) ha(?:s|ve) {_GONE}(?= ?\.?$)": r"no \1",
+        rf"\bhas {_GONE}": "is not seen",
+        rf"\bhave {_GONE}": "are not seen",
+        r"\bno longer\b": "not",
+        rf"{change} and (?=normal|unremarkable|within)": "",
+        rf"(?<!there )\b(?:(?:is|has|appears|remains)(?: been)? {change}{_ENDS}|persists\b)": "is present",
+        rf"(?<!there )\b(?:(?:are|have|appear|remain)(?: been)? {change}{_ENDS}|persist\b)": "are present",
+        rf"(?<!\bno )(?<!\bnot )(?:(?<=, )and |\bbut )?{change}(?:[ -]appearing|,(?= \w+ ))?": "",
+        r"\b(?:de|in)creased (?=(?:[\w-]+ ){0,3}(?:effusion|pneumothorax|o?edema|atelectasis|consolidation))": "",
+        # The links that are left over.
+        r"\([ ,;]{0,9}\)|^(?:[ ,;]|(?:and|but|with)\b){1,9}": "",
+        r"(?:[ ,;]|\b(?:and|but|with|which (?:is|are))\b){1,9}(?=[.;)]|$)| (?=,)|, ?(?=,)|(?<=\() ": "",
+        r"\ba(?= [aeio])": "an",
+        r"\ban(?= [^aeiou8\W1])": "a",
+    }
+    return [(re.compile(pattern, re.IGNORECASE), replacement) for pattern, replacement in rules.items()]
 
 
 def without_unseen(report: str, *, comparisons: bool = True, signatures: bool = True) -> str:
@@ -148,8 +262,8 @@ def without_unseen(report: str, *, comparisons: bool = True, signatures: bool = 
         text = " ".join((sentence.label + sentence.words).split())
         is_stamp = signed and _is_capitalised(text) and not text.lower().startswith(("no ", "findings", "impr"))
         signed = signatures and bool(_SIGNATURE.search(text) or (is_stamp and not parse_report(text).recognised))
-        in_list = bool(COMPARISON.search(sentence.label)) or (in_list and not sentence.label and text in listed)
-        goes = signed or (comparisons and (in_list or COMPARISON.search(text)))
+        in_list = bool(_COMPARISON.search(sentence.label)) or (in_list and not sentence.label and text in listed)
+        goes = signed or (comparisons and (in_list or _COMPARISON.search(text)))
         kept.append((sentence._replace(words=text), "") if goes else (sentence, sentence.words))
     return _reworded(kept)
 
@@ -161,7 +275,7 @@ def _reworded(wordings: Iterable[tuple[_Sentence, str]]) -> str:
         if sentence.label or sentence.number.startswith(("1.", "1)")):
             heading, missing = (None if sentence.label else heading), 0
         if sentence.words and not words:
-            stays = sentence.label and not (COMPARISON.search(sentence.label) or _SIGNATURE.search(sentence.label))
+            stays = sentence.label and not (_COMPARISON.search(sentence.label) or _SIGNATURE.search(sentence.label))
             heading, missing = sentence if stays else heading, missing + bool(sentence.number)
             continue
         if sentence.number and missing:

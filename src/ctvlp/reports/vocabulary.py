@@ -13,7 +13,7 @@ from ctvlp.core.files import StrPath
 from ctvlp.core.validation import read_yaml
 from ctvlp.errors import ReportError
 from ctvlp.reports.phrases import PhraseIndex, Tag
-from ctvlp.reports.schema import REGIONS, merge, resolve
+from ctvlp.reports.schema import REGIONS, merge, resolve, spellings
 from ctvlp.reports.words import name_key
 
 CT_RATE_FINDINGS = (
@@ -49,6 +49,12 @@ class Vocabulary:
 
     One that holds the default's findings looks up any other name in the shipped abdomen and head vocabularies.
 
+    Attributes:
+        findings: The names of its findings. `definitions` has the entry of each, as in the YAML file.
+        organs: The organs whose sentences `parse_report` gathers by default.
+        region: The part of the body whose reports it reads, or None.
+        fingerprint: A digest of the content.
+
     Example:
         >>> Vocabulary.default().organ_of("cholelithiasis")
         'gallbladder'
@@ -57,12 +63,14 @@ class Vocabulary:
     """
 
     def __init__(self, data: dict[str, Any]) -> None:
-        self._data = data
-        self._names = {
-            name_key(alias): name
-            for name, entry in data["findings"].items()
-            for alias in (name, *entry.get("aliases", ()))
-        }
+        self._data, self.definitions = data, data["findings"]
+        self._names = dict(spellings(self.definitions))
+        self._extends_default = all(name_key(name) in self._names for name in CT_RATE_FINDINGS)
+        self.findings: tuple[str, ...] = tuple(self.definitions)
+        mapped = [entry["organ"] for entry in self.definitions.values() if entry.get("organ")]
+        self.organs: tuple[str, ...] = tuple(dict.fromkeys([*data.get("organs", ()), *mapped]))
+        self.region: str | None = data.get("region")
+        self.fingerprint = hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
 
     @staticmethod
     def default(region: str = "chest") -> "Vocabulary":
@@ -85,11 +93,6 @@ class Vocabulary:
         """The whole vocabulary, fit for JSON, so that a saved model reads reports as it did in training."""
         return copy.deepcopy(self._data)
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """A digest of the content."""
-        return hashlib.sha256(json.dumps(self._data, sort_keys=True).encode()).hexdigest()[:16]
-
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Vocabulary) and self.fingerprint == other.fingerprint
 
@@ -97,26 +100,12 @@ class Vocabulary:
         return hash(self.fingerprint)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Vocabulary, (self._data,)  # without the index, whose memo would change a dataset's fingerprint
-
-    @property
-    def findings(self) -> tuple[str, ...]:
-        return tuple(self._data["findings"])
-
-    @cached_property
-    def organs(self) -> tuple[str, ...]:
-        mapped = [entry["organ"] for entry in self._data["findings"].values() if entry.get("organ")]
-        return tuple(dict.fromkeys([*self._data.get("organs", ()), *mapped]))
-
-    @property
-    def region(self) -> str | None:
-        """The part of the body whose reports it reads, if it says."""
-        return self._data.get("region")
+        return Vocabulary, (self._data,)  # without the index, whose cache would change a dataset's fingerprint
 
     @cached_property
     def default_findings(self) -> tuple[str, ...]:
         """What is labelled unless findings are named: the region's usual ones, and whichever a user's file adds."""
-        if not self._is_built_on_default:
+        if not self._extends_default:
             return self.findings
         shipped = Vocabulary.default(self.region or "chest")
         added = (name for name in self.findings if name not in shipped.findings)
@@ -124,19 +113,19 @@ class Vocabulary:
 
     def for_region(self, region: str) -> "Vocabulary":
         """The shipped vocabulary of `region`, with whatever this one adds to the default."""
-        return self if region == (self.region or "chest") else _moved(self, region)
+        return self if region == (self.region or "chest") else _for_region(self, region)
 
     @cached_property
     def all_regions(self) -> tuple["Vocabulary", ...]:
         """Vocabularies that between them know every region's findings. The others hold the chest's too."""
-        return (self.for_region("abdomen"), self.for_region("head")) if self._is_built_on_default else (self,)
+        return (self.for_region("abdomen"), self.for_region("head")) if self._extends_default else (self,)
 
     def owner(self, finding: str) -> "Vocabulary | None":
         """The vocabulary that defines a finding: this one, or else that of another region."""
         key = name_key(finding)
         if key in self._names:
             return self
-        others = REGIONS if self._is_built_on_default else ()
+        others = REGIONS if self._extends_default else ()
         return next((self.for_region(other) for other in others if key in Vocabulary.default(other)._names), None)
 
     def region_of(self, finding: str) -> str | None:
@@ -144,14 +133,10 @@ class Vocabulary:
         owner, name = self.owner(finding), self.canonical(finding)
         if owner is None or owner.region is None or name not in Vocabulary.default(owner.region).findings:
             return None
-        if owner._data["findings"][name].get("anywhere") == "true":
+        if owner.definitions[name].get("anywhere") == "true":
             return None
         is_usual = name in map(owner.canonical, owner.default_findings)
         return "chest" if name in Vocabulary.default().findings and not is_usual else owner.region
-
-    @cached_property
-    def _is_built_on_default(self) -> bool:
-        return all(name_key(name) in self._names for name in CT_RATE_FINDINGS)
 
     def canonical(self, finding: str) -> str | None:
         """The vocabulary's own name for a finding, or None if it has none."""
@@ -161,22 +146,12 @@ class Vocabulary:
         return self.canonical(finding) is not None
 
     def organ_of(self, finding: str) -> str | None:
-        return (self.owner(finding) or self)._data["findings"].get(self.canonical(finding), {}).get("organ")
+        return (self.owner(finding) or self).definitions.get(self.canonical(finding), {}).get("organ")
 
     def names_of(self, finding: str) -> tuple[str, ...]:
         """A finding's name in the vocabulary that defines it, and its aliases."""
         name = self.canonical(finding)
-        return (name, *(self.owner(finding) or self)._data["findings"][name].get("aliases", ())) if name else ()
-
-    def typical_mm(self, name: str) -> float | None:
-        """The size of an ordinary case, for a finding under the vocabulary's own name."""
-        return self._data["findings"].get(name, {}).get("typical_mm")
-
-    def homes_of(self, name: str) -> tuple[str, ...]:
-        """Where a finding is looked for: the first site that it lists, and its organ."""
-        entry = self._data["findings"].get(name, {})
-        sites = [site for rule in (entry, *entry.get("rules", ())) for site in rule.get("sites", ())]
-        return tuple(filter(None, (*sites[:1], entry.get("organ"))))
+        return (name, *(self.owner(finding) or self).definitions[name].get("aliases", ())) if name else ()
 
     def sites_of(self, organ: str) -> frozenset[str]:
         """The sites that make up an organ. A site is an organ too; any other name has none."""
@@ -213,10 +188,10 @@ class Vocabulary:
             yield from ((phrase, ("grade", (scale, value))) for phrase, value in values.items())
         for hint, phrases in self._data.get("hints", {}).items():
             yield from ((phrase, (hint, None)) for phrase in phrases)
-        for name, entry in self._data["findings"].items():
+        for name, entry in self.definitions.items():
             yield from ((phrase, ("ignore", name)) for phrase in entry.get("ignore", ()))
-            own_names = [name_key(alias) for alias in (name, *entry.get("aliases", ()))]
-            plain = {"terms": own_names + entry.get("terms", []), "sites": entry.get("sites", ())}
+            names = [name_key(alias) for alias in (name, *entry.get("aliases", ()))]
+            plain = {"terms": names + entry.get("terms", []), "sites": entry.get("sites", ())}
             for given in (plain, *entry.get("rules", ())):
                 sites = frozenset(given.get("sites", ()))
                 skipped = frozenset(given.get("skip_sites", ()))
@@ -238,15 +213,15 @@ def _shipped(file: str) -> Vocabulary:
 
 
 @lru_cache(maxsize=16)
-def _moved(vocabulary: Vocabulary, region: str) -> Vocabulary:
+def _for_region(vocabulary: Vocabulary, region: str) -> Vocabulary:
     shipped, base = Vocabulary.default(region), Vocabulary.default(vocabulary.region or "chest")
     if vocabulary == base:
         return shipped
-    if not vocabulary._is_built_on_default:
+    if not vocabulary._extends_default:
         remedy = "Add the line `extends: default` to it, or name no region."
         raise ReportError(f"the vocabulary replaces the default, so it has no words for the {region}", remedy)
-    own = {table: entry for table, entry in vocabulary.to_dict().items() if table not in ("region", "labels")}
-    changed = {name: entry for name, entry in own.pop("findings").items() if entry != base._data["findings"].get(name)}
-    whole = merge(shipped.to_dict(), own)
+    tables = {table: entry for table, entry in vocabulary.to_dict().items() if table not in ("region", "labels")}
+    changed = {name: entry for name, entry in tables.pop("findings").items() if entry != base.definitions.get(name)}
+    whole = merge(shipped.to_dict(), tables)
     whole["findings"] |= changed
     return Vocabulary(whole)

@@ -3,8 +3,8 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cached_property
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,9 +25,8 @@ FORMAT_VERSION = 2
 PRESENT, ABSENT, UNKNOWN = 1, 0, -1
 PUBLIC_PATIENTS, PUBLIC_REPORTS = 20, 100
 """A word that ctvlp does not ship is published if this many patients share it; or, without their ids, reports."""
-_REMEMBERED = 100_000
-_COPY_IT_BACK = "Copy it back from the original. Without the file, the model cannot tell which labels it knows."
-_SHOWN = ("patients", "qualifiers", "is_taught")
+_CACHED_PHRASES = 100_000
+_REMEDY = "Copy it back from the original. Without the file, the model cannot tell which labels it knows."
 
 
 @dataclass
@@ -64,12 +63,12 @@ class Concept:
         return next(iter(self.wordings))
 
     def summary(self) -> dict[str, Any]:
-        """What a reader needs of it."""
-        synonyms = list(self.wordings)[1:]
-        return {"name": self.name, "synonyms": synonyms} | {key: getattr(self, key) for key in _SHOWN}
+        """The row that `ctvlp concepts` shows."""
+        shown = {key: getattr(self, key) for key in ("patients", "qualifiers", "is_taught")}
+        return {"name": self.name, "synonyms": list(self.wordings)[1:]} | shown
 
     def public(self) -> "Concept | None":
-        """What tells its labels, with no count, measurement or rare word. None if it cannot be named without one."""
+        """A copy with no count, measurement or rare word. None if each wording has a rare word."""
         least = PUBLIC_PATIENTS if self.has_patient_ids else PUBLIC_REPORTS
         names = (text for text, count in self.wordings.items() if count >= least or all(map(is_shipped, text.split())))
         if (name := next(names, None)) is None:
@@ -94,16 +93,15 @@ class Reading:
         self.affirmed: dict[int, list[Phrase]] = {}
         self.hedged, self.denied, self.possible = set[int](), set[int](), set[int]()
         for phrase in phrases or ():
-            stated, possible = concepts.matches(phrase)
+            stated, possible = concepts.matches(phrase.stems, phrase.context)
             if phrase.stance is Stance.DENIED:
                 self.denied.update(at for at in (*stated, *possible) if phrase.stems <= concepts.keys[at])
             elif phrase.stance is not Stance.ASIDE:
                 self.possible.update(possible)
                 for at in stated:
                     key = concepts.keys[at]
-                    if phrase.stance is Stance.HEDGED or any(
-                        word <= key and not how <= key for how, word in phrase.partly
-                    ):
+                    is_partial = any(word <= key and not how <= key for how, word in phrase.partly)
+                    if is_partial or phrase.stance is Stance.HEDGED:
                         self.hedged.add(at)
                     else:
                         self.affirmed.setdefault(at, []).append(phrase)
@@ -165,7 +163,11 @@ class Concepts(Sequence[Concept]):
 
     def __post_init__(self) -> None:
         self.keys = [frozenset(concept.stems) for concept in self.concepts]
-        self._matches: dict[tuple[Stems, Stems], tuple[list[int], list[int]]] = {}
+        self.matches = lru_cache(_CACHED_PHRASES)(self._matches)
+        self._by_stem = defaultdict[str, list[tuple[int, Stems]]](list)  # a concept's stems without its anatomy
+        for at, concept in enumerate(self.concepts):
+            for one in (what := self.keys[at].difference(concept.places)):
+                self._by_stem[one].append((at, what))
 
     def __len__(self) -> int:
         return len(self.concepts)
@@ -174,7 +176,7 @@ class Concepts(Sequence[Concept]):
         return self.concepts[at]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Concepts, tuple(getattr(self, item.name) for item in fields(self))  # without the memos
+        return Concepts, tuple(getattr(self, item.name) for item in fields(self))  # without the caches
 
     @cached_property
     def statements(self) -> list[Statement]:
@@ -188,38 +190,21 @@ class Concepts(Sequence[Concept]):
     @cached_property
     def subjects(self) -> list[str]:
         """The single words for what nearly every report affirms."""
-        return [
-            word for concept in self.concepts if not concept.is_taught for word in concept.wordings if " " not in word
-        ]
+        return [word for one in self.concepts if not one.is_taught for word in one.wordings if " " not in word]
 
     def read(self, report: str) -> Reading:
         return Reading(self, read_phrases(report))
 
-    def matches(self, phrase: Phrase) -> tuple[list[int], list[int]]:
+    def _matches(self, stems: Stems, context: Stems) -> tuple[list[int], list[int]]:
         """The concepts that a phrase states, and those that it may mean but does not place: "an effusion"."""
-        key = phrase.stems, phrase.context
-        if key not in self._matches:
-            if len(self._matches) == _REMEMBERED:
-                self._matches.clear()
-            words, stated, possible = phrase.stems | phrase.context, [], []
-            for at, what in (entry for one in sorted(phrase.stems) for entry in self._by_stem.get(one, ())):
-                if what <= words:
-                    missing = self.keys[at] - words
-                    if not missing:
-                        stated.append(at)
-                    elif missing.isdisjoint(organs()) or words.isdisjoint(organs()):
-                        possible.append(at)
-            self._matches[key] = list(dict.fromkeys(stated)), list(dict.fromkeys(possible))
-        return self._matches[key]
-
-    @cached_property
-    def _by_stem(self) -> dict[str, list[tuple[int, Stems]]]:
-        """Each concept's stems without its anatomy, under each of them."""
-        index = defaultdict(list)
-        for at, concept in enumerate(self.concepts):
-            for one in (what := self.keys[at].difference(concept.places)):
-                index[one].append((at, what))
-        return index
+        words, stated, possible = stems | context, [], []
+        for at, what in dict.fromkeys(entry for one in sorted(stems) for entry in self._by_stem.get(one, ())):
+            missing = self.keys[at] - words
+            if not missing:
+                stated.append(at)
+            elif what <= words and (missing.isdisjoint(organs()) or words.isdisjoint(organs())):
+                possible.append(at)
+        return stated, possible
 
     @property
     def is_recorded(self) -> bool:
@@ -254,14 +239,13 @@ class Concepts(Sequence[Concept]):
 
     def after(self, earlier: "Concepts") -> "Concepts":
         """These, for a model that has learned `earlier` already."""
-        new = set(map(repr, self.concepts))
-        before = {key: one for one in (*earlier.concepts, *earlier.earlier) if (key := repr(one)) not in new}
+        new, learned = set(map(repr, self.concepts)), {repr(one): one for one in (*earlier.concepts, *earlier.earlier)}
+        before = [one for key, one in learned.items() if key not in new]
         old, found = earlier.parsed_findings, self.parsed_findings
         findings = {name: sorted({*old.get(name, ()), *found.get(name, ())}) for name in old | found}
         is_new_model = earlier.is_complete and not earlier.is_recorded
         never = [name for name in self.never_affirmed if is_new_model or name in earlier.never_affirmed]
-        kept = {"earlier": list(before.values()), "findings": findings, "never_affirmed": never}
-        return replace(self, is_complete=earlier.is_complete, **kept)  # type: ignore[arg-type]
+        return Concepts(self.concepts, self.patients, self.unread, before, earlier.is_complete, findings, never)
 
     def public(self) -> "Concepts":
         """A record that supports the same labels, but for those with a rare word. It holds no patient's text."""
@@ -280,14 +264,14 @@ class Concepts(Sequence[Concept]):
             saved = json.loads(Path(path).read_bytes())
             version = saved.pop("format_version")
         except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise ModelError("is damaged", _COPY_IT_BACK, source=path) from error
+            raise ModelError("is damaged", _REMEDY, source=path) from error
         require_format(version, FORMAT_VERSION, path, ModelError)
         concepts = list[record({item.name: item.type for item in fields(Concept)})]  # type: ignore[misc, valid-type]
         types = {item.name: item.type for item in fields(cls)} | {"concepts": concepts, "earlier": concepts}
         saved = validate(saved, record(types), path, error=ModelError)
         lists = {name: saved.get(name, []) for name in ("concepts", "earlier")}
         if not all(one.get("wordings") and one.get("stems") for items in lists.values() for one in items):
-            raise ModelError("holds a concept without words", _COPY_IT_BACK, source=path)
+            raise ModelError("holds a concept without words", _REMEDY, source=path)
         return cls(**saved | {name: [Concept(**one) for one in items] for name, items in lists.items()})
 
 

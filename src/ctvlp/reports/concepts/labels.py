@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ctvlp.reports.concepts.lexicon import WORD, is_shipped, regions_by_stem
-from ctvlp.reports.concepts.phrases import SIDES, label_parts
+from ctvlp.reports.concepts.phrases import SIZES, label_parts
 from ctvlp.reports.concepts.words import stem
 from ctvlp.reports.vocabulary import Vocabulary
 from ctvlp.reports.words import name_key, split_words
@@ -35,9 +35,8 @@ def _plain(label: str) -> str:
 def is_negated(label: str, vocabulary: Vocabulary) -> bool:
     """ "No effusion" is. "Surgically absent gallbladder" and "Non-calcified nodule" name findings."""
     words = _plain(label)
-    denies = _NEGATION.search(words.replace("surgically absent", "")) or (
-        words.startswith("non ") and vocabulary.knows(words.removeprefix("non "))
-    )
+    is_non_finding = words.startswith("non ") and vocabulary.knows(words.removeprefix("non "))
+    denies = is_non_finding or _NEGATION.search(words.replace("surgically absent", ""))
     return bool(denies) and not vocabulary.knows(label)
 
 
@@ -48,7 +47,7 @@ def needs_other_studies(label: str) -> bool:
 
 def names_a_side(label: str) -> bool:
     """Whether a label tells left from right. "Left atrial enlargement" names a chamber, and no side."""
-    return bool(label_parts(_SIDE_AS_ANATOMY.sub("", _plain(label)))[1] - {SIDES[2], "small", "moderate", "large"})
+    return bool(label_parts(_SIDE_AS_ANATOMY.sub("", _plain(label)))[1] - {"bilateral", *SIZES})
 
 
 def finding_of(label: str, vocabulary: Vocabulary) -> tuple[str, frozenset[str]]:

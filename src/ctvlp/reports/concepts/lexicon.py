@@ -1,15 +1,12 @@
-"""The words that ctvlp ships, which are no patient's, and the words that many patients' reports share."""
+"""The words that ctvlp ships, which identify no patient, and the words that many patients' reports share."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
-from pathlib import Path
 from typing import Any
 
-from ctvlp.core.validation import read_yaml
-from ctvlp.errors import ReportError
-from ctvlp.reports.concepts.words import stem, vocabulary
+from ctvlp.reports.concepts.words import stem, vocabulary, word_lists
 from ctvlp.reports.schema import REGIONS
 from ctvlp.reports.vocabulary import Vocabulary
 
@@ -18,15 +15,10 @@ _SHORTEST_PREFIX = 5  # of a vocabulary's "calcif*". A shorter one would match n
 
 
 @cache
-def _lexicon() -> dict[str, Any]:
-    return read_yaml(Path(__file__).with_name("lexicon.yaml"), ReportError, as_text=True)
-
-
-@cache
 def regions_by_stem(table: str) -> dict[str, set[str]]:
     """For each stem of the lexicon's "findings" or "anatomy", the body regions that it belongs to."""
     regions = defaultdict(set)
-    for names, words in _lexicon()[table].items():
+    for names, words in word_lists("lexicon")[table].items():
         for word in words.split():
             regions[stem(word)].update(names.split())
     return dict(regions)
@@ -44,16 +36,16 @@ def words_in(tree: Any) -> Iterator[str]:
 @cache
 def neutral_words() -> frozenset[str]:
     """Grammar, anatomy and describing words. None of them is a name, a place or a diagnosis."""
-    parser = vocabulary().to_dict()
+    parser, lexicon = vocabulary().to_dict(), word_lists("lexicon")
     tables = [parser[name] for name in ("sections", "cues", "burden", "sides", "sites", "hints")]
-    words = set(words_in([tables, _lexicon()["anatomy"], _lexicon()["describing"]]))
-    return frozenset(words - set(words_in(list(_lexicon()["findings"].values())[1:])))
+    words = set(words_in([tables, lexicon["anatomy"], lexicon["describing"]]))
+    return frozenset(words - set(words_in(list(lexicon["findings"].values())[1:])))
 
 
 @cache
 def _shipped() -> tuple[frozenset[str], tuple[str, ...]]:
-    findings = [Vocabulary.default(region).to_dict()["findings"] for region in REGIONS]
-    words = neutral_words().union(words_in([findings, _lexicon()]))
+    findings = [Vocabulary.default(region).definitions for region in REGIONS]
+    words = neutral_words().union(words_in([findings, word_lists("lexicon")]))
     prefixes = tuple(word[:-1] for word in words if word.endswith("*") and len(word) > _SHORTEST_PREFIX)
     return frozenset(stem(word.rstrip("*")) for word in words), prefixes
 

@@ -1,7 +1,7 @@
 """Find the concepts that many patients' reports share."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain, product
 
 import numpy as np
@@ -150,21 +150,13 @@ def _candidates(cohort: Sequence[Patient], least: int) -> list[Concept]:
     return list(found.values())
 
 
-def _table(rows: Sequence[Collection[int]], concepts: int) -> csr_array:
-    """(patients, concepts): 1 at the positions in each patient's row."""
-    columns, starts = np.fromiter(chain.from_iterable(rows), np.int32), np.cumsum([0, *map(len, rows)])
-    return csr_array((np.ones(len(columns), np.int32), columns, starts), shape=(len(rows), concepts))
-
-
 def _merged(candidates: Concepts, cohort: Sequence[Patient], least: int) -> Concepts:
-    """Those that enough patients have. One that only adds what nearly always holds joins the plainer one."""
+    """The candidates that enough patients have. One whose extra words nearly always hold joins the shorter one."""
     counts, placed, keys = Counter[int](), Counter[int](), candidates.keys
     for patient in cohort:
-        reading = Reading(candidates, list(chain.from_iterable(patient)))
-        counts.update(reading.affirmed.keys())
-        placed.update(
-            at for at, hits in reading.affirmed.items() if any(organs() & (one.stems | one.context) for one in hits)
-        )
+        for at, phrases in Reading(candidates, list(chain.from_iterable(patient))).affirmed.items():
+            counts[at] += 1
+            placed[at] += any(organs() & (phrase.stems | phrase.context) for phrase in phrases)
 
     def adds_nothing(at: int, plain: int) -> bool:
         added = keys[at] - keys[plain]  # emphysema is in the lungs wherever a report says where it is
@@ -187,7 +179,8 @@ def _merged(candidates: Concepts, cohort: Sequence[Patient], least: int) -> Conc
 def _describe(concepts: Concepts, cohort: Sequence[Patient], least: int) -> None:
     """Fill in each concept's context, cuts and qualifiers, what implies it, and whether it can be taught."""
     readings = [[Reading(concepts, phrases) for phrases in patient] for patient in cohort]
-    context, sizes, reports = Counter[tuple[int, str]](), defaultdict(list), Counter[int]()
+    context, reports, answers = Counter[tuple[int, str]](), Counter[int](), Counter[tuple[int, str, int]]()
+    sizes = defaultdict(list)
     for patient in readings:
         stated = [(at, phrase) for one in patient for at, phrases in one.affirmed.items() for phrase in phrases]
         context.update({(at, word) for at, phrase in stated for word in phrase.stems | phrase.context})
@@ -197,22 +190,23 @@ def _describe(concepts: Concepts, cohort: Sequence[Patient], least: int) -> None
     for (at, word), count in sorted(context.items()):
         if count >= least and word not in concepts.keys[at]:
             concepts[at].context.append(word)
+    for at, measured in sizes.items():
+        if len(measured) >= 3 * least:
+            concepts[at].cuts = np.quantile(measured, [1 / 3, 2 / 3]).round(1).tolist()
+
+    for patient in readings:
+        answers.update({(at, *pair) for one in patient for at in one.affirmed for pair in one.qualified(at).items()})
     total = sum(map(len, readings))
     for at, concept in enumerate(concepts):
         concept.is_taught = reports[at] <= _NEARLY_ALL * total
-        if len(sizes[at]) >= 3 * least:
-            concept.cuts = np.quantile(sizes[at], [1 / 3, 2 / 3]).round(1).tolist()
-
-    answers = Counter[tuple[int, str, int]]()
-    for patient in readings:
-        answers.update({(at, *pair) for one in patient for at in one.affirmed for pair in one.qualified(at).items()})
-    for at, concept in enumerate(concepts):
         for qualifier in (*SIDES, *LOBES, *SIZES):
             # Without patients who have it elsewhere or in another size, the qualifier would mean nothing.
             if min(answers[at, qualifier, PRESENT], answers[at, qualifier, ABSENT]) >= least:
                 concept.qualifiers[qualifier] = answers[at, qualifier, PRESENT]
 
-    affirmed = _table([{at for one in patient for at in one.affirmed} for patient in readings], len(concepts))
+    rows = [{at for one in patient for at in one.affirmed} for patient in readings]
+    columns, starts = np.fromiter(chain.from_iterable(rows), np.int32), np.cumsum([0, *map(len, rows)])
+    affirmed = csr_array((np.ones_like(columns), columns, starts), shape=(len(rows), len(concepts)))
     together, counts = (affirmed.T @ affirmed).tocoo(), affirmed.sum(0)
     shares = together.data / counts[together.col]
     implied = (shares >= 0.5) & (shares < 1) & (shares >= 3 * counts[together.row] / max(len(cohort), 1))

@@ -1,8 +1,9 @@
 """The phrases in which a report describes its scan, each with its negation, place, side and size."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
 from ctvlp.reports.burden import by_phrase, severity_of, stated_grades
@@ -77,7 +78,7 @@ def read_phrases(report: str) -> list[Phrase] | None:
         for _, text in with_lead_ins(texts, words):
             for sentence, found in _read(text):
                 sentences.append(sentence)
-                phrases += [_of(phrase, subject) for phrase in found] if subject else found
+                phrases += [_with_subject(one, subject) if subject and one.of_it else one for one in found]
                 subject = subject or next((phrase for phrase in found if phrase.stance > Stance.DENIED), None)
                 if found and not found[0].of_it and found[0].stance > Stance.DENIED and found[0].mm:
                     subject = found[0]
@@ -90,17 +91,15 @@ def label_parts(label: str) -> tuple[Stems, frozenset[str]]:
     for sentence in pieces(label, vocabulary()):
         words = _Words(sentence)
         lobes, sides = {lobe for _, lobe in words.lobes()}, {side for *_, side in sentence.hits["laterality"]}
-        qualifiers |= (lobes or sides) | _size([grade for _, grade in stated_grades(sentence)])
+        qualifiers |= (lobes or sides) | {severity_of([grade for _, grade in stated_grades(sentence)], SIZES)}
         placing = {"lobe", *_LEVELS, *_LOBE_NAMES} if lobes else ()
         named = [at for at, kind in enumerate(words.kinds) if kind in _CONTENT | _PLACES or kind == "normal"]
         stems |= words.stems([at for at in named if sentence.words[at] not in placing])
-    return frozenset(stems), frozenset(qualifiers)
+    return frozenset(stems), frozenset(qualifiers - {""})
 
 
-def _of(phrase: Phrase, subject: Phrase) -> Phrase:
+def _with_subject(phrase: Phrase, subject: Phrase) -> Phrase:
     """ "It is solid" speaks of a "solid nodule", after a sentence about a nodule."""
-    if not phrase.of_it:
-        return phrase
     text = phrase.text if " " in phrase.text else f"{phrase.text} {subject.text.split()[-1]}"
     is_adjective = phrase.stance > Stance.DENIED and phrase.can_name
     return phrase._replace(text=text if is_adjective else phrase.text, context=phrase.context | subject.stems)
@@ -112,6 +111,8 @@ def _read(text: str) -> list[tuple[Sentence, list[Phrase]]]:
 
 
 class _Words:
+    """A sentence with the kind of each word, and the stems of the synonyms and organs that its words stand for."""
+
     def __init__(self, sentence: Sentence) -> None:
         sentence.analyse()
         self.sentence, hits = sentence, sentence.hits
@@ -143,7 +144,7 @@ class _Words:
         words, names = self.sentence.words, self.names
         return compounded(frozenset([one for at in positions for one in names.get(at) or (stem(words[at]),)]))
 
-    def of_kind(self, positions: list[int], kinds: frozenset[str] | set[str]) -> list[int]:
+    def of_kind(self, positions: list[int], kinds: Set[str]) -> list[int]:
         return [at for at in positions if self.kinds[at] in kinds]
 
     def phrases(self) -> Iterator[Phrase]:
@@ -173,7 +174,7 @@ class _Words:
                 context=self.stems(run.places),
                 organ=self.organs[organ[0]] if organ else "",
                 stance=Stance.ASIDE if run.is_normal else stance,
-                qualifiers=frozenset(places | _size(attached)),
+                qualifiers=frozenset({*places, severity_of(attached, SIZES)} - {""}),
                 mm=max((value for scale, value in attached if scale == "size"), default=None),
                 can_name=self._can_name(run.at),
                 is_place=run.is_normal or self._follows_a_preposition(min(run.at)),
@@ -197,22 +198,22 @@ class _Words:
                     yield from ((at, lobe) for lobe in named if lobe in LOBES)
 
     def _runs(self) -> list[_Run]:
-        runs, current = [], list[int]()
-        for at, kind in enumerate([*self.kinds, "stop"]):
-            if kind in ("stop", "normal"):
-                if current:
-                    runs.append(_Run(current, Span(current[0], current[-1] + 1)))
-                current = []
-            elif kind not in _SKIPPED:
-                current.append(at)
+        runs, words = [], self.sentence.words
+        for is_stop, group in groupby(range(len(words)), lambda at: self.kinds[at] in ("stop", "normal")):
+            positions = [at for at in group if self.kinds[at] not in _SKIPPED]
+            if positions and not is_stop:
+                runs.append(_Run(positions, Span(positions[0], positions[-1] + 1)))
         for start, end, _ in self.sentence.hits.get("normal", ()):
             clause = self.sentence.clause(start)
-            if self.sentence.words[start] == "no" or "not" in self.sentence.words[max(start - 2, 0) : start]:
+            if (
+                words[start] == "no"
+                or "not" in words[max(start - 2, 0) : start]
+                or words[start - 1] in ("than", "above")
+            ):
                 continue
             is_predicate = "verb" in self.sentence.roles[clause.start : start] or end == clause.end
-            if self.sentence.words[start - 1] not in ("than", "above"):
-                for run in runs:
-                    run.is_normal |= clause.start <= run.span.start < start if is_predicate else run.span.start == end
+            for run in runs:
+                run.is_normal |= clause.start <= run.span.start < start if is_predicate else run.span.start == end
         return runs
 
     def _joined(self, runs: list[_Run]) -> list[_Run]:
@@ -261,7 +262,3 @@ class _Words:
         while start and (roles[start - 1] == "definite" or self.kinds[start - 1] in _SKIPPED):
             start -= 1
         return bool(start) and roles[start - 1] == "preposition" and words[start - 1] not in ("of", "to")
-
-
-def _size(grades: list) -> set[str]:
-    return set() if (severity := severity_of(grades)) is None else {SIZES[severity]}

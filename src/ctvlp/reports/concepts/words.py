@@ -20,19 +20,18 @@ _SHORTEST_STEM = 4
 
 
 @cache
-def _tables() -> dict[str, Any]:
-    return read_yaml(Path(__file__).with_name("words.yaml"), ReportError, as_text=True)
+def word_lists(name: str) -> dict[str, Any]:
+    return read_yaml(Path(__file__).with_name(f"{name}.yaml"), ReportError, as_text=True)
 
 
 @cache
 def vocabulary() -> Vocabulary:
     """The parser's cues and anatomy for all regions, without its findings, and with the miner's words as hints."""
-    data, tables = Vocabulary.default().to_dict(), _tables()
+    data, tables = Vocabulary.default().to_dict(), word_lists("words")
     for region in REGIONS:
         data = merge(data, {"sites": Vocabulary.default(region).to_dict()["sites"]})
-    hints = {
-        kind: tables[kind] for kind in ("stop", "empty", "light", "vague", "normal", "partly", "people", "anatomy")
-    }
+    kinds = ("stop", "empty", "light", "vague", "normal", "partly", "people", "anatomy")
+    hints = {kind: tables[kind] for kind in kinds}
     hints |= {f"={name}": words for name, words in (tables["organs"] | tables["synonyms"]).items()}
     return Vocabulary(merge(data, {"hints": hints}) | {"findings": {}, "regions": {}})
 
@@ -47,13 +46,13 @@ def stem(word: str) -> str:
 
 @cache
 def organs() -> Stems:
-    return frozenset(map(stem, _tables()["organs"]))
+    return frozenset(map(stem, word_lists("words")["organs"]))
 
 
 @lru_cache(maxsize=50_000)
 def compounded(stems: Stems) -> Stems:
     """With "size" and "increased" as "enlarged". Equal sets come back as one object, which saves memory."""
-    for words, meaning in _tables()["compounds"].items():
+    for words, meaning in word_lists("words")["compounds"].items():
         if (parts := set(map(stem, words.split()))) <= stems:
             stems = stems - parts | {stem(meaning)}
     return stems
