@@ -1,4 +1,4 @@
-"""One sentence as words, phrases and clauses: what the later steps read.
+"""Cut a sentence into phrases and clauses.
 
 A phrase runs from one link (a comma, "and", "with", "but") to the next. It is LISTED with the phrase before it and
 shares that list's cue, is ATTACHED to the same subject, or starts a NEW clause.
@@ -88,7 +88,7 @@ class Sentence:
         self.roles = roles  # last, since threads may share a sentence
 
     def _cues(self) -> list[Hit]:
-        """With those that a negator and a verb make: "not seen", "cannot be entirely excluded"."""
+        """The cues, and those that a negator and a verb make: "not seen", "cannot be entirely excluded"."""
         cues = list(self.hits["cue"])
         for start, at, _ in self.hits.get("negator", ()):
             while at < len(self.words) and (is_adverb(self.words[at]) or self.has("auxiliary", at, at + 1)):
@@ -131,9 +131,10 @@ class Sentence:
 
 
 def cue_end(roles: list[str], position: int) -> int:
-    while (position := position + 1) < len(roles) and roles[position] == "+":
-        pass
-    return position
+    end = position + 1
+    while end < len(roles) and roles[end] == "+":
+        end += 1
+    return end
 
 
 def _cut(sentence: Sentence, roles: list[str], start: int, end: int) -> list[Phrase]:
@@ -175,7 +176,7 @@ def _is_unlinked_clause(sentence: Sentence, roles: list[str], at: int) -> bool:
 
 
 def _describe(sentence: Sentence, roles: list[str], phrase: Phrase) -> None:
-    words, first, end = sentence.words, phrase.first, phrase.end
+    words, first, last, end = sentence.words, phrase.first, phrase.end - 1, phrase.end
     named = [kind for kind in _KINDS if kind in sentence.hits and sentence.has(kind, first, end)]
     phrase.kinds = {*roles[first:end], *named}
     at = first
@@ -186,11 +187,11 @@ def _describe(sentence: Sentence, roles: list[str], phrase: Phrase) -> None:
         return
     is_participle = not roles[at] and words[at].endswith("ed") and (at + 1 == end or roles[at + 1] != "")
     phrase.opening, phrase.is_predicate = roles[first], is_participle or roles[at] in _PREDICATES
-    if phrase.verb is None and words[end - 1].endswith("ed") and phrase.kinds & {"site", "negation_adjacent"}:
-        phrase.verb = end - 1  # "spleen enlarged", "effusion resolved"
-    if not (sentence.has("normal", end - 1, end) or sentence.has_head(end - 1, end)):
-        is_bare, is_adjectival = phrase.verb is None and not phrase.kinds & HEADS, is_adjective(words[end - 1])
-        is_grade = words[end - 1].endswith("ed") or any(sentence.has(kind, end - 1, end) for kind in ("grade", "side"))
+    if phrase.verb is None and words[last].endswith("ed") and phrase.kinds & {"site", "negation_adjacent"}:
+        phrase.verb = last  # "spleen enlarged", "effusion resolved"
+    if not (sentence.has("normal", last, end) or sentence.has_head(last, end)):
+        is_bare, is_adjectival = phrase.verb is None and not phrase.kinds & HEADS, is_adjective(words[last])
+        is_grade = words[last].endswith("ed") or sentence.has("grade", last, end) or sentence.has("side", last, end)
         dangles = "preposition" in roles[phrase.verb or first : end] or (not phrase.verb and "site" in phrase.kinds)
         phrase.is_modifier = (is_bare and (is_grade or is_adjectival)) or (is_adjectival and dangles)
     end = phrase.verb or end
@@ -247,8 +248,8 @@ def _tie(sentence: Sentence, roles: list[str], listed: list[Phrase], rest: list[
         return NEW if links & {",", "and"} else ATTACHED
     if links & {"which", "or"} or (last.is_modifier and links != {",", "and"} and not phrase.is_predicate):
         return ATTACHED if "which" in links and ("," in links or "definite" in last.kinds) else LISTED
-    is_the_cues = "with" in links and cue_end(roles, at or 0) == phrase.start  # "not associated with"
-    if cue and (is_the_cues or (links == {","} and _ends_in_or(sentence, listed[0], rest))):
+    ends_the_cue = "with" in links and cue_end(roles, at or 0) == phrase.start  # "not associated with"
+    if cue and (ends_the_cue or (links == {","} and _ends_in_or(sentence, listed[0], rest))):
         return LISTED
     if ":" in following and ":" in listed[0].links:  # "Effusion: no, emphysema: yes"
         return NEW
@@ -288,13 +289,11 @@ def _ends_in_or(sentence: Sentence, opener: Phrase, rest: list[Phrase]) -> bool:
 
 def leads_a_list(sentence: Sentence, roles: list[str], start: int, colon: int) -> bool:
     """Whether the words before a colon govern what follows it: "no evidence of:", "the following are absent:"."""
-    cues = [
-        "",
-        *(role for role in roles[start:colon] if role not in ("", "+", "definite", "preposition", "plain", "verb")),
-    ]
-    if cues[-1] == "negation_after":
+    ignored = ("", "+", "definite", "preposition", "plain", "verb")
+    cue = next((role for role in reversed(roles[start:colon]) if role not in ignored), "")
+    if cue == "negation_after":
         # In "Complications: none Diagnosis: ...", the cue answers the label before it.
-        is_answer = start > 0 and roles[start - 1 : start + 1] == [":", cues[-1]] and cue_end(roles, start) < colon
+        is_answer = start > 0 and roles[start - 1 : start + 1] == [":", cue] and cue_end(roles, start) < colon
         return not (is_answer or sentence.has("term", start, colon) or sentence.has("site", start, colon))
-    is_last = roles[colon - 1] in ("+", cues[-1]) or sentence.words[colon - 1] in ("following", "of", "for")
-    return cues[-1] in CUES_BEFORE and is_last
+    is_last = roles[colon - 1] in ("+", cue) or sentence.words[colon - 1] in ("following", "of", "for")
+    return cue in CUES_BEFORE and is_last

@@ -33,7 +33,6 @@ class Mention(NamedTuple):
 def find_mentions(sentence: Sentence, topic: frozenset[str]) -> Iterator[Mention]:
     """Mentions of the vocabulary's findings. `topic` is the site that holds where the sentence names none."""
     with_near = {rule for _, _, rule in sentence.hits.get("near", ())}
-    with_not_near = {rule for _, _, rule in sentence.hits.get("not_near", ())}
     named, ignored = sentence.site_names | topic, sentence.hits.get("ignore")
     for start, end, rule in sentence.hits["term"]:
         if rule.needs_near and rule not in with_near:
@@ -45,7 +44,7 @@ def find_mentions(sentence: Sentence, topic: frozenset[str]) -> Iterator[Mention
         if ignored and any(name == rule.finding and a <= start and end <= b for a, b, name in ignored):
             continue
         partner = _nearest(sentence, "near", rule, span) if rule.needs_near else span
-        if partner is None or (rule in with_not_near and _nearest(sentence, "not_near", rule, span)):
+        if partner is None or ("not_near" in sentence.hits and _nearest(sentence, "not_near", rule, span)):
             continue
         if rule.sites and rule.sites.isdisjoint(sites_at(sentence, span, rule.skip_sites) or topic or [UNSTATED]):
             continue
@@ -149,7 +148,7 @@ def _nearest(sentence: Sentence, kind: str, rule: Rule, span: Span) -> Span | No
 
 
 def sites_at(sentence: Sentence, span: Span, skipped: frozenset[str] = frozenset()) -> set[str]:
-    """Where the words at `span` lie: the site that their phrase names, or else one that another phrase lends."""
+    """Where the words at `span` lie: the site that their phrase names, or else one from another phrase."""
     sites = [hit for hit in sentence.sites if hit[2] not in skipped]
     for remark in (one for one in sentence.brackets if one[0].kinds & _STATING):
         inside = range(remark[0].start, remark[-1].end)
@@ -203,7 +202,7 @@ def _is_bare_site(sentence: Sentence, phrase: Phrase) -> bool:
 
 
 def _lends(sentence: Sentence, site: Hit, clause: Span) -> bool:
-    """Another clause lends no organ that it calls normal or denies, nor the "hepatic" of a "hepatic cyst"."""
+    """Whether an earlier site applies. One in another clause does not if normal, denied or as in "hepatic cyst"."""
     phrase = sentence.phrase(site[0])
     if site[0] >= clause.start or site[0] < sentence.label_end:
         return site[0] >= sentence.label_end

@@ -77,7 +77,7 @@ class _Name(NamedTuple):
     key: str  # its name in `vocabulary`, or else its `name_key`
     vocabulary: Vocabulary
     is_unknown: bool  # no vocabulary defines it, so it is matched by the words of its name
-    is_added: bool  # it is none of the findings of the caller's vocabulary
+    is_unlisted: bool  # it is none of the findings of the caller's vocabulary
     regions: frozenset[str]  # a report must cover one of them, if there are any
 
 
@@ -96,7 +96,7 @@ def parse_report(
 
     Args:
         text: One English report, of at most `MAX_REPORT_LENGTH` characters.
-        findings: Names from the chest, abdomen and head vocabularies, in any mix. Any other name is matched by its own
+        findings: Names from the chest, abdomen and head vocabularies, in any mix. Any other name is matched by its
             words. By default CT-RATE's 18, or the usual findings of the vocabulary's region.
         vocabulary: A `Vocabulary` or its YAML file. By default the shipped ones.
         organs: The organs whose sentences to gather. By default the vocabulary's.
@@ -123,9 +123,10 @@ def parse_report(
 def parse_each(sentences: Iterable[str], findings: Sequence[str], vocabulary: Vocabulary) -> Iterator[Report]:
     """Each sentence read alone. Its `findings` leave out the unknown names whose words it lacks, which may be many."""
     vocabulary, names = _resolve_names(vocabulary, _as_names(findings))
-    known, unknown = {}, defaultdict[str, dict[str, _Name]](dict)
+    known, unknown = {given: name for given, name in names.items() if not name.is_unknown}, defaultdict(list)
     for given, name in names.items():
-        (unknown[name.key] if name.is_unknown else known)[given] = name
+        if name.is_unknown:
+            unknown[name.key].append(given)
     keys = tuple(unknown)
     for text in sentences:
         named = {given: names[given] for key in possible_names(split_words(text), keys) for given in unknown[key]}
@@ -153,7 +154,7 @@ def _parse(text: str, vocabulary: Vocabulary, names: dict[str, _Name], organs: S
         covered = is_read and assessed and (regions is None or not name.regions or not name.regions.isdisjoint(regions))
         covers_any |= covered
         stated = statements[name.vocabulary].get(name.key)
-        if not stated and describes_nothing and name.is_added:
+        if not stated and describes_nothing and name.is_unlisted:
             stated = _unanswered(text, name)
         if stated:
             findings[given] = _conclude(stated, name.vocabulary.definitions.get(name.key, {}).get("typical_mm"))
@@ -217,12 +218,12 @@ def _describes_a_scan(sentence: Sentence) -> bool:
     cues = {cue for _, _, cue in sentence.hits["cue"]}
     if "aside_before" in cues or "advice" in cues:
         return False
-    is_stated = "verb" in cues or "negation_before" in cues or "clause_start" in cues
+    is_stated = cues & {"verb", "negation_before", "clause_start"}
     return bool(sentence.hits["term"] or sentence.hits["normal"] or (sentence.sites and is_stated))
 
 
 def _unanswered(text: str, name: _Name) -> _Statements:
-    """In a text that describes no scan, nothing settles a history or a question: unless denied, it stays in doubt."""
+    """For a text that describes no scan, such as a history: each mention is uncertain, unless it is denied."""
     return [
         (mention._replace(stance=Stance.DENIED if mention.stance is Stance.DENIED else Stance.HEDGED), reading.text)
         for reading in read_sentences(split_sentences(text), name.vocabulary, (name.key,) if name.is_unknown else ())
@@ -270,11 +271,8 @@ def _organ_text(readings: dict[Vocabulary, list[Reading]], organ: str) -> str:
 def is_foreign(sentences: Sequence[Sentence]) -> bool:
     """Whether a report is not in English. Languages share "aorta" and "nodule", so function words decide."""
     hits = [sentence.hits for sentence in sentences]
-    foreign = sum(
-        all(cue[0] != start for cue in found["cue"])  # the "de" of "de novo" starts a cue
-        for found in hits
-        for start, _, _ in found.get("foreign", ())
-    )
+    words = ((start, found["cue"]) for found in hits for start, _, _ in found.get("foreign", ()))
+    foreign = sum(all(cue[0] != start for cue in cues) for start, cues in words)  # the "de" of "de novo" starts a cue
     if not foreign or foreign <= _MOST_FOREIGN_SHARE * sum(len(sentence.words) for sentence in sentences):
         return False
     return 2 * foreign >= sum(cue not in _SHARED_CUES for found in hits for _, _, cue in found["cue"])

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,11 +12,12 @@ Tag = tuple[str, Any]
 """What kind of thing a phrase is (``cue``, ``site``, ``term``, ...), and which."""
 Hit = tuple[int, int, Any]
 """Where a phrase starts and ends, and the second half of its tag."""
+Slots = tuple[tuple[str, ...], ...]
 _CACHED_WORDS = 50_000
 _LONGEST_WORD = 60
 
 
-def phrase_slots(phrase: str) -> list[list[str]]:
+def phrase_slots(phrase: str) -> Slots:
     """A phrase as its words' alternatives: ``"ground-glass opacit*|area"`` has three slots, the last with two."""
     slots = []
     for part in re.split(r"[\s_/-]+", phrase.strip()):
@@ -33,7 +33,7 @@ def phrase_slots(phrase: str) -> list[list[str]]:
             slots[-1].append(wild if "*" in wild else singular(wild))
     if not slots:
         raise ValueError("it has no word")
-    return slots
+    return tuple(map(tuple, slots))
 
 
 class Span(NamedTuple):
@@ -52,37 +52,32 @@ def longest(hits: list[Hit]) -> list[Hit]:
     return kept
 
 
-@dataclass(eq=False, slots=True)
-class _Node:
-    tags: list[Tag] = field(default_factory=list)  # of the phrases that end here
-    children: dict[str, "_Node"] = field(default_factory=dict)
-
-
 class _State(dict[tuple[str, ...], "_State | None"]):
-    """The trie's nodes that some words have reached. It maps the next word's keys to the next state, or to None."""
+    """The rest of each phrase that some words have begun. It maps the next word's keys to the next state, or None."""
 
-    def __init__(self, nodes: list[_Node]) -> None:
-        self.nodes = nodes
-        self.tags = list(dict.fromkeys(tag for node in nodes for tag in node.tags))
+    __slots__ = ("by_next_key", "tags")
+
+    def __init__(self, phrases: Iterable[tuple[Slots, Tag]]) -> None:
+        self.tags: list[Tag] = []  # of the phrases that are complete
+        self.by_next_key = defaultdict[str, list[tuple[Slots, Tag]]](list)
+        for slots, tag in dict.fromkeys(phrases):
+            if not slots:
+                self.tags.append(tag)
+            for key in slots[0] if slots else ():
+                self.by_next_key[key].append((slots[1:], tag))
 
     def __missing__(self, keys: tuple[str, ...]) -> "_State | None":
-        nodes = [node.children[key] for key in keys for node in self.nodes if key in node.children]
-        return self.setdefault(keys, _State(nodes) if nodes else None)
+        phrases = [phrase for key in keys for phrase in self.by_next_key.get(key, ())]
+        return self.setdefault(keys, _State(phrases) if phrases else None)
 
 
 class PhraseIndex:
-    """A trie of phrases, whose keys are words and wildcards. The work per word does not grow with the text."""
+    """An automaton over words and wildcards, built as it is used. The work per word does not grow with the text."""
 
     def __init__(self, phrases: Iterable[tuple[str, Tag]]) -> None:
-        root, self._keys = _Node(), set[str]()
-        for phrase, tag in phrases:
-            nodes = [root]
-            for slot in phrase_slots(phrase):
-                self._keys.update(slot)
-                nodes = [node.children.setdefault(key, _Node()) for node in nodes for key in slot]
-            for node in nodes:
-                node.tags.append(tag)
-        self._start = _State([root])
+        slotted = [(phrase_slots(phrase), tag) for phrase, tag in phrases]
+        self._start = _State(slotted)
+        self._keys = {key for slots, _ in slotted for slot in slots for key in slot}
         self._infixes = sorted(key for key in self._keys if key[0] == key[-1] == "*")
         self._keys_of = lru_cache(_CACHED_WORDS)(self._matching_keys)
 
@@ -97,7 +92,8 @@ class PhraseIndex:
             while state is not None:
                 for kind, value in state.tags:
                     found[kind].append((start, end, value))
-                state, end = state[keys[end]], end + 1
+                state = state[keys[end]] if state.by_next_key else None
+                end += 1
         return found
 
     def _matching_keys(self, word: str) -> tuple[str, ...]:

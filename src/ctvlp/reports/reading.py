@@ -42,8 +42,11 @@ def read_sentences(texts: list[str], vocabulary: Vocabulary, unknown: tuple[str,
             if not last and readings and _stays_in_the_organ(sentence, readings[-1].sentence):
                 topic = readings[-1].sites
             mentions = _mentions(sentence, topic, unknown) if unknown or "term" in sentence.hits else ()
-            if last and not mentions and not sentence.hits["lesion"]:
-                readings[-1] = _with_later_size(last, sentence)
+            if last and not mentions and not sentence.hits["lesion"]:  # "It measures 4 mm."
+                sentence.analyse()
+                sizes = tuple(grade for _, grade in stated_grades(sentence) if grade[0] == "size")
+                sized = tuple(mention._replace(grades=mention.grades + sizes) for mention in last.mentions)
+                readings[-1] = last._replace(mentions=sized)
             readings.append(Reading(text, sentence, sentence.site_names or topic, mentions))
     return readings
 
@@ -128,9 +131,3 @@ def _stays_in_the_organ(sentence: Sentence, last: Sentence) -> bool:
         or ("verb" in last.roles and not last.hits["focal"])
         or not any(rule.sites & {UNSTATED} for _, _, rule in sentence.hits["term"])
     )
-
-
-def _with_later_size(reading: Reading, later: Sentence) -> Reading:
-    later.analyse()
-    sizes = tuple(grade for _, grade in stated_grades(later) if grade[0] == "size")
-    return reading._replace(mentions=tuple(found._replace(grades=found.grades + sizes) for found in reading.mentions))

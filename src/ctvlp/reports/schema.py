@@ -1,6 +1,5 @@
 """The form of a vocabulary file: checking it, and merging it into another."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -27,18 +26,15 @@ HINTS = (
 )
 REGIONS = ("chest", "abdomen", "head")
 BURDEN_SCALES = ("severity", "count", "extent", "change")
-_MAX_PHRASE_FORMS = 5000
 
 
 def _phrase(text: str) -> str:
     if set(text) & set("?\\[]()^${}+"):
         raise ValueError("be plain words, not a regular expression: `a|b` is either of two, and * any letters")
     try:
-        forms = math.prod(map(len, phrase_slots(text)))
+        phrase_slots(text)
     except ValueError as error:
         raise ValueError(f"be written as several phrases, since {error}") from None
-    if forms > _MAX_PHRASE_FORMS:
-        raise ValueError("be written as several phrases, since it has too many combinations")
     return text
 
 

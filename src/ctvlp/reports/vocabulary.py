@@ -129,7 +129,7 @@ class Vocabulary:
         return next((self.for_region(other) for other in others if key in Vocabulary.default(other)._names), None)
 
     def region_of(self, finding: str) -> str | None:
-        """The region that a report must cover for its silence on a finding to count. None if any will do."""
+        """The region that a report must cover for no mention to mean absent. None if any will do."""
         owner, name = self.owner(finding), self.canonical(finding)
         if owner is None or owner.region is None or name not in Vocabulary.default(owner.region).findings:
             return None
@@ -139,7 +139,7 @@ class Vocabulary:
         return "chest" if name in Vocabulary.default().findings and not is_usual else owner.region
 
     def canonical(self, finding: str) -> str | None:
-        """The vocabulary's own name for a finding, or None if it has none."""
+        """The vocabulary's name for a finding, or None if it has none."""
         return (self.owner(finding) or self)._names.get(name_key(finding))
 
     def knows(self, finding: str) -> bool:

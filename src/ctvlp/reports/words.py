@@ -13,15 +13,13 @@ _SIZE = rf"{_NUMBER}(?: ?(?:[x×*–-]|by|to) ?{_NUMBER}){{0,2}}-? ?(?:{_UNIT})(
 _TOKEN = re.compile(rf"x(?=\d)|[^\W\d_]+\d*|{_SIZE}|\d+(?:[.,/:]\d+)*|[,;:?()]")
 _DIGIT = re.compile(r"[0-9]")
 _PLAIN_TOKEN = re.compile(r"[a-z]+|[,;:?()]")
-_IS_SIZE = re.compile(_SIZE)
-_NUMBERS = re.compile(_NUMBER)
-_SIZE_UNIT = re.compile(rf"(?:{_UNIT})$")
 _CONTRACTION = re.compile(r"n['’]t\b")
 _DASH = re.compile(r"(?<=[a-z)])(?: [-–/] | ?(?:—|--) ?)")
 _FILLER = re.compile(
     r"(?:size|contour|silhouette|appearance|finding|exam|examination|study|structure|one|side|sided|amount|wall|lobe)s?"
     r"|segments?|branch(?:es)?|overall|other|[^a-z].*"
 )
+_ADVERBS = frozenset({"again", "also", "now", "still", "all", "since"})
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200d\u2060\ufeff\u0300-\u036f]")
 
 
@@ -42,11 +40,10 @@ def split_words(text: str) -> list[str]:
 @lru_cache(maxsize=4096)
 def millimetres(word: str) -> float | None:
     """The longest side of a measurement; for a volume or an area, the diameter of that sphere or disc."""
-    found = _SIZE_UNIT.search(word) if word[0] <= "9" and _IS_SIZE.fullmatch(word) else None
+    found = re.search(rf"(?:{_UNIT})$", word) if word[0] <= "9" and re.fullmatch(_SIZE, word) else None
     if found is None:
         return None
-    unit = found.group()
-    numbers = _NUMBERS.findall(word, 0, found.start())
+    unit, numbers = found[0], re.findall(_NUMBER, word[: found.start()])
     value = max(float(re.sub(r"^([1-9]\d*),(\d{3})$", r"\1\2", number).replace(",", ".")) for number in numbers)
     scale = next((scale for name, scale in _LENGTHS.items() if unit.startswith(name)), None)
     if scale is None:
@@ -67,9 +64,7 @@ def singular(word: str) -> str:
 
 
 def is_adverb(word: str) -> bool:
-    return word in ("again", "also", "now", "still", "all", "since") or (
-        word.endswith("ly") and not word.endswith("aly")
-    )
+    return word in _ADVERBS or (word.endswith("ly") and not word.endswith("aly"))
 
 
 def is_adjective(word: str) -> bool:

@@ -180,7 +180,7 @@ class Concepts(Sequence[Concept]):
 
     @cached_property
     def statements(self) -> list[Statement]:
-        """All that can be taught."""
+        """Each concept and each of its qualifiers that can be taught."""
         return [
             Statement(at, qualifier)
             for at, concept in enumerate(self.concepts)
@@ -238,7 +238,7 @@ class Concepts(Sequence[Concept]):
         )
 
     def after(self, earlier: "Concepts") -> "Concepts":
-        """These, for a model that has learned `earlier` already."""
+        """These concepts, recorded for a model that has learned `earlier` already."""
         new, learned = set(map(repr, self.concepts)), {repr(one): one for one in (*earlier.concepts, *earlier.earlier)}
         before = [one for key, one in learned.items() if key not in new]
         old, found = earlier.parsed_findings, self.parsed_findings
@@ -269,10 +269,11 @@ class Concepts(Sequence[Concept]):
         concepts = list[record({item.name: item.type for item in fields(Concept)})]  # type: ignore[misc, valid-type]
         types = {item.name: item.type for item in fields(cls)} | {"concepts": concepts, "earlier": concepts}
         saved = validate(saved, record(types), path, error=ModelError)
-        lists = {name: saved.get(name, []) for name in ("concepts", "earlier")}
-        if not all(one.get("wordings") and one.get("stems") for items in lists.values() for one in items):
-            raise ModelError("holds a concept without words", _REMEDY, source=path)
-        return cls(**saved | {name: [Concept(**one) for one in items] for name, items in lists.items()})
+        for name in ("concepts", "earlier"):
+            if not all(one.get("wordings") and one.get("stems") for one in saved.get(name, [])):
+                raise ModelError("holds a concept without words", _REMEDY, source=path)
+            saved[name] = [Concept(**one) for one in saved.get(name, [])]
+        return cls(**saved)
 
 
 def known_findings(vocabulary: Vocabulary) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a zero-shot label asks, read off its words."""
+"""What a zero-shot label asks for: a finding, a side, a negation, or a comparison with other studies."""
 
 import re
 from collections.abc import Sequence

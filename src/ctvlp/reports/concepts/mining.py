@@ -91,7 +91,7 @@ def mine_concepts(
 
 
 def _without_rare_words(phrase: Phrase, shared: set[str]) -> Phrase:
-    """A phrase with a word that may be one patient's names no concept, and adds only its other words to one."""
+    """Drop the words that could identify a patient. A phrase that had one cannot name a concept."""
     rare = {stem(word) for word in phrase.text.split() if stem(word) not in shared and not is_shipped(word)}
     context = frozenset(one for one in phrase.context if one in shared or is_shipped(one))
     return phrase._replace(stems=phrase.stems - rare, context=context, can_name=phrase.can_name and not rare)
