@@ -97,9 +97,10 @@ class PhraseIndex:
         return found
 
     def _matching_keys(self, word: str) -> tuple[str, ...]:
+        """The word itself comes last, so that of two cues on the same words the one without a wildcard wins."""
         if len(word) > _LONGEST_WORD:
             return ()
         prefixes = [f"{word[: at + 1]}*" for at in range(len(word))]
         suffixes = [f"*{word[at:]}" for at in range(len(word))]
         infixes = [key for key in self._infixes if key[1:-1] in word]
-        return tuple([key for key in (singular(word), *prefixes, *suffixes, *infixes) if key in self._keys])
+        return tuple([key for key in (*prefixes, *suffixes, *infixes, singular(word)) if key in self._keys])

@@ -99,7 +99,7 @@ _CHANGE = (
     r"(?:partial|incomplete|near(?:.complete)?) (?:resolution|clearing)|improvement|worsening|(?:pro|re)gression|growth"
     rf"|development|re-?demonstration|(?:stable|unchanged) (?:appearance|position|size)|(?:de|in)crease(?={_IN} of)"
 )
-_GONE = r"(?:\w+ly |since )?(?:resolved|cleared|disappeared|been removed)\b"
+_GONE = r"(?!partially|nearly|largely|mostly)(?:\w+ly |since )?(?:resolved|cleared|disappeared|been removed)\b"
 _ENDS = r"(?= ?[.,;)]| ?$| (?:and|with|without|but|at|in|on|from|measuring)\b)"
 
 
