@@ -12,7 +12,7 @@ from sklearn.metrics import recall_score, roc_auc_score
 from ctvlp.data import load_studies, read_manifest
 from ctvlp.errors import ManifestError, VolumeError
 from ctvlp.evaluation import evaluate
-from ctvlp.evaluation.subgroups import MAX_BANDS, MAX_SUBGROUPS, groups_of
+from ctvlp.evaluation.cohort import MAX_BANDS, MAX_SUBGROUPS, groups_of
 from ctvlp.tasks.segmentation.evaluation import segmentation_table
 from ctvlp.tasks.segmentation.predictor import Segmenter
 from tests.evaluation.builders import cohort, predictions, saved

@@ -15,11 +15,10 @@ from ctvlp.demo.findings import LESION_IDS
 from ctvlp.errors import InputWarning
 from ctvlp.evaluation import Sample, erasure_metrics, erasure_table, evaluate
 from ctvlp.evaluation.cohort import load_cohort
-from ctvlp.evaluation.metrics.matching import MatchedPairs
+from ctvlp.evaluation.evidence import share_erasures, side_metrics, side_table, sided_sentences
+from ctvlp.evaluation.metrics.classification import MatchedPairs
 from ctvlp.evaluation.options import Options
 from ctvlp.evaluation.predictions import Predictions
-from ctvlp.evaluation.results import share_erasures
-from ctvlp.evaluation.sides import side_metrics, side_table, sided_sentences
 from ctvlp.inference import Embedder, ZeroShotScorer, load_model, load_processor
 from ctvlp.inference.journal import Journal
 from ctvlp.volumes import CTVolumeProcessor

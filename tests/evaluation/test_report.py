@@ -14,10 +14,9 @@ from ctvlp.data import read_manifest
 from ctvlp.evaluation import evaluate
 from ctvlp.evaluation.metrics.classification import Scored
 from ctvlp.evaluation.predictions import Predictions
-from ctvlp.evaluation.report.cases import TILE, _errors
 from ctvlp.evaluation.report.charts import curves
-from ctvlp.evaluation.report.render import as_latex, as_markdown
-from ctvlp.evaluation.report.tables import Table
+from ctvlp.evaluation.report.page import TILE, _errors
+from ctvlp.evaluation.report.tables import Table, as_latex, as_markdown
 from ctvlp.volumes import Resampled
 from ctvlp.volumes.views import central_views
 from tests.evaluation.builders import predictions, saved

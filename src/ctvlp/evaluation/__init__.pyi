@@ -1,7 +1,6 @@
-from .benchmarking import benchmark as benchmark
-from .encoders import Encoder as Encoder
-from .erasure import erasure_metrics as erasure_metrics, erasure_table as erasure_table
+from .entrants import Encoder as Encoder
 from .evaluator import HELD_OUT_PROMPTS as HELD_OUT_PROMPTS
+from .evidence import erasure_metrics as erasure_metrics, erasure_table as erasure_table
 from .metrics.bootstrap import Sample as Sample
 from .metrics.functional import (
     classification_metrics as classification_metrics,
@@ -13,5 +12,5 @@ from .monitoring import (
     ZeroShotMetrics as ZeroShotMetrics,
     watch_zero_shot as watch_zero_shot,
 )
-from .run import evaluate as evaluate
-from .vlm3d import write_vlm3d as write_vlm3d
+from .prediction_files import write_vlm3d as write_vlm3d
+from .run import benchmark as benchmark, evaluate as evaluate

@@ -1,4 +1,4 @@
-"""`ctvlp benchmark`: an evaluation under a named protocol, with its table beside the published rows."""
+"""The named benchmarks: what each fixes, and its table of measured and published rows."""
 
 import re
 from collections import defaultdict
@@ -12,22 +12,19 @@ import yaml
 
 from ctvlp.core.files import StrPath
 from ctvlp.core.formatting import format_number
-from ctvlp.core.progress import Stages, progress_bars
 from ctvlp.data.manifest.columns import column_key
 from ctvlp.data.manifest.io import read_manifest
 from ctvlp.data.tables.io import write_table
 from ctvlp.errors import InputError, ManifestError
 from ctvlp.evaluation.cohort import Cohort
-from ctvlp.evaluation.entrants import Models
 from ctvlp.evaluation.options import Options
 from ctvlp.evaluation.predictions import Predictions
-from ctvlp.evaluation.report.render import as_latex, as_markdown
-from ctvlp.evaluation.report.tables import Results, Table, lookup, scored_tasks
-from ctvlp.evaluation.run import run_evaluation
+from ctvlp.evaluation.report.tables import Results, Table, lookup, scored_tasks, write_tables
 
 MEASURED = "measured"
 _FIXED = ("split", "findings", "prompts", "pools", "default_pools", "force")
 _SEED = re.compile(r"(?i)[-_ ]*(?<![a-z])seed[-_ =]?(\d+)")
+_LAST_NUMBER = re.compile(r"[-_ ]*\d+(?=(?: \(.+\))?$)")  # as in `t3d-1` and `t3d-1 (linear)`
 _DOUBTS = {
     "trained_on_scans": "are left out, since a model was trained on their patients",
     "skipped_scans": "could not be read",
@@ -36,54 +33,11 @@ _DOUBTS = {
 }
 
 
-def benchmark(
-    name: str, models: Models, data: StrPath, out: StrPath, *, stages: Stages = progress_bars, **settings: Any
-) -> pd.DataFrame:
-    """Measure models under a named protocol, and write `table.csv`, `.md` and `.tex` beside `evaluate`'s files.
-
-    Every readable scan is scored. Runs that differ only in their seed share a row, with their mean and SD.
-
-    Args:
-        name: "ct-rate", "rad-chestct", "merlin" or "bimcv-r".
-        models: As for `evaluate`.
-        data: The manifest from `ctvlp import`.
-        out: A new or empty folder.
-        stages: Opens a progress callback for each stage.
-        **settings: As for `evaluate`, but for those that the benchmark fixes: the split, findings, prompts and pools.
-
-    Returns:
-        `table.csv`: a row for each measured system, and then for each published one. Empty on other processes.
-
-    Example:
-        ```python
-        benchmark("ct-rate", ["ctvlp-demo/model"], "manifest.csv", "benchmark", resamples=0, erase=0)
-        ```
-    """
-    protocol = Benchmark.named(name)
-    if fixed := [key for key in _FIXED if key in settings]:
-        raise InputError(f"a benchmark fixes {', '.join(fixed)}", "Leave that out, or use `evaluate`.")
-    columns = set(map(column_key, read_manifest(data).columns))
-    findings = [finding for finding in protocol.findings if column_key(finding) in columns]
-    if not (findings if protocol.findings else "report" in columns):
-        cause = f"has none of {protocol.cohort}'s {'findings' if protocol.findings else 'reports'}"
-        raise ManifestError(cause, f"Give the manifest from `ctvlp import {name}`.", source=data)
-    options = Options(protocol.split, findings, default_pools=protocol.pools, force=True, **settings)
-    tables = [pd.DataFrame()]
-
-    def write(folder: Path, results: Results, systems: Sequence[Predictions], cohort: Cohort) -> None:
-        tables.append(table := protocol.table(results, systems, cohort))
-        write_table(table, folder / "table.csv")
-        for suffix, render in (("md", as_markdown), ("tex", as_latex)):
-            (folder / f"table.{suffix}").write_text(render(protocol.laid_out(table), []), "utf-8", "replace")
-
-    run_evaluation(models, [data], out, options, stages, write)
-    return tables[-1]
-
-
 @dataclass
 class Benchmark:
     """An entry of benchmarks.yaml. A whole test set has from `scans` to `most_scans`."""
 
+    name: str
     cohort: str
     split: str
     scans: int
@@ -99,13 +53,25 @@ class Benchmark:
         entries = yaml.safe_load(Path(__file__).with_name("benchmarks.yaml").read_text(encoding="utf-8"))
         if name not in entries:
             raise InputError(f"there is no benchmark {name!r}", f"Choose among {', '.join(entries)}.")
-        return cls(**entries[name])
+        return cls(name, **entries[name])
 
     @property
     def paths(self) -> dict[str, str]:
         return {column: path for table in self.tables.values() for column, (_, path) in table.items()}
 
-    def table(self, results: Results, systems: Sequence[Predictions], cohort: Cohort) -> pd.DataFrame:
+    def options(self, data: StrPath, settings: dict[str, Any]) -> Options:
+        """The user's settings with the benchmark's, for those of its findings that the manifest has."""
+        if fixed := [key for key in _FIXED if key in settings]:
+            raise InputError(f"a benchmark fixes {', '.join(fixed)}", "Leave that out, or use `evaluate`.")
+        columns = set(map(column_key, read_manifest(data).columns))
+        findings = [finding for finding in self.findings if column_key(finding) in columns]
+        if not (findings if self.findings else "report" in columns):
+            cause = f"has none of {self.cohort}'s {'findings' if self.findings else 'reports'}"
+            raise ManifestError(cause, f"Give the manifest from `ctvlp import {self.name}`.", source=data)
+        return Options(self.split, findings, default_pools=self.pools, force=True, **settings)
+
+    def write(self, results: Results, systems: Sequence[Predictions], cohort: Cohort, folder: Path) -> pd.DataFrame:
+        """Write table.csv, table.md and table.tex, and return the first."""
         rows: list[dict[str, Any]] = []
         for name, runs in _by_seed(systems).items():
             figures = pd.DataFrame([self._figures(results[run]) for run in runs], dtype=float)
@@ -114,8 +80,8 @@ class Benchmark:
             notes = [note for run in runs for note in self._notes(results[run], cohort)]
             row = {"model": name, "source": MEASURED, "scans": len(cohort.rows), "runs": len(runs)}
             row |= figures.mean(skipna=False).to_dict() | figures.std(skipna=False).add_suffix("_sd").to_dict()
-            merged = [f"The mean and SD of {', '.join(runs)}."] * (len(runs) > 1)
-            rows.append(row | {"notes": " ".join(dict.fromkeys([*notes, *merged]))})
+            notes += [f"The mean and SD of {', '.join(runs)}."] if len(runs) > 1 else []
+            rows.append(row | {"notes": " ".join(dict.fromkeys(notes))})
         if not rows:
             cause = f"no system gave a figure of the {self.cohort} benchmark"
             raise InputError(cause, "Give scores of its findings or, for retrieval, a model that reads text.")
@@ -124,15 +90,16 @@ class Benchmark:
             rows += [{"model": model, **shared, **figures} for model, figures in entry["models"].items()]
         table = pd.DataFrame(rows).astype({"scans": "Int64", "runs": "Int64"})
         spreads = [f"{column}_sd" for column in self.paths if table["runs"].max() > 1]
-        return table.reindex(columns=["model", "source", "scans", *self.paths, "runs", *spreads, "notes"])
+        table = table.reindex(columns=["model", "source", "scans", *self.paths, "runs", *spreads, "notes"])
+        write_table(table, folder / "table.csv")
+        write_tables(self.laid_out(table), [], folder / "table")
+        return table
 
     def _figures(self, result: dict[str, Any]) -> dict[str, float | None]:
-        places = {"TASK": scored_tasks(result).get(False, "")}
-        places["REPORTS"] = "generation.papers" if lookup(result, ("generation", "papers")) else "generation"
-        paths = {
-            column: re.sub("TASK|REPORTS", lambda found: places[found[0]], path) for column, path in self.paths.items()
-        }
-        return {column: lookup(result, tuple(path.split("."))) for column, path in paths.items()}
+        task = scored_tasks(result).get(False, "")
+        reports = "generation.papers" if lookup(result, ("generation", "papers")) else "generation"
+        paths = {name: path.replace("TASK", task).replace("REPORTS", reports) for name, path in self.paths.items()}
+        return {name: lookup(result, tuple(path.split("."))) for name, path in paths.items()}
 
     def _notes(self, result: dict[str, Any], cohort: Cohort) -> list[str]:
         """Why a measured row may not compare with the published ones."""
@@ -147,10 +114,12 @@ class Benchmark:
             notes.append(f"The manifest has no record of being {self.cohort}.")
         if findings := lookup(result, (scored_tasks(result).get(False, ""), "findings")):
             measured = sum(figures["auroc"] is not None for figures in findings.values())
-            notes += [f"Only {measured} of the {len(self.findings)} findings."] * (measured < len(self.findings))
+            if measured < len(self.findings):
+                notes.append(f"Only {measured} of the {len(self.findings)} findings.")
         if seen := result.get("patients_seen_in_training"):
             notes.append(f"Trained on {seen:,} of these patients.")
-        notes += ["Labels by ctvlp's labeller."] * bool(data["labelled_by_ctvlp"])
+        if data["labelled_by_ctvlp"]:
+            notes.append("Labels by ctvlp's labeller.")
         notes += [f"{data[key]:,} scans {words}." for key, words in _DOUBTS.items() if data.get(key)]
         if note := cohort.sidecars[0].get("test_set_note"):
             notes.append(str(note))
@@ -164,26 +133,20 @@ class Benchmark:
                 continue
             shown = table.dropna(subset=list(columns), how="all")
             marks = {note: f" ({number})" for number, note in enumerate(filter(None, shown["notes"].unique()), 1)}
-            rows = [
-                [
-                    row["model"],
-                    row["source"] + marks.get(row["notes"], ""),
-                    self._scans(row),
-                    *(_cell(row, column) for column in columns),
-                ]
-                for _, row in shown.iterrows()
-            ]
-            note = " ".join(
-                [*[self.protocol] * (not parts), *(f"{mark.strip()} {text}" for text, mark in marks.items())]
-            )
+            rows = []
+            for _, row in shown.iterrows():
+                cells = [_cell(row, column) for column in columns]
+                rows.append([row["model"], row["source"] + marks.get(row["notes"], ""), self._scans(row), *cells])
+            notes = [] if parts else [self.protocol]
+            notes += [f"{mark.strip()} {text}" for text, mark in marks.items()]
             headings = ["Model", "Source", "Scans", *(heading for heading, _ in columns.values())]
-            parts.append(Table(f"{self.cohort}: {title}", headings, rows, note))
+            parts.append(Table(f"{self.cohort}: {title}", headings, rows, " ".join(notes)))
         return parts
 
     def _scans(self, row: pd.Series) -> str:
-        if pd.isna(row["scans"]):
+        if pd.isna(count := row["scans"]):
             return ""
-        return f"{row['scans']:,}" + f" of {self.scans:,}" * bool(row["scans"] < self.scans)
+        return f"{count:,} of {self.scans:,}" if count < self.scans else f"{count:,}"
 
 
 def _cell(row: pd.Series, column: str) -> str:
@@ -203,10 +166,7 @@ def _by_seed(systems: Sequence[Predictions]) -> dict[str, list[str]]:
         if len(runs) == 1 or len(set(seeds)) < len(seeds):  # two with one seed differ in something else
             rows |= {name: [name] for name in names}
             continue
-        stems = {
-            re.sub(r"[-_ ]*\d+(?=(?: \(.+\))?$)", "", name) if not _SEED.search(name) else _SEED.sub("", name)
-            for name in names
-        }
+        stems = {(_SEED if _SEED.search(name) else _LAST_NUMBER).sub("", name) for name in names}
         is_free = len(stems) == 1 and stems.isdisjoint(["", *rows, *(system.name for system in systems)])
         rows[stems.pop() if is_free else " + ".join(names)] = names
     return rows

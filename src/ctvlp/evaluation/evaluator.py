@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 from datasets import Dataset
+from scipy.special import expit, logit
 from torch import Tensor
 
 from ctvlp.core.files import StrPath
@@ -16,9 +17,9 @@ from ctvlp.core.progress import Stages
 from ctvlp.data import VolumeCache
 from ctvlp.data.dataset.rows import Row
 from ctvlp.evaluation.cohort import EVERY_SPLIT, Cohort
-from ctvlp.evaluation.erasure import erasure_table
+from ctvlp.evaluation.evidence import erasure_table, side_table
 from ctvlp.evaluation.options import Options
-from ctvlp.evaluation.predictions import Predictions, highest, sources_of
+from ctvlp.evaluation.predictions import Predictions, Thresholds, highest, sources_of
 from ctvlp.inference.engine import Engine, Result, map_scans
 from ctvlp.inference.identity import model_digest
 from ctvlp.inference.journal import Journal
@@ -34,6 +35,7 @@ HELD_OUT_PROMPTS = (
 )
 """Wordings that the statement loss never trains on."""
 _ROUNDING = 1e-5
+Embed = Callable[[list[Resampled]], Tensor]
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Evaluator:
         options: The keywords of `evaluate`.
         stages: Opens a progress callback for each stage.
         unfinished: The folder for results so far, from which a run that was killed goes on.
+        cache: Reads the scans for erasure. By default, on the processor's grid.
 
     Example:
         >>> class AgeEvaluator(Evaluator):
@@ -62,6 +65,7 @@ class Evaluator:
     options: Options
     stages: Stages
     unfinished: Path | None = None
+    cache: Any = None
 
     default_batch_size: ClassVar[int | None] = None
     """If None, it follows from the size of the grid."""
@@ -96,24 +100,52 @@ class Evaluator:
 
     def erase(self, labels: Sequence[str], log_odds: Callable[[list[Resampled]], Any]) -> None:
         """Measure erasure, if the rows have masks. `log_odds` gives (scans, labels) for a batch of scans."""
-        options = replace(self.options, batch_size=self.options.batch_size or batch_size_for(self.processor))
-        cache = VolumeCache(self.processor.feature_extractor)
-        erase(self.predictions, log_odds, labels, cache, self.cohort, options, self.stages, self.journal())
+        cohort, options = self.cohort, self.options
+        sources = {name: parts for name, parts in sources_of(cohort, labels).items() if name in cohort.findings}
 
-    def add_vectors(self, embeds: Tensor, embed: Callable[[list[Resampled]], Tensor]) -> None:
+        def score(scans: list[Resampled]) -> np.ndarray:
+            return highest(pd.DataFrame(np.asarray(log_odds(scans)), columns=list(labels)), sources)
+
+        cache = self.cache or VolumeCache(self.processor.feature_extractor)
+        settings: dict[str, Any] = {"limit": options.erase, "seed": options.seed, "stages": self.stages}
+        settings |= {"batch_size": options.batch_size or batch_size_for(self.processor), "journal": self.journal()}
+        table = erasure_table(score, cohort.rows, list(sources), cache, **settings)
+        self.predictions.erasures = table if len(table) else None
+        self.predictions.notes += table.attrs.values()
+
+    def add_zero_shot(
+        self, embeds: Tensor, embed: Embed, logits: Callable[..., Tensor], saved: Thresholds | None = None
+    ) -> None:
+        """Score the findings and classes by prompts, and measure erasure and side accuracy.
+
+        `embeds` are of `cohort.with_validation`, `logits` is as `ZeroShotScorer`'s, and `saved` are the thresholds.
+        """
+        predictions, cohort, prompts = self.predictions, self.cohort, self.options.prompts
+        if labels := cohort.scored_labels:
+            values = score_table(logits(embeds, labels, prompts), labels)
+            predictions.add_findings("zero_shot", cohort, values, are_logits=True, saved=saved)
+            published = score_table(logits(embeds, labels, PUBLISHED_PROMPTS), labels)[: len(cohort.rows)]
+            for task, scored in predictions.published.items():  # CT-CLIP's protocol fixes the prompts
+                order = highest(published, {name: cohort.labels[name] for name in scored.names})
+                predictions.published[task] = replace(scored, scores=expit(order), order=order)
+            self.erase(labels, lambda scans: logits(embed(scans), labels, prompts))
+        if names := cohort.classes:
+            predictions.add_classes("zero_shot", cohort, score_table(logits(embeds, names, prompts), names), True)
+        predictions.sides = side_table(logits, embeds, cohort, self.stages)
+
+    def add_vectors(self, embeds: Tensor, embed: Embed) -> None:
         """If readouts are asked for, keep the `embeds` of `cohort.with_validation`, and `embed` the training scans."""
 
-        def one_each(embeds: Tensor) -> Tensor:  # a scan of several vectors is read out from their mean
+        def pooled(embeds: Tensor) -> Tensor:  # a scan of several vectors is read out from their mean
             return embeds.reshape(len(embeds), -1, embeds.shape[-1]).mean(1)
 
         if self.options.readouts:
             rows, options = self.cohort.require_training(self.predictions.name), self.options
-            parts = self.model, self.processor, self.reader(self.processor), lambda scans: one_each(embed(scans))
+            parts = self.model, self.processor, self.reader(self.processor), lambda scans: pooled(embed(scans))
+            engine = Engine(*parts, options.force, options.batch_size, journal=self.journal())
             with self.stages("Encoding training scans") as progress:
-                results = Engine(*parts, options.force, options.batch_size, journal=self.journal()).gather(
-                    rows, progress
-                )
-            self.predictions.vectors = one_each(embeds).numpy()
+                results = engine.gather(rows, progress)
+            self.predictions.vectors = pooled(embeds).numpy()
             self.predictions.training_vectors = training_vectors(results, embeds.shape[-1])
 
     def note_saved_thresholds(self) -> None:
@@ -131,34 +163,14 @@ class Evaluator:
         return Journal(self.unfinished, model_digest(self.model, self.processor), settings)
 
 
-def erase(
-    predictions: Predictions,
-    log_odds: Callable[[list[Resampled]], Any],
-    labels: Sequence[str],
-    cache: Any,
-    cohort: Cohort,
-    options: Options,
-    stages: Stages,
-    journal: Journal | None = None,
-) -> None:
-    """Add the erasure table of the cohort's findings, if its rows have masks. `log_odds` gives (scans, labels)."""
-    sources = {name: parts for name, parts in sources_of(cohort, labels).items() if name in cohort.findings}
-
-    def score(scans: list[Resampled]) -> np.ndarray:
-        return highest(pd.DataFrame(np.asarray(log_odds(scans)), columns=list(labels)), sources)
-
-    settings: dict[str, Any] = {"limit": options.erase, "seed": options.seed, "batch_size": options.batch_size or 1}
-    table = erasure_table(score, cohort.rows, list(sources), cache, stages=stages, journal=journal, **settings)
-    predictions.erasures = table if len(table) else None
-    predictions.notes += table.attrs.values()
-
-
 def training_vectors(results: Sequence[Result], size: int) -> np.ndarray:
     """(rows, size), with NaN for a scan that has no result."""
     return np.stack([np.full(size, np.nan, np.float32) if one.error else one.value.numpy() for one in results])
 
 
-def collapse_constant_scores(values: np.ndarray, log_odds: np.ndarray) -> np.ndarray:
-    """A column that differs between scans only by rounding is constant, and must not rank them."""
+def score_table(scores: Tensor, labels: Sequence[str], are_logits: bool = True) -> pd.DataFrame:
+    """A column for each label. One that differs between scans only by rounding is constant, and must not rank them."""
+    values = scores.numpy()
     with np.errstate(invalid="ignore"):
-        return np.where(np.ptp(log_odds, axis=0) <= _ROUNDING, values[0], values)
+        is_constant = np.ptp(values if are_logits else logit(values), axis=0) <= _ROUNDING
+    return pd.DataFrame(np.where(is_constant, values[0], values), columns=list(labels))

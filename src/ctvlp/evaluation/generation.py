@@ -1,7 +1,7 @@
 """Generated reports, measured beside those that the same model writes for other patients' scans."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.metrics.bootstrap import Floats, Key, Metrics, Sample
 from ctvlp.evaluation.options import Options
 from ctvlp.evaluation.predictions import Predictions
-from ctvlp.evaluation.text import DEFAULT_METRICS, TextScores, score_reports
+from ctvlp.evaluation.text import DEFAULT_METRICS, score_reports
 from ctvlp.evaluation.text.bertscore import as_scorer
 from ctvlp.evaluation.text.meteor import find_wordnet
 from ctvlp.evaluation.text.pairs import is_empty
@@ -20,90 +20,67 @@ from ctvlp.evaluation.text.scores import chosen_metrics
 from ctvlp.labellers import load_labeller
 
 
-@dataclass
-class Generation:
-    """`scores` is keyed by its place under `generation`: the top, `shuffled`, `templated` and its `shuffled`, and
-    `papers` for the whole reports.
-    """
-
-    rows: NDArray[np.intp]
-    references: list[str]
-    scores: dict[Key, TextScores]
-    notes: list[str]
-
-    def metrics(self, sample: Sample) -> Metrics:
-        def statistic(weights: Floats) -> Metrics:
-            everyone = np.zeros((len(sample.patients), weights.shape[1]))
-            everyone[sample.rows] = weights
-            figures: Metrics = {}
-            for place, scores in self.scores.items():
-                draws = [scores.metrics(counts) for counts in everyone[self.rows].T]
-                figures |= {(*place, name): np.array([draw[name] for draw in draws], np.float64) for name in draws[0]}
-            return figures
-
-        figures = sample.metrics(statistic)
-        shuffled = {key[1]: values for key, values in figures.items() if key[0] == "shuffled"}
-        return figures | {("above_shuffled", name): figures[name,] - values for name, values in shuffled.items()}
-
-
 class ReportJudge:
     """Measures every system against the same references and findings: those of the first reporter, if there is one."""
 
     def __init__(self, cohort: Cohort, options: Options, stages: Stages) -> None:
-        self.cohort, self.options, self.stages = cohort, options, stages
         # What cannot be loaded should fail now, not after the reports are written.
-        self.metrics = chosen_metrics([*DEFAULT_METRICS, *options.report_metrics], options.bertscore_model)
+        metrics = chosen_metrics([*DEFAULT_METRICS, *options.report_metrics], options.bertscore_model)
         if cohort.reports:
             find_wordnet()
-        self.labeller = load_labeller(options.labeller)
-        self.scorer = as_scorer(options.bertscore_model) if "bertscore" in self.metrics else None
+        self.labeller = labeller = load_labeller(options.labeller)
+        scorer = as_scorer(options.bertscore_model) if "bertscore" in metrics else None
+        self.score = partial(score_reports, labeller=labeller, bertscore_model=scorer, metrics=metrics, stages=stages)
 
-    def measure(self, measured: Predictions, systems: Sequence[Predictions]) -> Generation:
-        written = measured.reports or []
-        cohort, reporter = self.cohort, next((system for system in systems if system.target_text), None)
-        trim = reporter.target_text if reporter else None
-        # A report that trimming would empty stays whole, or its pair would drop out of the clinical scores.
-        references = (
-            [whole if is_empty(text := trim(whole)) else text for whole in cohort.reports] if trim else cohort.reports
-        )
-        findings = list(dict.fromkeys(label for name in cohort.findings for label in cohort.labels[name])) or None
-        if reporter and not findings:
-            findings = reporter.facts["generation"]["findings"]
-        self.labeller.check(
-            findings if findings and self.labeller.takes_any_finding else self.labeller.default_findings
-        )
-        drafts: dict[Key, list[str]] = {(): written} | (
-            {("templated",): measured.templated} if measured.templated else {}
-        )
-        scores = {place: self._score(texts, references, findings) for place, texts in drafts.items()}
-        notes = list(scores[()].notes)
-        # A report depends on its scan alone, so giving the model another's scan is giving that one's report.
-        if (others := other_patients(cohort.table["patient"].iloc[cohort.reported], self.options.seed)) is not None:
-            for place, texts in drafts.items():
-                scores[*place, "shuffled"] = self._score([texts[row] for row in others], references, findings)
+    def add_scores(self, system: Predictions, systems: Sequence[Predictions], cohort: Cohort) -> None:
+        """Score the system's reports, at the top and under `templated`, each also `shuffled`; and under `papers`."""
+        if system.reports is None:
+            return
+        system.references = whole = cohort.reports
+        findings = list(dict.fromkeys(label for name in cohort.findings for label in cohort.labels[name]))
+        for reporter in systems:
+            if trim := reporter.target_text:
+                # A report that trimming would empty stays whole, or its pair would drop out of the clinical scores.
+                system.references = [report if is_empty(text := trim(report)) else text for report in whole]
+                findings = findings or reporter.facts["generation"]["findings"]
+                break
+        asked = findings if findings and self.labeller.takes_any_finding else None
+        self.labeller.check(asked or self.labeller.default_findings)
+        score, scores = partial(self.score, clinical_references=whole, findings=asked), system.report_scores
+        drafts: dict[Key, list[str]] = {(): system.reports}
+        if system.templated:
+            drafts["templated",] = system.templated
+        scores |= {path: score(texts, system.references) for path, texts in drafts.items()}
+        system.notes += scores[()].notes
+        # A report depends on its scan alone, so another patient's report is what the model writes for that scan.
+        if (others := other_patients(cohort.table["patient"].iloc[cohort.reported], cohort.options.seed)) is not None:
+            for path, texts in drafts.items():
+                scores[*path, "shuffled"] = score([texts[row] for row in others], system.references)
         else:
-            notes.append("There is no baseline from other patients' scans: only one patient has a report.")
-        if changed := sum(
-            trimmed.split() != whole.split() for trimmed, whole in zip(references, cohort.reports, strict=True)
-        ):
-            scores["papers",] = self._score(written, cohort.reports, findings)
-            notes.append(
+            system.notes.append("There is no baseline from other patients' scans: only one patient has a report.")
+        if changed := sum(a.split() != b.split() for a, b in zip(system.references, whole, strict=True)):
+            scores["papers",] = score(system.reports, whole)
+            system.notes.append(
                 f"For the scores of wording, {changed:,} true reports are trimmed as in training; CT-CLIP's protocol "
                 "keeps them whole. Clinical scores always take the findings of the whole report."
             )
-        return Generation(cohort.reported, references, scores, notes)
 
-    def _score(self, written: list[str], references: list[str], findings: list[str] | None) -> TextScores:
-        return score_reports(
-            written,
-            references,
-            clinical_references=self.cohort.reports,
-            findings=findings if self.labeller.takes_any_finding else None,
-            labeller=self.labeller,
-            bertscore_model=self.scorer,
-            metrics=self.metrics,
-            stages=self.stages,
-        )
+
+def generation_metrics(system: Predictions, cohort: Cohort, sample: Sample) -> Metrics:
+    """The figures of `report_scores`, and under `above_shuffled` their lead over another patient's scan."""
+
+    def statistic(weights: Floats) -> Metrics:
+        everyone = np.zeros((len(sample.patients), weights.shape[1]))
+        everyone[sample.rows] = weights
+        figures: Metrics = {}
+        for path, scores in system.report_scores.items():
+            draws = [scores.metrics(counts) for counts in everyone[cohort.reported].T]
+            figures |= {(*path, name): np.array([draw[name] for draw in draws], np.float64) for name in draws[0]}
+        return figures
+
+    figures = sample.metrics(statistic)
+    shuffled = {key[1]: values for key, values in figures.items() if key[0] == "shuffled"}
+    return figures | {("above_shuffled", name): figures[name,] - values for name, values in shuffled.items()}
 
 
 def other_patients(patients: pd.Series, seed: int) -> NDArray[np.integer] | None:

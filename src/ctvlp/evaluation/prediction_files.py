@@ -1,5 +1,6 @@
-"""Tables of predictions: the one that `evaluate` writes, and other systems'."""
+"""Tables of predictions: the one that `evaluate` writes, other systems', and the VLM3D challenge's JSON."""
 
+import json
 import re
 import zipfile
 from collections import Counter, defaultdict
@@ -11,50 +12,61 @@ import numpy as np
 import pandas as pd
 from datasets import Dataset, concatenate_datasets
 
-from ctvlp.core.files import StrPath
+from ctvlp.core.files import StrPath, atomic_path
 from ctvlp.data.manifest.columns import MISSING, column_key
 from ctvlp.data.manifest.identity import plain_ids
 from ctvlp.data.manifest.io import folder_of, with_absolute_paths, written_paths
 from ctvlp.data.tables.delimited import read_utf8
-from ctvlp.data.tables.io import read_table, text_frame
+from ctvlp.data.tables.io import read_table, text_frame, write_table
 from ctvlp.errors import ManifestError
 from ctvlp.evaluation.cohort import Cohort
-from ctvlp.evaluation.predictions import (
-    CLASSES_SUFFIX,
-    REPORT_COLUMNS,
-    Predictions,
-    file_names,
-    find_column,
-    sources_of,
-)
-from ctvlp.evaluation.vlm3d import read_vlm3d
+from ctvlp.evaluation.predictions import CLASSES_SUFFIX, Predictions, find_column, sources_of
+from ctvlp.evaluation.text import export_pairs
 from ctvlp.inference.drafts import DRAFT_MARK
 from ctvlp.inference.names import class_key
 from ctvlp.reports import CT_RATE_FINDINGS
 
-REPORT_COLUMN = REPORT_COLUMNS[0]
+REPORT_COLUMN = "generated_report"
+REPORT_COLUMNS = (REPORT_COLUMN, "generated_text")
 CT_CLIP_SCORES, CT_CLIP_NAMES = "predicted_weights.npz", "accessions.txt"
 _CLASS_PREFIX = "class: "
 ID_COLUMNS = ("volume", "VolumeName", "study", "accession", "AccessionNo", "NoteAcc_DEID", "id")
 _NUMBERED = r"(?i)(?:(?:emb|embedding|dim|feat|feature)[_ ]?)?(\d+)"
+_SCAN_SUFFIX = r"(?i)\.(?:nii(?:\.gz)?|np[yz]|nrrd|nhdr|mh[ad]|dcm)$"
+_VLM3D_NAME = "input_image_name"
 
 
-def predictions_table(systems: Sequence[Predictions], cohort: Cohort) -> pd.DataFrame:
-    """A row for each system and scan. `read_predictions` reads it back."""
-    tables = []
-    for system in systems:
-        parts = [cohort.table.drop(columns=["report", "class"], errors="ignore")]
-        for task, scored in system.scored.items():
-            prefix = _CLASS_PREFIX if task.endswith(CLASSES_SUFFIX) else ""
-            parts.append(pd.DataFrame(scored.scores, columns=[prefix + name for name in scored.names]))
-        if system.reports is not None:
-            parts.append(pd.DataFrame({REPORT_COLUMN: system.reports}, index=cohort.reported))
-        if system.masks is not None:
-            masks = system.masks.pivot(index="row", columns="label")
-            parts.append(masks.set_axis([f"{label} {value}" for value, label in masks.columns], axis=1))
-        table = pd.concat(parts, axis=1).assign(notes=cohort.scan_notes or "")
-        tables.append(table if len(systems) == 1 else table.assign(model=system.name))
-    return pd.concat(tables, ignore_index=True)
+def write_predictions(systems: Sequence[Predictions], cohort: Cohort, folder: Path) -> None:
+    """The files that describe single scans: predictions.csv, left_out.csv, `vlm3d/` and `pairs/`."""
+    tables, are_several = [], len(systems) > 1
+    for number, system in enumerate(systems, 1):
+        table = _table_of(system, cohort)
+        tables.append(table.assign(model=system.name) if are_several else table)
+        subfolder = re.sub(r"\W+", "-", f"{number} {system.name}")[:64] if are_several else ""
+        submissions = {"predictions.json": table.drop(columns=REPORT_COLUMN, errors="ignore")}
+        if system.reports:
+            submissions["reports.json"] = table.iloc[cohort.reported]
+            export_pairs(system.reports, system.references, folder / "pairs" / subfolder)
+        for name, part in submissions.items():
+            with suppress(ManifestError):  # the system's results or the files' names do not suit the challenge
+                write_vlm3d(part, folder / "vlm3d" / subfolder / name)
+    write_table(pd.concat(tables, ignore_index=True), folder / "predictions.csv")
+    if cohort.left_out is not None and len(cohort.left_out):
+        write_table(cohort.left_out, folder / "left_out.csv")
+
+
+def _table_of(system: Predictions, cohort: Cohort) -> pd.DataFrame:
+    """A row for each scan. `read_predictions` reads it back."""
+    parts = [cohort.ids]
+    for task, scored in system.scored.items():
+        prefix = _CLASS_PREFIX if task.endswith(CLASSES_SUFFIX) else ""
+        parts.append(pd.DataFrame(scored.scores, columns=[prefix + name for name in scored.names]))
+    if system.reports is not None:
+        parts.append(pd.DataFrame({REPORT_COLUMN: system.reports}, index=cohort.reported))
+    if system.masks is not None:
+        masks = system.masks.pivot(index="row", columns="label")
+        parts.append(masks.set_axis([f"{label} {value}" for value, label in masks.columns], axis=1))
+    return pd.concat(parts, axis=1).assign(notes=cohort.scan_notes or "")
 
 
 def read_predictions(
@@ -62,14 +74,15 @@ def read_predictions(
 ) -> list[Predictions]:
     """The system in a table, VLM3D's JSON or CT-CLIP's output; or each `model` and `seed`. Names avoid `taken`."""
     path = Path("table") if isinstance(source, pd.DataFrame) else Path(source).expanduser()
+    stem = path.stem
     if isinstance(source, pd.DataFrame):
-        table, stem = text_frame(source), path.stem
+        table = text_frame(source)
     elif path.is_dir() or path.suffix.lower() == ".npz":
         table, stem = _read_ct_clip(path), (path if path.is_dir() else path.parent).absolute().name
-    elif (submission := read_vlm3d(path)) is not None:
-        table, stem = submission, path.stem
+    elif path.suffix.lower() == ".json" and path.is_file() and _VLM3D_NAME.encode() in read_utf8(path):
+        table = _read_vlm3d(path)
     else:
-        table, stem = read_table(path, expect=[*ID_COLUMNS, *cohort.labels, "embedding"]), path.stem
+        table = read_table(path, expect=[*ID_COLUMNS, *cohort.labels, "embedding"])
     model, seed, stem = _column(table, ["model"], path), _column(table, ["seed"], path), name or stem
     runs = table[model].str.strip() if model else pd.Series(stem, table.index)
     if seed:
@@ -149,7 +162,7 @@ def _vectors(table: pd.DataFrame, name: str, path: Path) -> np.ndarray | None:
     numbered = sorted(places, key=places.__getitem__)
     if column := _column(table, [name], path):
         cells = table[column].str.strip("[]() \t\n\xa0")
-        # Commas part the numbers, unless spaces or semicolons do. Then they may be decimal commas.
+        # Commas separate the numbers, unless spaces or semicolons do. Then they may be decimal commas.
         cells = cells.str.replace(r",?\s+|;\s*" if cells.str.contains(r"[\s;]").any() else ",", " ", regex=True)
     elif len(numbered) > 1:
         cells = table[numbered[0]].str.cat(table[numbered[1:]], sep=" ").str.strip()
@@ -194,8 +207,8 @@ def scan_ids(
     folders = [folder_of(path), *map(folder_of, manifests)]
     ways = [(with_absolute_paths(pd.DataFrame({"volume": ids}), folder)["volume"], volumes) for folder in folders]
     # A name that several files share, such as image.nii.gz, identifies no scan.
-    names = file_names(volumes)
-    ways.append((file_names(ids), names.where(volumes.groupby(names).transform("nunique") == 1, volumes)))
+    names = _file_names(volumes)
+    ways.append((_file_names(ids), names.where(volumes.groupby(names).transform("nunique") == 1, volumes)))
     if (series := _column(table, ["series"], path)) and "series" in rows.column_names:
         in_table, in_rows = table[series].str.strip(), pd.Series(rows["series"][:], dtype=str)
         ways = [(given + "|" + in_table, wanted + "|" + in_rows) for given, wanted in ways]
@@ -203,6 +216,10 @@ def scan_ids(
     if len(manifests) > 1:
         ways.append((plain_ids(ids), plain_ids(studies.str.partition("/")[2])))
     return max(ways, key=lambda way: way[1].iloc[:first].isin(set(way[0])).sum())
+
+
+def _file_names(paths: pd.Series) -> pd.Series:
+    return paths.str.rstrip("/").str.replace(r"^.*/", "", regex=True).str.replace(_SCAN_SUFFIX, "", regex=True)
 
 
 def _lines_for(table: pd.DataFrame, rows: Dataset, cohort: Cohort, path: Path) -> np.ndarray:
@@ -216,9 +233,8 @@ def _lines_for(table: pd.DataFrame, rows: Dataset, cohort: Cohort, path: Path) -
             remedy = "Give each scan one line, under its path as the manifest has it."
             raise ManifestError(f"has {len(lines[key])} lines for {key}, which is {scans} scan(s)", remedy, source=path)
     turns = wanted.groupby(wanted).cumcount()
-    return np.array(
-        [lines[key][n % len(lines[key])] if lines[key] else -1 for key, n in zip(wanted, turns, strict=True)]
-    )
+    choices = [lines[key] or [-1] for key in wanted]
+    return np.array([found[turn % len(found)] for found, turn in zip(choices, turns, strict=True)])
 
 
 def _read_ct_clip(path: Path) -> pd.DataFrame:
@@ -238,3 +254,61 @@ def _read_ct_clip(path: Path) -> pd.DataFrame:
         cause = f"holds {' × '.join(map(str, scores.shape))} scores, for {shape[0]} names and {shape[1]} findings"
         raise ManifestError(cause, remedy, source=path)
     return pd.DataFrame(scores.reshape(shape).astype(str), columns=list(CT_RATE_FINDINGS)).assign(volume=names)
+
+
+def _read_vlm3d(path: Path) -> pd.DataFrame:
+    """A submission as a table of text: a container's file, the platform's wrapping of it, or its bare list."""
+    text = read_utf8(path)
+    try:
+        items = json.loads(text)
+        if isinstance(items, list) and "outputs" in items[0]:
+            items = items[0]["outputs"][0]["value"]
+        if isinstance(items, dict):
+            items = items.get("predictions") or items["generated_reports"]
+        lines = [
+            {"volume": item[_VLM3D_NAME], **item.get("probabilities", {})}
+            | ({REPORT_COLUMN: item["report"]} if "report" in item else {})
+            for item in items
+        ]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        expected = f"a list, each with `{_VLM3D_NAME}` and `probabilities` or `report`"
+        remedy = f"Give `predictions` or `generated_reports`: {expected}."
+        raise ManifestError(f"is not a VLM3D submission ({error!r})", remedy, source=path) from None
+    return text_frame(pd.DataFrame(lines))
+
+
+def write_vlm3d(table: StrPath | pd.DataFrame, path: StrPath) -> None:
+    """Write one model's results as a submission to the VLM3D challenge (forithmus/VLM3D-Dockers).
+
+    Args:
+        table: From `ctvlp classify`, `report` or `evaluate`: `volume`, and CT-RATE's 18 findings or else reports.
+        path: A new JSON file.
+
+    Example:
+        >>> write_vlm3d(pd.DataFrame({"volume": ["a.mha"], "generated_text": ["No emphysema."]}), "results.json")
+    """
+    source = None if isinstance(table, pd.DataFrame) else table
+    rows = text_frame(table) if isinstance(table, pd.DataFrame) else read_table(table)
+    if "volume" not in rows or (names := _file_names(rows["volume"])).duplicated().any():
+        cause = "needs a `volume` column in which no two files have one name"
+        raise ManifestError(cause, "Give one model's results, and rename such scans.", source=source)
+    columns = {name: find_column(rows.columns, name, source) for name in CT_RATE_FINDINGS}
+    if report := next((name for name in REPORT_COLUMNS if name in rows), None):
+        title, kind, listed, key = "Generated reports", "Report generation", "generated_reports", "report"
+        values = rows[report].str.removeprefix(DRAFT_MARK).str.lstrip()
+        is_usable = rows["error"].eq("") if "error" in rows else pd.Series(True, rows.index)
+    elif lacking := [name for name, column in columns.items() if column is None]:
+        cause = f"has neither reports nor a score for {', '.join(lacking)}"
+        raise ManifestError(cause, "The challenge needs all of CT-RATE's 18 findings.", source=source)
+    else:
+        title, kind, listed = "Generated probabilities", "Abnormality Classification", "predictions"
+        scores = pd.DataFrame({name: pd.to_numeric(rows[column], "coerce") for name, column in columns.items()})
+        key, values = "probabilities", scores.to_dict("records")
+        is_usable = ((scores >= 0) & (scores <= 1)).all(axis=1)
+    if not is_usable.all():
+        cause = f"has no report, or no scores from 0 to 1, for {names[~is_usable].iloc[0]}"
+        raise ManifestError(cause, "The challenge needs every scan. Run the model with --force.", source=source)
+    items = [{_VLM3D_NAME: name, key: value} for name, value in zip(names, values, strict=True)]
+    content = {"name": title, "type": kind, listed: items, "version": {"major": 1, "minor": 0}}
+    with atomic_path(path, private=True) as partial:
+        partial.write_text(json.dumps(content, indent=2), encoding="utf-8")

@@ -12,17 +12,17 @@ from ctvlp.core.files import StrPath
 from ctvlp.data.manifest.columns import column_key
 from ctvlp.errors import ManifestError, warn
 from ctvlp.evaluation.cohort import Cohort
+from ctvlp.evaluation.metrics.bootstrap import Key
 from ctvlp.evaluation.metrics.classification import DEFAULT_THRESHOLD, Scored
 from ctvlp.evaluation.metrics.ranking import best_f1_threshold
 from ctvlp.evaluation.metrics.retrieval import Vectors
+from ctvlp.evaluation.text import TextScores
 from ctvlp.inference.names import class_key
 from ctvlp.volumes import CTVolumeProcessor
 
-REPORT_COLUMNS = ("generated_report", "generated_text")
-_SCAN_SUFFIX = r"(?i)\.(?:nii(?:\.gz)?|np[yz]|nrrd|nhdr|mh[ad]|dcm)$"
 CLASSES_SUFFIX = "_classes"
 OTHER_LABELS = "other_labels"
-"""The task of the columns of 1s and 0s that are no findings."""
+"""The task of the columns of 1s and 0s that are not findings."""
 
 Sources = dict[str, list[str]]
 """For each finding, the labels whose highest score stands for it."""
@@ -59,14 +59,17 @@ class Predictions:
     """What `texts` are the vectors of, if that is not the whole reports."""
     reports: list[str] | None = None
     target_text: Callable[[str], str] | None = None
+    references: list[str] = field(default_factory=list)
+    report_scores: dict[Key, TextScores] = field(default_factory=dict)
+    """Of `reports` against `references`, by their path under `generation` in metrics.json."""
     masks: pd.DataFrame | None = None
     burdens: dict[str, pd.DataFrame] = field(default_factory=dict)
     per_scan: dict[str, np.ndarray] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     templated: list[str] | None = None
-    support: dict[str, Mapping[str, str]] = field(default_factory=dict)
-    """For a zero-shot task, how training covered each finding: one of `SUPPORTS`."""
+    support: dict[str, str] = field(default_factory=dict)
+    """For a zero-shot model, how training covered each finding: one of `SUPPORTS`."""
     sides: pd.DataFrame | None = None
     erasures: pd.DataFrame | None = None
     vectors: Vectors | None = None
@@ -74,7 +77,7 @@ class Predictions:
     training_vectors: Vectors | None = None
     readout: str = ""
     lineage: tuple[str, Any] | None = None
-    """A digest of all that made its training run but the seed, and the seed."""
+    """A digest of its training run's recipe, data and start; and that run's seed."""
 
     def warn(self, message: str) -> None:
         self.notes.append(message)
@@ -86,7 +89,7 @@ class Predictions:
         """`values` has a column for each of the system's labels, and rows as `cohort.with_validation`.
 
         The validation rows may be missing or NaN. `saved` are thresholds that came with the system.
-        Labels that are no findings go under `OTHER_LABELS`, unless the system scores nothing else.
+        Labels that are not findings go under `OTHER_LABELS`, unless the system scores nothing else.
         """
         sources = sources_of(cohort, values.columns)
         if lacking := [name for name in cohort.findings if name not in sources]:
@@ -103,11 +106,11 @@ class Predictions:
         order = highest(values, sources)
         scores = expit(order) if are_logits else order
         thresholds, origins = {}, {}
-        for (name, parts), others in zip(sources.items(), scores[count:].T, strict=True):
-            truth = np.where(np.isfinite(others), cohort.validation_truth(name)[: len(others)], -1)
+        for (name, parts), validation in zip(sources.items(), scores[count:].T, strict=True):
+            truth = np.where(np.isfinite(validation), cohort.validation_truth(name)[: len(validation)], -1)
             choices = {
                 "model": saved.get(parts[0]) if len(parts) == 1 else None,
-                "validation": best_f1_threshold(truth, others),
+                "validation": best_f1_threshold(truth, validation),
                 "default": DEFAULT_THRESHOLD,
             }
             origins[name], thresholds[name] = next((how, cut) for how, cut in choices.items() if cut is not None)
@@ -120,12 +123,6 @@ class Predictions:
         scored = Scored(list(sources), cohort.truth(list(sources)), scores[:count], order[:count], False, thresholds)
         self.scored[task], self.published[task] = scored, replace(scored, as_published=True)
         self.facts[task] = {"findings": {name: {"threshold_from": origin} for name, origin in origins.items()}}
-
-    def add_published(self, cohort: Cohort, logits: pd.DataFrame) -> None:
-        """Give CT-CLIP's protocol the log-odds of its own prompts, which have a column for each label."""
-        for task, scored in self.published.items():
-            order = highest(logits, {name: cohort.labels[name] for name in scored.names})[: len(cohort.rows)]
-            self.published[task] = replace(scored, scores=expit(order), order=order)
 
     def add_vectors(self, vectors: Vectors, cohort: Cohort) -> None:
         self.vectors, self.volumes = vectors, vectors[: len(cohort.rows)]
@@ -155,10 +152,6 @@ def find_column(
         cause = f"has both {found[0]!r} and {found[1]!r}, which are one name"
         raise ManifestError(cause, "Remove or rename one of them.", source=source)
     return found[0] if found else None
-
-
-def file_names(paths: pd.Series) -> pd.Series:
-    return paths.str.rstrip("/").str.replace(r"^.*/", "", regex=True).str.replace(_SCAN_SUFFIX, "", regex=True)
 
 
 def sources_of(cohort: Cohort, labels: Iterable[str], source: StrPath | None = None) -> Sources:

@@ -1,38 +1,34 @@
-"""`ctvlp evaluate`: from models and manifests to metrics.json, predictions.csv, report.html and the tables."""
+"""`evaluate` and `benchmark`: from models and manifests to metrics.json, predictions.csv, report.html and tables."""
 
 import json
 import os
-import re
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
+
+import pandas as pd
 
 from ctvlp.core.distributed import barrier, is_main_process
 from ctvlp.core.files import StrPath, atomic_path, cache_directory, locked, require_free
 from ctvlp.core.progress import Stages, progress_bars
-from ctvlp.data.tables.io import write_table
-from ctvlp.errors import InputError, ManifestError, warn
+from ctvlp.errors import InputError, warn
+from ctvlp.evaluation.benchmarking import Benchmark
 from ctvlp.evaluation.cohort import Cohort, load_cohort
 from ctvlp.evaluation.entrants import Models, entrants_of
+from ctvlp.evaluation.evidence import share_erasures
 from ctvlp.evaluation.generation import ReportJudge
 from ctvlp.evaluation.options import Options
-from ctvlp.evaluation.prediction_files import REPORT_COLUMN, predictions_table, read_predictions
+from ctvlp.evaluation.prediction_files import read_predictions, write_predictions
 from ctvlp.evaluation.predictions import Predictions
 from ctvlp.evaluation.readouts import readouts_of
-from ctvlp.evaluation.report.render import as_latex, as_markdown, render_report
-from ctvlp.evaluation.report.tables import PROTOCOLS, Results, result_notes, result_tables
-from ctvlp.evaluation.results import Measured, prepare, results_of, share_erasures
+from ctvlp.evaluation.report.page import render_report
+from ctvlp.evaluation.report.tables import PROTOCOLS, Results, result_notes, result_tables, write_tables
+from ctvlp.evaluation.results import results_of
 from ctvlp.evaluation.screening import note_overlap, screen
-from ctvlp.evaluation.seen_patients import read_record
-from ctvlp.evaluation.text import export_pairs
-from ctvlp.evaluation.vlm3d import write_vlm3d
 from ctvlp.inference.journal import digest, discard
 from ctvlp.inference.sharding import join_processes
 
 FORMAT_VERSION = 1
-Writer = Callable[[Path, Results, Sequence[Predictions], Cohort], None]
-"""Adds files to the folder of an evaluation, before that appears."""
 
 
 def evaluate(
@@ -61,14 +57,41 @@ def evaluate(
         results["model"]["zero_shot"]["macro"]["auroc"]
         ```
     """
-    return run_evaluation(models, data, out, Options(**settings), stages)
-
-
-def run_evaluation(
-    models: Models, data: Sequence[StrPath], out: StrPath, options: Options, stages: Stages, more: Writer | None = None
-) -> Results:
-    device = join_processes(options.device)
     data = [data] if isinstance(data, str | os.PathLike) else data
+    return _run(models, data, out, Options(**settings), stages, None)[0]
+
+
+def benchmark(
+    name: str, models: Models, data: StrPath, out: StrPath, *, stages: Stages = progress_bars, **settings: Any
+) -> pd.DataFrame:
+    """Measure models under a named protocol, and write `table.csv`, `.md` and `.tex` beside `evaluate`'s files.
+
+    Every readable scan is scored. Runs that differ only in their seed share a row, with their mean and SD.
+
+    Args:
+        name: "ct-rate", "rad-chestct", "merlin" or "bimcv-r".
+        models: As for `evaluate`.
+        data: The manifest from `ctvlp import`.
+        out: A new or empty folder.
+        stages: Opens a progress callback for each stage.
+        **settings: As for `evaluate`, but for those that the benchmark fixes: the split, findings, prompts and pools.
+
+    Returns:
+        `table.csv`: a row for each measured system, and then for each published one. Empty on other processes.
+
+    Example:
+        ```python
+        benchmark("ct-rate", ["ctvlp-demo/model"], "manifest.csv", "benchmark", resamples=0, erase=0)
+        ```
+    """
+    protocol = Benchmark.named(name)
+    return _run(models, [data], out, protocol.options(data, settings), stages, protocol)[1]
+
+
+def _run(
+    models: Models, data: Sequence[StrPath], out: StrPath, options: Options, stages: Stages, protocol: Benchmark | None
+) -> tuple[Results, pd.DataFrame]:
+    device = join_processes(options.device)
     with ExitStack() as held:
         with barrier():
             require_free(out)
@@ -79,31 +102,27 @@ def run_evaluation(
             cohort = load_cohort(data, options, [name for entrant in entrants for name in entrant.findings])
             for entrant in entrants:
                 entrant.require_truth(cohort)
-                if entrant.folder:
-                    read_record(entrant.folder)
             judge = ReportJudge(cohort, options, stages)
-        # The results so far may be drafts, which --no-patients must not leave in the cache.
-        unfinished = (
-            cache_directory() / "evaluations" / digest(os.path.realpath(out)) if options.show_patients else None
-        )
-        cohort = judge.cohort = screen(cohort, entrants, options, stages, unfinished)
+        journals = cache_directory() / "evaluations" / digest(os.path.realpath(out))
+        unfinished = journals if options.show_patients else None  # --no-patients must leave no drafts in the cache
+        cohort = screen(cohort, entrants, stages, unfinished)
         with barrier():
             files: list[Predictions] = []
             for name, source in tables:
                 taken = [entrant.name for entrant in entrants] + [system.name for system in files]
                 files += read_predictions(source, cohort, taken, name)
-        systems = [entrant.predict(cohort, options, device, stages, unfinished) for entrant in entrants]
+        systems = [entrant.predict(cohort, device, stages, unfinished) for entrant in entrants]
         for system, entrant in zip(systems, entrants, strict=True):
-            note_overlap(system, entrant.folder, cohort)
+            note_overlap(system, entrant.record, cohort)
         if not is_main_process():
-            return {}
+            return {}, pd.DataFrame()
         systems = [one for system in systems + files for one in (system, *readouts_of(system, cohort, options))]
         if len({system.name for system in systems}) < len(systems):
             raise InputError("a system has the name of another's readout", "Rename it.")
-        results = measure_and_write(systems, cohort, options, out, judge, stages, more)
+        measured = measure_and_write(systems, cohort, options, out, judge, stages, protocol)
         if unfinished:
             discard(unfinished)
-        return results
+        return measured
 
 
 def measure_and_write(
@@ -113,69 +132,30 @@ def measure_and_write(
     out: StrPath,
     judge: ReportJudge,
     stages: Stages,
-    more: Writer | None = None,
-) -> Results:
-    """Compute the metrics of finished predictions, and write the files into `out`."""
-    _warn_of_unused(options, systems)
-    share_erasures(systems)
-    generations = [None if system.reports is None else judge.measure(system, systems) for system in systems]
-    with stages("Measuring") as progress:
-        all_measured: list[Measured] = []
-        for system, generation in zip(systems, generations, strict=True):
-            progress(len(all_measured), len(systems) + 2)
-            all_measured.append(prepare(system, generation, cohort, options))
-        progress(len(systems), len(systems) + 2)
-        results = results_of(all_measured, cohort, options)
-        progress(len(systems) + 1, len(systems) + 2)
-        report = render_report(results, all_measured, cohort, options)
-        progress(1, 1)
-    metrics = {"format_version": FORMAT_VERSION} | (
-        results[systems[0].name] if len(systems) == 1 else {"models": results}
-    )
-    tables, notes = result_tables(results), [*result_notes(results), PROTOCOLS]
-    texts = {
-        "metrics.json": json.dumps(metrics, indent=2, allow_nan=False),
-        "report.html": report,
-        "tables.md": as_markdown(tables, notes),
-        "tables.tex": as_latex(tables, notes),
-    }
-    with atomic_path(out, private=options.show_patients) as folder:
-        folder.mkdir()
-        for name, text in texts.items():
-            (folder / name).write_text(text, encoding="utf-8", errors="replace")
-        if options.show_patients:
-            write_table(predictions_table(systems, cohort), folder / "predictions.csv")
-            if cohort.left_out is not None and len(cohort.left_out):
-                write_table(cohort.left_out, folder / "left_out.csv")
-            for number, (system, generation) in enumerate(zip(systems, generations, strict=True), 1):
-                subfolder = re.sub(r"\W+", "-", f"{number} {system.name}")[:64] if len(systems) > 1 else ""
-                _write_submissions(system, cohort, folder / "vlm3d" / subfolder)
-                if generation and system.reports:
-                    export_pairs(system.reports, generation.references, folder / "pairs" / subfolder)
-        if more:
-            more(folder, results, systems, cohort)
-    return results
-
-
-def _warn_of_unused(options: Options, systems: Sequence[Predictions]) -> None:
-    needs = {
-        "a zero-shot model": (("prompts",), any(system.kind == "zero-shot" for system in systems)),
-        "retrieval": (("pools",), any(system.texts is not None for system in systems)),
-        "generated reports": (
-            ("labeller", "bertscore_model", "report_metrics"),
-            any(system.reports is not None for system in systems),
-        ),
-    }
-    for need, (names, is_met) in needs.items():
+    protocol: Benchmark | None = None,
+) -> tuple[Results, pd.DataFrame]:
+    """Measure finished predictions, and write the files into `out`. Returns the metrics and any benchmark's table."""
+    for need, names, is_met in (
+        ("a zero-shot model", ["prompts"], any(one.kind == "zero-shot" for one in systems)),
+        ("retrieval", ["pools"], any(one.texts is not None for one in systems)),
+        ("generated reports", ["labeller", "bertscore_model", "report_metrics"], any(one.reports for one in systems)),
+    ):
         if not is_met and (given := [name for name in names if getattr(options, name)]):
             warn(f"Not used: {', '.join(given)}. That is for {need}, which this evaluation lacks.")
-
-
-def _write_submissions(system: Predictions, cohort: Cohort, folder: Path) -> None:
-    """VLM3D's JSON, where the system's results and the files' names allow it."""
-    table = predictions_table([system], cohort)
-    parts = {"predictions.json": table.drop(columns=REPORT_COLUMN, errors="ignore")}
-    parts |= {"reports.json": table.iloc[cohort.reported]} if system.reports else {}
-    for name, part in parts.items():
-        with suppress(ManifestError):
-            write_vlm3d(part, folder / name)
+    share_erasures(systems)
+    for system in systems:
+        judge.add_scores(system, systems, cohort)
+    with stages("Measuring") as progress:
+        results = results_of(systems, cohort, progress)
+        report = render_report(results, systems, cohort)
+        progress(1, 1)
+    metrics = results[systems[0].name] if len(systems) == 1 else {"models": results}
+    text = json.dumps({"format_version": FORMAT_VERSION} | metrics, indent=2, allow_nan=False)
+    with atomic_path(out, private=options.show_patients) as folder:
+        folder.mkdir()
+        (folder / "metrics.json").write_text(text, "utf-8")
+        (folder / "report.html").write_text(report, "utf-8", "replace")
+        write_tables(result_tables(results), [*result_notes(results), PROTOCOLS], folder / "tables")
+        if options.show_patients:
+            write_predictions(systems, cohort, folder)
+        return results, protocol.write(results, systems, cohort, folder) if protocol else pd.DataFrame()

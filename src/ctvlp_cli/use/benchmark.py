@@ -7,63 +7,38 @@ import typer
 
 from ctvlp_cli.console import JsonFlag, note, print_table, progress_bar
 from ctvlp_cli.options import BatchSize, Device, DType
-from ctvlp_cli.use.evaluate import (
-    Erase,
-    Labeller,
-    Models,
-    NoPatients,
-    PredictionFiles,
-    Readouts,
-    ReportMetrics,
-    Resamples,
-    Seed,
-)
+from ctvlp_cli.use import evaluate as shared
 
 
 def benchmark(
+    context: typer.Context,
     name: Annotated[str, typer.Argument(help="ct-rate, rad-chestct, merlin or bimcv-r.")],
     data: Annotated[Path, typer.Option(help="The manifest from `ctvlp import`.")],
     out: Annotated[Path, typer.Option(help="A new folder for table.csv, table.md, table.tex and the evaluation.")],
-    models: Models = None,
-    predictions: PredictionFiles = None,
-    readout: Readouts = None,
-    erase: Erase = 200,
-    resamples: Resamples = 1000,
-    seed: Seed = 0,
-    no_patients: NoPatients = False,
-    labeller: Labeller = None,
-    metric: ReportMetrics = None,
+    models: shared.Models = None,
+    predictions: shared.PredictionFiles = None,
+    readout: shared.Readouts = None,
+    erase: shared.Erase = 200,
+    resamples: shared.Resamples = 1000,
+    seed: shared.Seed = 0,
+    no_patients: shared.NoPatients = False,
+    labeller: shared.Labeller = None,
+    metric: shared.ReportMetrics = None,
     device: Device = None,
     dtype: DType = None,
     batch_size: BatchSize = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a paper's table for a public dataset, with the published rows beside yours. A killed run resumes."""
-    from ctvlp.evaluation import benchmarking
+    from ctvlp import evaluation
+    from ctvlp.evaluation.benchmarking import Benchmark
 
-    table = benchmarking.benchmark(
-        name,
-        models or [],
-        data,
-        out,
-        stages=progress_bar,
-        predictions=predictions or (),
-        readouts=readout or (),
-        erase=erase,
-        resamples=resamples,
-        seed=seed,
-        show_patients=not no_patients,
-        labeller=labeller,
-        report_metrics=metric or (),
-        device=device,
-        dtype=dtype,
-        batch_size=batch_size,
-    )
+    table = evaluation.benchmark(name, models or [], data, out, stages=progress_bar, **shared.settings_of(context))
     if table.empty:  # another process of the launch has it
         return
     if as_json:
         print(table.to_json(orient="records", indent=2, double_precision=15))
-    for part in () if as_json else benchmarking.Benchmark.named(name).laid_out(table):
+    for part in () if as_json else Benchmark.named(name).laid_out(table):
         print_table(part.columns, part.rows, part.title)
         print(part.note)
     note(f"Wrote table.csv, table.md and table.tex to {out}. Its report.html has the intervals and each finding.")

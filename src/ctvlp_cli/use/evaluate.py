@@ -8,6 +8,8 @@ import typer
 from ctvlp_cli.console import JsonFlag, note, print_table, progress_bar
 from ctvlp_cli.options import BatchSize, Device, DType, Manifests
 
+_KEYWORDS = {"finding": "findings", "readout": "readouts", "pool": "pools", "metric": "report_metrics"}
+
 
 def _of_reports(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Generated reports")
@@ -32,6 +34,7 @@ ReportMetrics = Annotated[list[str] | None, _of_reports("Adds vlm3d, bertscore, 
 
 
 def evaluate(
+    context: typer.Context,
     data: Manifests,
     out: Annotated[Path, typer.Option(help="A new folder for metrics.json, predictions.csv and report.html.")],
     models: Models = None,
@@ -69,34 +72,8 @@ def evaluate(
     """Measure classification, retrieval, reports and masks, with intervals and baselines. A killed run resumes."""
     from ctvlp import evaluation
     from ctvlp.core.files import contents
-    from ctvlp.inference.zero_shot import written_prompts
 
-    results = evaluation.evaluate(
-        models or [],
-        data,
-        out,
-        stages=progress_bar,
-        split=split,
-        findings=finding or None,
-        predictions=predictions or (),
-        readouts=readout or (),
-        prompts=written_prompts(prompts) if prompts else None,
-        by=by or (),
-        match=match or (),
-        erase=erase,
-        pools=pool or None,
-        resamples=resamples,
-        seed=seed,
-        show_patients=not no_patients,
-        labeller=labeller,
-        bertscore_model=bertscore_model,
-        report_metrics=metric or (),
-        skip_bad_scans=skip_bad_scans,
-        force=force,
-        device=device,
-        dtype=dtype,
-        batch_size=batch_size,
-    )
+    results = evaluation.evaluate(models or [], data, out, stages=progress_bar, **settings_of(context))
     if not results:  # another process of the launch has them
         return
     if as_json:
@@ -104,6 +81,17 @@ def evaluate(
     else:
         show_results(results)
     note(f"Wrote {', '.join(sorted(path.name for path in contents(out)))} to {out}.")
+
+
+def settings_of(context: typer.Context) -> dict[str, Any]:
+    """A command's options as the keywords of `Options`. Those without a value keep their defaults."""
+    from ctvlp.inference.zero_shot import written_prompts
+
+    given = {_KEYWORDS.get(name, name): value for name, value in context.params.items() if value not in (None, (), [])}
+    if "prompts" in given:
+        given["prompts"] = written_prompts(given["prompts"])
+    given["show_patients"] = not given.pop("no_patients")
+    return {name: value for name, value in given.items() if name not in ("name", "models", "data", "out", "as_json")}
 
 
 def show_results(results: dict[str, dict[str, Any]]) -> None:

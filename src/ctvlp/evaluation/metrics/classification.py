@@ -1,13 +1,15 @@
-"""Scores for findings or classes, measured under either protocol and averaged by group and by organ."""
+"""Scores for findings or classes: their figures under either protocol, among matched pairs, by group and by organ."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
-from ctvlp.evaluation.metrics.bootstrap import Floats, Metrics, Sample, mean_of_defined, ratio, under
+from ctvlp.evaluation.metrics.bootstrap import Floats, Metrics, Sample, mean_of_defined, ratio
 from ctvlp.evaluation.metrics.ranking import Ranking, corner_threshold
 from ctvlp.inference.target import DEFAULT_THRESHOLD
 from ctvlp.reports import Vocabulary
@@ -17,8 +19,6 @@ BASELINES = ("prevalence", "majority_accuracy")
 RATES = ("sensitivity", "specificity")
 """Each needs only one class, so a finding may have one where the rest are undefined. Means still need both."""
 
-Sets = Mapping[str, Mapping[str, Sequence[str]]]
-"""For each way to group findings, such as "organs": each group's findings."""
 GROUPS = {
     "airway": ("Peribronchial thickening", "Bronchiectasis"),
     "alveolar": ("Lung opacity", "Consolidation", "Mosaic attenuation pattern"),
@@ -30,6 +30,8 @@ GROUPS = {
 """SCALE-VLP's, as they reproduce its table. They are not anatomy: its "pleural" holds no pleural finding."""
 ALL_GROUPS = "all six"
 NO_ORGAN = "unmapped"
+TOLERANCE = 0.25
+"""Two numbers match if the larger is at most this much above the smaller."""
 
 
 @dataclass
@@ -104,9 +106,8 @@ class Scored:
 
     def counts(self, sample: Sample) -> dict[str, Any]:
         findings: dict[str, Any] = {}
-        for name, truth, calls in zip(
-            self.names, self.truth[sample.rows].T, self.answers()[sample.rows].T, strict=True
-        ):
+        truths, answers = self.truth[sample.rows], self.answers()[sample.rows]
+        for name, truth, calls in zip(self.names, truths.T, answers.T, strict=True):
             findings[name] = {"present": int((truth == 1).sum()), "absent": int((truth == 0).sum())}
             if not self.exclusive:
                 findings[name] |= {
@@ -115,6 +116,54 @@ class Scored:
                     "false_alarms": int(((truth == 0) & (calls == 1)).sum()),
                 }
         return {"findings": findings}
+
+
+class MatchedPairs:
+    """One finding's pairs of a positive and a negative row that are otherwise alike, counted without listing them.
+
+    Args:
+        truth, scores: (rows,). A row whose truth is -1 is in no pair.
+        categories: Columns (rows,) in which a pair is equal.
+        numbers: Columns (rows,) in which a pair is within `TOLERANCE`. NaN matches nothing.
+    """
+
+    def __init__(
+        self, truth: NDArray[np.integer], scores: Floats, categories: Sequence[np.ndarray], numbers: Sequence[Floats]
+    ) -> None:
+        strata, self._positives = _codes(categories, len(truth)), np.flatnonzero(truth == 1)
+        # Positives that are alike share their partners, which are listed once for each such kind.
+        kinds = _codes([strata, *numbers], len(truth))
+        firsts = self._positives[np.unique(kinds[self._positives], return_index=True)[1]]
+        ones, others = (
+            pd.DataFrame({"stratum": strata[rows], name: rows})
+            for name, rows in (("first", firsts), ("partner", np.flatnonzero(truth == 0)))
+        )
+        first, partner = ones.merge(others)[["first", "partner"]].to_numpy().T
+        for values in numbers:
+            a, b = values[first], values[partner]
+            is_near = np.abs(a - b) <= (TOLERANCE + 1e-9) * np.minimum(np.abs(a), np.abs(b))
+            first, partner = first[is_near], partner[is_near]
+        # In order of kind and then score, a positive's partners are three runs: below it, tied with it and above it.
+        starts, ranks = kinds * len(truth), np.unique(scores, return_inverse=True)[1]
+        bounds = np.stack([starts, starts + ranks, starts + ranks + 1, starts + len(truth)])[:, self._positives]
+        edges = np.unique(bounds)
+        self._bounds = np.searchsorted(edges, bounds)
+        bins = np.searchsorted(edges, starts[first] + ranks[partner], "right")
+        self._bins = csr_array((np.ones(len(bins)), (bins, partner)), shape=(len(edges) + 1, len(truth)))
+
+    def measure(self, weights: Floats) -> tuple[Floats, Floats]:
+        """The AUROC and the number of pairs, for each column of `weights` (rows, draws). A tie counts half."""
+        start, below, tied, end = (self._bins @ weights).cumsum(0)[self._bounds] * weights[self._positives]
+        pairs = (end - start).sum(0)
+        return ratio(((below + tied) / 2 - start).sum(0), pairs), pairs
+
+
+def _codes(columns: Sequence[np.ndarray], count: int) -> NDArray[np.int64]:
+    """A number for each row, shared by rows that are equal in every column."""
+    codes = np.zeros(count, np.int64)
+    for column in columns:
+        codes = pd.factorize(codes * count + pd.factorize(column, use_na_sentinel=False)[0])[0]
+    return codes
 
 
 def crg(found: float, invented: float, missed: float, absent: float) -> float | None:
@@ -132,14 +181,6 @@ def averaged(metrics: Metrics, names: Sequence[str], keys: Sequence[str] = METRI
         (metric,): mean_of_defined(np.where(defined[name], metrics["findings", name, metric], np.nan) for name in names)
         for metric in keys
     }
-
-
-def by_sets(metrics: Metrics, sets: Sets) -> Metrics:
-    found: Metrics = {}
-    for kind, groups in sets.items():
-        for group, names in groups.items():
-            found |= under((kind, group), averaged(metrics, names))
-    return found
 
 
 def _from_counts(present: Floats, absent: Floats, hits: Floats, alarms: Floats, weigh_f1: bool) -> dict[str, Floats]:

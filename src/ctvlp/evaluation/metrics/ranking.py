@@ -1,4 +1,4 @@
-"""Areas under the curves for many weightings of one ranking at once, and the searches for a threshold."""
+"""AUROC and average precision for many weightings of one ranking at once, and the searches for a threshold."""
 
 from typing import Any
 
@@ -9,24 +9,6 @@ from scipy.sparse import csr_array
 from ctvlp.evaluation.metrics.bootstrap import Floats, ratio
 
 PAPER_THRESHOLDS = np.linspace(0, 1, 100)
-
-
-def best_cut(
-    scores: NDArray[np.floating], present: NDArray[np.bool_], metric: str, *, allow_all_present: bool = False
-) -> float:
-    """The best threshold, midway between two scores. Of equally good ones, the most sensitive.
-
-    Args:
-        scores, present: (scans,). A scan is called present if its score is at least the threshold.
-        metric: What to maximise: "f1", or "youden" (sensitivity + specificity).
-        allow_all_present: Also try the lowest score, which calls every scan present. Otherwise scores must differ.
-    """
-    levels = np.unique(scores)
-    cuts = np.concatenate([levels[: int(allow_all_present)], (levels[:-1] + levels[1:]) / 2])
-    hits, alarms = (len(part) - np.searchsorted(np.sort(part), cuts) for part in (scores[present], scores[~present]))
-    if metric == "f1":
-        return float(cuts[np.argmax(2 * hits / (hits + alarms + present.sum()))])
-    return float(cuts[np.argmax(hits * (~present).sum() - alarms * present.sum())])  # Youden's J, in whole numbers
 
 
 class Ranking:
@@ -55,6 +37,24 @@ class Ranking:
 
 def has_both_classes(truth: NDArray[np.integer]) -> bool:
     return bool((truth == 1).any() and (truth == 0).any())
+
+
+def best_cut(
+    scores: NDArray[np.floating], present: NDArray[np.bool_], metric: str, *, allow_all_present: bool = False
+) -> float:
+    """The best threshold, midway between two scores. Of equally good ones, the most sensitive.
+
+    Args:
+        scores, present: (scans,). A scan is called present if its score is at least the threshold.
+        metric: What to maximise: "f1", or "youden" (sensitivity + specificity).
+        allow_all_present: Also try the lowest score, which calls every scan present. Otherwise scores must differ.
+    """
+    levels = np.unique(scores)
+    cuts = np.concatenate([levels[: int(allow_all_present)], (levels[:-1] + levels[1:]) / 2])
+    hits, alarms = (len(part) - np.searchsorted(np.sort(part), cuts) for part in (scores[present], scores[~present]))
+    if metric == "f1":
+        return float(cuts[np.argmax(2 * hits / (hits + alarms + present.sum()))])
+    return float(cuts[np.argmax(hits * (~present).sum() - alarms * present.sum())])  # Youden's J, in whole numbers
 
 
 def best_f1_threshold(truth: NDArray[np.integer], scores: NDArray[np.floating]) -> float | None:

@@ -46,18 +46,17 @@ class Chart:
 
 def curves(systems: Sequence[Predictions], show_patients: bool) -> dict[str, list[Chart]]:
     """For each kind of curve, a chart a finding, with a line a system in the colour of its place."""
-    charts: dict[tuple[str, bool], tuple[Chart, Chart, Chart]] = {}
+    charts: dict[str, tuple[Chart, Chart, Chart]] = {}
     for colour, system in enumerate(systems):
-        for name, exclusive, truth, scores, ranked in _findings(system):
+        for title, truth, scores, ranked in _findings(system):
             if not show_patients and len(truth) < 2 * SCANS_PER_BIN:
                 continue
-            title = f"Class {name}" if exclusive else name
             new = (
                 Chart(title, ("False positive rate", "True positive rate"), guide=DIAGONAL),
                 Chart(title, ("Recall", "Precision"), guide=(truth.mean(), truth.mean())),
                 Chart(title, ("Score", "Share present"), guide=DIAGONAL),
             )
-            roc, precision_recall, calibration = charts.setdefault((name, exclusive), new)
+            roc, precision_recall, calibration = charts.setdefault(title, new)
             false_rate, true_rate, precision = _operating_points(truth, ranked, show_patients)
             roc.add(colour, false_rate, true_rate)
             # As average precision counts it: each gain in recall, at the precision that it ends with.
@@ -67,27 +66,26 @@ def curves(systems: Sequence[Predictions], show_patients: bool) -> dict[str, lis
     return {kind: [three[place] for three in charts.values()] for place, kind in enumerate(kinds) if charts}
 
 
-def burden_charts(system: Predictions) -> list[Chart]:
+def burden_charts(system: Predictions, _cohort: Cohort) -> list[Chart]:
     charts = []
     for name, frame in system.burdens.items():
         chart = Chart(name, ("Burden in the report", "Place in the order"))
         stated = (frame["report"] - frame["report"].min()) / (np.ptp(frame["report"]) or 1)
+        bins = (4 * stated).round()
         for colour, values in enumerate((frame["order"], (frame["scan"].rank() - 1) / (len(frame) - 1))):
-            means = values.groupby((4 * stated).round()).mean()
             chart.add(colour, stated, values, line=False, dots=True)
-            chart.add(colour, stated.groupby((4 * stated).round()).mean(), means)
+            chart.add(colour, stated.groupby(bins).mean(), values.groupby(bins).mean())
         charts.append(chart)
     return charts
 
 
-def _findings(system: Predictions) -> Iterator[tuple[str, bool, np.ndarray, np.ndarray, np.ndarray]]:
+def _findings(system: Predictions) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
+    """The title of each finding or class that has a curve, and the truth, scores and ranking of its known rows."""
     for scored in system.scored.values():
-        for name, truth, scores, ranked in zip(
-            scored.names, scored.truth.T, scored.scores.T, scored.ranked.T, strict=True
-        ):
+        for name, *columns in zip(scored.names, scored.truth.T, scored.scores.T, scored.ranked.T, strict=True):
+            truth, scores, ranked = (column[columns[0] >= 0] for column in columns)
             if has_both_classes(truth):
-                known = truth >= 0
-                yield name, scored.exclusive, truth[known], scores[known], ranked[known]
+                yield f"Class {name}" if scored.exclusive else name, truth, scores, ranked
 
 
 def _operating_points(truth: np.ndarray, ranked: np.ndarray, show_patients: bool) -> tuple[np.ndarray, ...]:
@@ -126,12 +124,13 @@ class Space(NamedTuple):
     maps: list[Chart]
 
 
-def space_of(system: Predictions, cohort: Cohort, seed: int) -> Space | None:
+def space_of(system: Predictions, cohort: Cohort) -> Space | None:
     """The similarity matrix and the t-SNE maps of a seeded sample."""
     from sklearn.cluster import KMeans
 
     if system.volumes is None:
         return None
+    seed = cohort.options.seed
     listed = np.arange(len(cohort.rows)) if system.texts is None else cohort.reported
     places = np.random.default_rng(seed).permutation(len(listed))[:MAPPED_SCANS]
     colours, legend = _colours(cohort, listed[places])

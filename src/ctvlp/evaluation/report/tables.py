@@ -1,10 +1,12 @@
 """Metrics laid out for people. The terminal, report.html, Markdown and LaTeX all show these."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from ctvlp.core.formatting import format_number
+from ctvlp.core.formatting import as_text, format_number, markdown_table
 from ctvlp.evaluation.metrics.bootstrap import INTERVAL_SUFFIX, Key
 from ctvlp.evaluation.metrics.retrieval import DIRECTIONS, OVERLAP_KS, RECALL_KS
 from ctvlp.evaluation.predictions import OTHER_LABELS
@@ -44,6 +46,17 @@ TEXT_METRICS = {
     "green": "GREEN",
     "ratescore": "RaTEScore",
 }
+_LATEX = {
+    **{sign: "\\" + sign for sign in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # At the start of a row, these would be taken for arguments of the line break before it.
+    **{sign: f"{{{sign}}}" for sign in "[]*"},
+}
 
 
 class Table(NamedTuple):
@@ -55,9 +68,13 @@ class Table(NamedTuple):
     note: str = ""
     model: str | None = None
 
+    @property
+    def caption(self) -> str:
+        return self.title if self.model is None else f"{self.model}: {self.title}"
+
 
 def result_tables(results: Results) -> list[Table]:
-    tables = [_headline(results), *_aurocs(results), _evidence(results), _other_labels(results), _differences(results)]
+    tables = [_headline(results), *_aurocs(results), _evidence(results), _differences(results)]
     for name, result in results.items():
         tables += [_at_threshold(name, result), _generation(name, result), _segmentation(name, result)]
         tables += _subgroups(name, result)
@@ -74,16 +91,58 @@ def result_notes(results: Results) -> list[str]:
     return notes
 
 
-def cell(tree: Any, path: Key | None, signed: bool = False, bare: bool = False) -> str:
-    """A figure with its interval. Baselines go without; what a model does not have is blank."""
-    branch = lookup(tree, path[:-1]) if path else None
-    if not path or not branch or path[-1] not in branch:
+def write_tables(tables: Sequence[Table], notes: Sequence[str], stem: Path) -> None:
+    """As Markdown and LaTeX, in which names stay text."""
+    stem.with_suffix(".md").write_text(as_markdown(tables, notes), "utf-8", "replace")
+    stem.with_suffix(".tex").write_text(as_latex(tables, notes), "utf-8", "replace")
+
+
+def as_markdown(tables: Sequence[Table], notes: Sequence[str]) -> str:
+    parts = ["\n".join(f"- {as_text(note)}" for note in notes)]
+    for table in tables:
+        body = markdown_table(table.columns, table.rows, numeric=True)
+        parts += [f"## {as_text(table.caption)}", body, as_text(table.note)]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def as_latex(tables: Sequence[Table], notes: Sequence[str]) -> str:
+    def row(cells: Sequence[str]) -> str:
+        return " & ".join(map(_latex, cells)) + r" \\"
+
+    lines = [r"% Needs \usepackage{booktabs,adjustbox}.", *(f"% {_latex(note)}" for note in notes)]
+    for table in tables:
+        lines += [
+            "",
+            r"\begin{table}[!htbp]",
+            r"\centering",
+            rf"\caption{{{_latex(f'{table.caption}. {table.note}')}}}",
+            r"\begin{adjustbox}{max width=\linewidth}",
+            rf"\begin{{tabular}}{{l{'r' * (len(table.columns) - 1)}}}",
+            *(r"\toprule", row(table.columns), r"\midrule", *map(row, table.rows), r"\bottomrule"),
+            *(r"\end{tabular}", r"\end{adjustbox}", r"\end{table}"),
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def _latex(text: str) -> str:
+    return " ".join(text.split()).translate(str.maketrans(_LATEX))
+
+
+def cell(tree: Any, *path: str, signed: bool = False, bare: bool = False) -> str:
+    """A count, or a figure with its interval. Baselines have no interval, and what a model lacks is blank."""
+    if path[-1] not in (branch := lookup(tree, path[:-1]) or {}):
         return ""
-    if (value := branch[path[-1]]) is None:
-        return "undefined"
+    if not isinstance(value := branch[path[-1]], float):
+        return "undefined" if value is None else str(value)
     number = partial(format_number, like=value, signed=signed)
     interval = None if bare or any(step in _BARE for step in path) else branch.get(path[-1] + INTERVAL_SUFFIX)
     return number(value) + (f" [{number(interval[0])}, {number(interval[1])}]" if interval else "")
+
+
+def _table(title: str, heading: str, rows: Iterable[tuple[str, Any]], columns: dict[str, str], note: str = "") -> Table:
+    """A row for each name and branch of a result. `columns` gives the heading of each key in those branches."""
+    cells = [[name, *(cell(branch, key) for key in columns)] for name, branch in rows]
+    return Table(title, [heading, *columns.values()], cells, note)
 
 
 def _headline(results: Results) -> Table:
@@ -92,12 +151,13 @@ def _headline(results: Results) -> Table:
     for label in dict.fromkeys(label for by_label in measures.values() for label in by_label):
         having = {name: by_label[label] for name, by_label in measures.items() if label in by_label}
         baselines = [
-            measure.baseline if isinstance(measure.baseline, str) else cell(results[name], measure.baseline, bare=True)
+            measure.baseline if isinstance(measure.baseline, str) else cell(results[name], *measure.baseline, bare=True)
             for name, measure in having.items()
         ]
-        cells = [cell(result, having[name].path) if name in having else "" for name, result in results.items()]
+        cells = [cell(result, *having[name].path) if name in having else "" for name, result in results.items()]
         rows.append([label, " / ".join(dict.fromkeys(baselines)), *cells])
-    if len(kinds := [result.get("kind", "") for result in results.values()]) > 1 and len(set(kinds)) > 1:
+    kinds = [result.get("kind", "") for result in results.values()]
+    if len(set(kinds)) > 1:
         rows.insert(0, ["Kind", "", *kinds])
     note = (
         "Means over findings, under the strict protocol unless named. The baseline is chance, the prevalence, the "
@@ -107,19 +167,21 @@ def _headline(results: Results) -> Table:
 
 
 def _aurocs(results: Results) -> Iterator[Table]:
-    for exclusive, heading in ((False, "Finding"), (True, "Class")):
-        keys = {name: key for name, result in results.items() if (key := scored_tasks(result).get(exclusive))}
-        tasks = {name: results[name][key] for name, key in keys.items()}
+    means: dict[str, Key] = {"Macro": ("macro",), "Macro, with the findings": ("macro_all",)}
+    means |= {f"Macro, {words}": ("by_support", kind) for kind, words in SUPPORTS.items()}
+    means |= {"Macro, held-out prompts": ("held_out_prompts",)}
+    for heading, keys in (
+        ("Finding", {name: scored_tasks(result).get(False, "") for name, result in results.items()}),
+        ("Class", {name: scored_tasks(result).get(True, "") for name, result in results.items()}),
+        ("Other label", dict.fromkeys(results, OTHER_LABELS)),
+    ):
+        tasks = {name: results[name][key] for name, key in keys.items() if key in results[name]}
         counts = {name: counted for task in tasks.values() for name, counted in task["findings"].items()}
-        paths: list[tuple[list[str], Key]] = [
-            ([name, str(counted["present"]), str(counted["absent"])], ("findings", name, "auroc"))
-            for name, counted in counts.items()
-        ]
-        paths += [(["Macro", "", ""], ("macro", "auroc"))]
-        paths += [([f"Macro, {words}", "", ""], ("by_support", kind, "auroc")) for kind, words in SUPPORTS.items()]
-        paths += [(["Macro, held-out prompts", "", ""], ("held_out_prompts", "auroc"))]
-        rows = [[*start, *(cell(task, path) for task in tasks.values())] for start, path in paths]
-        title = "Zero-shot AUROC" if all(key.startswith("zero_shot") for key in keys.values()) else "AUROC"
+        labels = [[name, cell(counted, "present"), cell(counted, "absent")] for name, counted in counts.items()]
+        rows = [[*row, *(cell(task, "findings", row[0], "auroc") for task in tasks.values())] for row in labels]
+        for label, path in means.items():
+            rows.append([label, "", "", *(cell(task, *path, "auroc") for task in tasks.values())])
+        title = "Zero-shot AUROC" if all(keys[name].startswith("zero_shot") for name in tasks) else "AUROC"
         columns = [heading, "Present", "Absent", *tasks]
         yield Table(f"{title} by {heading.lower()}", columns, [row for row in rows if any(row[3:])])
 
@@ -135,10 +197,10 @@ def _evidence(results: Results) -> Table:
             for name, figures in (lookup(result, (*branch, "findings")) or {}).items():
                 if metric in figures:
                     key = title, name, f"{figures[count]:,} {unit}"
-                    rows.setdefault(key, {})[model] = cell(figures, (metric,))
+                    rows.setdefault(key, {})[model] = cell(figures, metric)
         if "side" in result:
             key = "Side accuracy", "", f"{result['side']['sentences']:,} sentences"
-            rows.setdefault(key, {})[model] = cell(result, ("side", "accuracy"))
+            rows.setdefault(key, {})[model] = cell(result, "side", "accuracy")
     note = (
         "Chance is 0.5. A matched pair of scans differs in this finding and agrees on the others; a finding without "
         "pairs is out of the mean. Erasure is how often filling the lesion or organ lowers the score more than the "
@@ -149,44 +211,24 @@ def _evidence(results: Results) -> Table:
     return Table("Does the score come from the finding?", ["Measure", "Finding", "From", *results], lines, note)
 
 
-def _other_labels(results: Results) -> Table:
-    tasks = {name: result[OTHER_LABELS] for name, result in results.items() if OTHER_LABELS in result}
-    paths: dict[str, Key] = {name: ("findings", name, "auroc") for task in tasks.values() for name in task["findings"]}
-    paths |= (
-        {"Macro of these": ("macro", "auroc"), "Macro of these and the findings": ("macro_all", "auroc")}
-        if tasks
-        else {}
-    )
-    rows = [[name, *(cell(task, path) for task in tasks.values())] for name, path in paths.items()]
-    return Table("AUROC of the columns that are no known findings", ["Column", *tasks], rows)
-
-
 def _differences(results: Results) -> Table:
     rows = [
         [f"{name} minus {other}", label, text]
         for name, result in results.items()
         for other, differences in result.get("differences", {}).items()
         for label, measure in headline_of(result).items()
-        if (text := cell(differences, measure.path, signed=True))
+        if (text := cell(differences, *measure.path, signed=True))
     ]
     note = "Both are measured on the same resamples, and on the findings that both score."
     return Table("Paired differences", ["Models", "Measure", "Difference"], rows, note)
 
 
 def _at_threshold(name: str, result: dict[str, Any]) -> Table:
-    findings = lookup(result, (scored_tasks(result).get(False, ""), "findings")) or {}
-    rows = [
-        [
-            finding,
-            f"{row['threshold']:.4g} ({row.get('threshold_from', 'default')})",
-            cell(row, ("sensitivity",)),
-            f"{row['missed']:,} of {row['present']:,}",
-            cell(row, ("specificity",)),
-            f"{row['false_alarms']:,} of {row['absent']:,}",
-        ]
-        for finding, row in findings.items()
-        if "missed" in row
-    ]
+    rows = []
+    for finding, row in (lookup(result, (scored_tasks(result).get(False, ""), "findings")) or {}).items():
+        missed, alarms = f"{row['missed']:,} of {row['present']:,}", f"{row['false_alarms']:,} of {row['absent']:,}"
+        threshold = f"{row['threshold']:.4g} ({row.get('threshold_from', 'default')})"
+        rows.append([finding, threshold, cell(row, "sensitivity"), missed, cell(row, "specificity"), alarms])
     note = (
         "A score at or above the threshold answers present. A threshold is the saved one, the one with the best F1 "
         "on the validation patients, or the default. Counts are of scans. With no error in a class, resampling cannot "
@@ -198,38 +240,34 @@ def _at_threshold(name: str, result: dict[str, Any]) -> Table:
 
 def _generation(name: str, result: dict[str, Any]) -> Table:
     scores = result.get("generation", {})
-    places = {(): "Own scan", ("shuffled",): "Another patient's scan", ("above_shuffled",): "Difference"}
-    places |= {("templated",): "Template", ("templated", "shuffled"): "Template, another's scan"}
-    places |= {("papers",): "Papers' protocol"}
-    places = {place: title for place, title in places.items() if not place or lookup(scores, place)}
-    keys = [
-        key for key, value in scores.items() if isinstance(value, float | None) and not key.endswith(INTERVAL_SUFFIX)
-    ]
+    paths = {"Own scan": (), "Another patient's scan": ("shuffled",), "Difference": ("above_shuffled",)}
+    paths |= {"Template": ("templated",), "Template, another's scan": ("templated", "shuffled")}
+    paths |= {"Papers' protocol": ("papers",)}
+    parts = {title: part for title, path in paths.items() if (part := lookup(scores, path))}
     rows = [
-        [TEXT_METRICS.get(key, key), *(cell(scores, (*place, key), place == ("above_shuffled",)) for place in places)]
-        for key in keys
+        [TEXT_METRICS.get(key, key), *(cell(part, key, signed=title == "Difference") for title, part in parts.items())]
+        for key, value in scores.items()
+        if isinstance(value, float | None) and not key.endswith(INTERVAL_SUFFIX)
     ]
     note = "A model that does not look at the scan does as well with another patient's. CIDEr-D runs from 0 to 10."
-    note += " The template states the model's findings, without its language model." * ("templated" in scores)
-    return Table(f"Reports by {name}", ["Measure", *places.values()], rows, note)
+    note += " The template states the model's findings, without its language model." if "templated" in scores else ""
+    return Table(f"Reports by {name}", ["Measure", *parts], rows, note)
 
 
 def _segmentation(name: str, result: dict[str, Any]) -> Table:
-    keys = {"dice": "Dice", "true_ml": "True mL", "predicted_ml": "Found mL", "volume_error_ml": "Error mL"}
-    classes = lookup(result, ("segmentation", "classes")) or {}
-    rows = [
-        [label, str(figures["scans"]), *(cell(figures, (key,)) for key in keys)] for label, figures in classes.items()
-    ]
-    rows += [["Macro", "", cell(result, ("segmentation", "macro", "dice")), "", "", ""]] if rows else []
+    masks = result.get("segmentation")
+    rows = [*masks["classes"].items(), ("Macro", masks.get("macro"))] if masks else []
+    columns = {"scans": "Scans", "dice": "Dice"}
+    columns |= {"true_ml": "True mL", "predicted_ml": "Found mL", "volume_error_ml": "Error mL"}
     note = "Means over the scans where either mask has the class, on each scan's original grid. The error is absolute."
-    return Table(f"Masks by {name}", ["Class", "Scans", *keys.values()], rows, note)
+    return _table(f"Masks by {name}", "Class", rows, columns, note)
 
 
 def _subgroups(name: str, result: dict[str, Any]) -> Iterator[Table]:
     measures = {label: measure for label, measure in headline_of(result).items() if measure.is_main}
     for column, groups in result.get("by", {}).items():
         rows = [
-            [value, str(group["data"]["patients"]), *(cell(group, measure.path) for measure in measures.values())]
+            [value, str(group["data"]["patients"]), *(cell(group, *measure.path) for measure in measures.values())]
             for value, group in groups.items()
         ]
         yield Table(f"{name} by {column}", [column, "Patients", *measures], rows)
@@ -239,19 +277,14 @@ def _classification(result: dict[str, Any]) -> Iterator[Table]:
     for exclusive, key in scored_tasks(result).items():
         task, heading = result[key], "Class" if exclusive else "Finding"
         what = f"{'Zero-shot' if key.startswith('zero_shot') else 'Scored'} {'classes' if exclusive else 'findings'}"
-        for protocol, figures in (("strict", task), ("papers'", task.get("papers"))):
-            if figures:
-                rows = _metric_rows(figures["findings"] | {"Macro ": figures["macro"]})
-                yield Table(f"{what}, {protocol} protocol", [heading, *_COLUMNS.values()], rows)
-        for protocol, figures in (("strict", task), ("papers'", task.get("papers", {}))):
-            for kind, title in (("organs", "Organ"), ("groups", "Group")):
-                members = [f"{name}: {', '.join(group['findings'])}." for name, group in task.get(kind, {}).items()]
-                columns, rows = [title, *_COLUMNS.values()], _metric_rows(figures.get(kind, {}))
-                yield Table(f"{what} by {title.lower()}, {protocol} protocol", columns, rows, " ".join(members))
-
-
-def _metric_rows(branches: dict[str, Any]) -> list[list[str]]:
-    return [[name.strip(), *(cell(figures, (metric,)) for metric in _COLUMNS)] for name, figures in branches.items()]
+        protocols = {"strict": task} if exclusive else {"strict": task, "papers'": task["papers"]}
+        for protocol, figures in protocols.items():
+            rows = [*figures["findings"].items(), ("Macro", figures["macro"])]
+            yield _table(f"{what}, {protocol} protocol", heading, rows, _COLUMNS)
+        for (protocol, figures), kind in product(protocols.items(), ("organ", "group")):
+            note = " ".join(f"{name}: {', '.join(one['findings'])}." for name, one in task.get(f"{kind}s", {}).items())
+            title = f"{what} by {kind}, {protocol} protocol"
+            yield _table(title, kind.capitalize(), figures.get(f"{kind}s", {}).items(), _COLUMNS, note)
 
 
 def _retrieval(result: dict[str, Any]) -> Iterator[Table]:
@@ -259,22 +292,17 @@ def _retrieval(result: dict[str, Any]) -> Iterator[Table]:
     pools = {f"{int(size):,} studies": pool for size, pool in figures.get("pools", {}).items()}
     pools |= {f"all {figures['volumes']:,} scans": figures} if "volumes" in figures else {}
     keys = {f"recall_at_{k}": f"R@{k}" for k in RECALL_KS} | {"sum_r": "SumR"}
-    places: Sequence[tuple[Key, str]] = (
-        ((), "strict protocol"),
-        (("papers",), "papers' protocol"),
-        (("chance",), "chance"),
-    )
-    for place, title in places:
+    protocols = {"strict protocol": (), "papers' protocol": ("papers",), "chance": ("chance",)}
+    for title, path in protocols.items():
         rows = [
-            [f"{direction.replace('_', ' ').capitalize()}, {size}", *(cell(pool, (*place, direction, k)) for k in keys)]
-            for direction in DIRECTIONS
-            for size, pool in pools.items()
+            [f"{direction.replace('_', ' ').capitalize()}, {size}", *(cell(pool, *path, direction, k) for k in keys)]
+            for direction, (size, pool) in product(DIRECTIONS, pools.items())
         ]
-        note = "SumR adds the recalls whose K is below the pool's size." if not place else ""
+        note = "" if path else "SumR adds the recalls whose K is below the pool's size."
         yield Table(f"Retrieval, {title}", ["Direction and pool", *keys.values()], rows, note)
     rows = [
-        [title.capitalize(), *(cell(figures, (*place, "volume_to_volume", f"map_at_{k}")) for k in OVERLAP_KS)]
-        for place, title in places
+        [title.capitalize(), *(cell(figures, *path, "volume_to_volume", f"map_at_{k}") for k in OVERLAP_KS)]
+        for title, path in protocols.items()
         if "volume_to_volume" in figures
     ]
     note = (
@@ -285,15 +313,12 @@ def _retrieval(result: dict[str, Any]) -> Iterator[Table]:
 
 
 def _burden(result: dict[str, Any]) -> Table:
-    rows = [
-        [name, str(figures["studies"]), cell(figures, ("order_spearman",)), cell(figures, ("scan_spearman",))]
-        for name, figures in result.get("burden", {}).items()
-    ]
+    columns = {"studies": "Studies", "order_spearman": "Burden order", "scan_spearman": "Scan alone"}
     note = (
         "Spearman's rho with the burden that the report states. The burden order reads the reports and takes pairs "
         "that are in order already; only the last column shows whether a scan can be graded."
     )
-    return Table("Burden", ["Finding", "Studies", "Burden order", "Scan alone"], rows, note)
+    return _table("Burden", "Finding", result.get("burden", {}).items(), columns, note)
 
 
 class Measure(NamedTuple):

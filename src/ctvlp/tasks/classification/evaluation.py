@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import pandas as pd
 import torch
-from scipy.special import logit
 
 from ctvlp.core.files import StrPath
 from ctvlp.evaluation.cohort import Cohort
-from ctvlp.evaluation.evaluator import Evaluator, collapse_constant_scores
+from ctvlp.evaluation.evaluator import Evaluator, score_table
 from ctvlp.evaluation.predictions import sources_of
 from ctvlp.inference.names import class_key
 from ctvlp.tasks.classification.predictor import Classifier
@@ -35,8 +33,7 @@ class ClassifierEvaluator(Evaluator):
         saved, sources = classifier.thresholds, sources_of(cohort, classifier.labels).values()
         is_fitted = classifier.exclusive or all(len(parts) == 1 and parts[0] in saved for parts in sources)
         rows = cohort.rows if is_fitted else cohort.with_validation
-        values = torch.stack(self.map_scans(classifier.scores, rows)).numpy()
-        scores = pd.DataFrame(collapse_constant_scores(values, logit(values)), columns=classifier.labels)
+        scores = score_table(torch.stack(self.map_scans(classifier.scores, rows)), classifier.labels, are_logits=False)
         if classifier.exclusive:
             predictions.add_classes("classification", cohort, scores, are_logits=False)
         else:

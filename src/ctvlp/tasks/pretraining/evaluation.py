@@ -1,6 +1,6 @@
 """Measuring a method: zero-shot scores, retrieval and burden."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,14 @@ import torch
 from ctvlp.core.files import StrPath
 from ctvlp.errors import ModelError
 from ctvlp.evaluation.cohort import FEWEST_PATIENTS, Cohort
-from ctvlp.evaluation.evaluator import HELD_OUT_PROMPTS, PUBLISHED_PROMPTS, Evaluator, collapse_constant_scores
+from ctvlp.evaluation.evaluator import HELD_OUT_PROMPTS, Evaluator, score_table
 from ctvlp.evaluation.metrics.functional import auroc, macro
 from ctvlp.evaluation.metrics.retrieval import Vectors
 from ctvlp.evaluation.predictions import highest
-from ctvlp.evaluation.sides import side_table
 from ctvlp.inference import Embedder, ZeroShotScorer
 from ctvlp.inference.sharding import map_sharded
 from ctvlp.inference.support import SUPPORTS, label_doubts, label_support
-from ctvlp.inference.zero_shot import Prompts, prompt_pairs
+from ctvlp.inference.zero_shot import prompt_pairs
 from ctvlp.models.contrastive.batches import Rows
 from ctvlp.tasks.pretraining.zero_shot import saved_thresholds
 
@@ -42,47 +41,38 @@ class ZeroShotEvaluator(Evaluator):
 
     def predict(self) -> None:
         predictions, cohort, embedder = self.predictions, self.cohort, Embedder(self.model, self.processor)
-        vectors_of_scans = self.map_scans(embedder.scans, cohort.with_validation)
-        scorer, embeds = ZeroShotScorer(embedder), torch.stack(vectors_of_scans)
-        if self.model.config.has_shared_space:
-            predictions.volumes = embeds[: len(cohort.rows)].numpy()
-        else:
-            predictions.notes.append(f"{predictions.name} makes no single vector of a scan, so it has no retrieval.")
-
-        def logits(labels: list[str], prompts: Prompts | None) -> pd.DataFrame:
-            values = scorer.logits(embeds, labels, prompts).numpy()
-            return pd.DataFrame(collapse_constant_scores(values, values), columns=labels)
-
-        if labels := cohort.scored_labels:
-            self._findings(labels, logits)
-            self.erase(labels, lambda scans: scorer.logits(embedder.scans(scans), labels, self.options.prompts))
+        scorer, embeds = ZeroShotScorer(embedder), torch.stack(self.map_scans(embedder.scans, cohort.with_validation))
+        labels, prompts = cohort.scored_labels, self.options.prompts or self.processor.settings.prompts
+        saved = saved_thresholds(embedder, labels, prompts) if labels else {}
+        if saved:
+            self.note_saved_thresholds()
+        self.add_zero_shot(embeds, embedder.scans, scorer.logits, saved)
+        if labels:
+            self._add_support(scorer, embeds)
             self.add_vectors(embeds, embedder.scans)
-        if cohort.classes:
-            predictions.add_classes("zero_shot", cohort, logits(cohort.classes, self.options.prompts), are_logits=True)
-            if codes := [name for name in cohort.classes if not any(map(str.isalpha, name))]:
-                predictions.warn(
-                    f"Prompts are made of the classes' names, and {codes[0]!r} means nothing. Name them in words."
-                )
+        if codes := [name for name in cohort.classes if not any(map(str.isalpha, name))]:
+            predictions.warn(f"Prompts are made of class names, and {codes[0]!r} means nothing. Name them in words.")
         self._note_doubts()
-        predictions.sides = side_table(scorer.logits, embeds, cohort, self.stages)
         for task in predictions.scored:
-            pairs = prompt_pairs(self.options.prompts or self.processor.settings.prompts)
-            predictions.facts.setdefault(task, {})["prompts"] = list(map(list, pairs))
-        if cohort.reports and predictions.volumes is not None:
-            reports = predictions.encoded_reports = [self.processor.report_text(one) or one for one in cohort.reports]
-            distinct = list(dict.fromkeys(reports))
-            with self.stages("Encoding reports") as progress:
-                vectors = map_sharded(
-                    lambda share: list(embedder.texts([distinct[index] for index in share]).numpy()),
-                    len(distinct),
-                    _REPORTS_AT_ONCE,
-                    progress,
-                )
-            of_text = dict(zip(distinct, vectors, strict=True))
-            predictions.texts = np.stack([of_text[report] for report in reports])
-            predictions.burdens = burden_orders(
-                scorer, cohort, predictions.volumes, predictions.texts, self.options.seed
-            )
+            predictions.facts.setdefault(task, {})["prompts"] = list(map(list, prompt_pairs(prompts)))
+        if not self.model.config.has_shared_space:
+            predictions.notes.append(f"{predictions.name} makes no single vector of a scan, so it has no retrieval.")
+            return
+        volumes = predictions.volumes = embeds[: len(cohort.rows)].numpy()
+        if cohort.reports:
+            predictions.encoded_reports = [self.processor.report_text(one) or one for one in cohort.reports]
+            predictions.texts = self._embed_reports(embedder, predictions.encoded_reports)
+            predictions.burdens = burden_orders(scorer, cohort, volumes, predictions.texts, self.options.seed)
+
+    def _embed_reports(self, embedder: Embedder, reports: list[str]) -> Vectors:
+        distinct = list(dict.fromkeys(reports))
+
+        def embed(share: Sequence[int]) -> list[Vectors]:
+            return list(embedder.texts([distinct[index] for index in share]).numpy())
+
+        with self.stages("Encoding reports") as progress:
+            vectors = dict(zip(distinct, map_sharded(embed, len(distinct), _REPORTS_AT_ONCE, progress), strict=True))
+        return np.stack([vectors[report] for report in reports])
 
     def _note_doubts(self) -> None:
         """Note the labels that the model did not learn. They are still scored, and stay in the macro average."""
@@ -93,35 +83,22 @@ class ZeroShotEvaluator(Evaluator):
                 if doubts := label_doubts(self.model.config, self.processor, labels).values():
                     facts = self.predictions.facts.setdefault(task, {}).setdefault("findings", {})
                     facts.setdefault(name, {})["notes"] = [doubt.message for doubt in doubts]
-                    unlearned += [name] * any(doubt.severity == "error" for doubt in doubts)
-        if unlearned:
-            names = ", ".join(unlearned)
-            self.predictions.warn(
-                f"{self.predictions.name} did not learn these, which are measured all the same: {names}."
-            )
+                    unlearned += [name] if any(doubt.severity == "error" for doubt in doubts) else []
+        if names := ", ".join(unlearned):
+            self.predictions.warn(f"{self.predictions.name} did not learn these, which are still measured: {names}.")
 
-    def _findings(self, labels: list[str], logits: Callable[[list[str], Prompts | None], pd.DataFrame]) -> None:
-        predictions, cohort = self.predictions, self.cohort
-        prompts = self.options.prompts or self.processor.settings.prompts
-        saved = saved_thresholds(Embedder(self.model, self.processor), labels, prompts)
-        predictions.add_findings("zero_shot", cohort, logits(labels, prompts), are_logits=True, saved=saved)
-        predictions.add_published(cohort, logits(labels, PUBLISHED_PROMPTS))
-        if saved:
-            self.note_saved_thresholds()
-
-        def ranked(prompts: Prompts, names: list[str]) -> np.ndarray:
-            return highest(logits(labels, prompts), {name: cohort.labels[name] for name in names})[: len(cohort.rows)]
-
+    def _add_support(self, scorer: ZeroShotScorer, embeds: torch.Tensor) -> None:
+        """How training covered each finding, and the AUROC with wordings that training never uses."""
+        predictions, cohort, labels = self.predictions, self.cohort, self.cohort.scored_labels
         # A finding with several wordings scores by the highest, so it is only as sound as the worst supported.
         of_label, ranks = label_support(self.model.config, self.processor, labels), list(SUPPORTS)
-        for task, scored in predictions.scored.items():
-            predictions.support[task] = {
-                name: max(map(of_label.__getitem__, cohort.labels[name]), key=ranks.index) for name in scored.names
-            }
-        truth = predictions.scored["zero_shot"].truth
-        held_out = {
-            " / ".join(pair): macro(map(auroc, truth.T, ranked(pair, cohort.findings).T)) for pair in HELD_OUT_PROMPTS
+        predictions.support = {
+            name: max(map(of_label.__getitem__, parts), key=ranks.index) for name, parts in cohort.labels.items()
         }
+        held_out, sources = {}, {name: cohort.labels[name] for name in cohort.findings}
+        for pair in HELD_OUT_PROMPTS:
+            scores = highest(score_table(scorer.logits(embeds, labels, pair), labels), sources)[: len(cohort.rows)]
+            held_out[" / ".join(pair)] = macro(map(auroc, cohort.truth(cohort.findings).T, scores.T))
         named = [name for name, parts in cohort.labels.items() if "named" in map(of_label.get, parts)]
         predictions.facts["zero_shot"] |= {
             "held_out_prompts": {"auroc": macro(held_out.values()), "pairs": held_out},

@@ -1,19 +1,21 @@
-"""The single scans that report.html shows: the worst errors, and a spread of drafted reports."""
+"""report.html, with its worst errors and drafts. Names stay text, and it has no script and nothing to fetch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from ctvlp.data import VolumeCache
 from ctvlp.errors import InputError
 from ctvlp.evaluation.cohort import Cohort
-from ctvlp.evaluation.generation import Generation
 from ctvlp.evaluation.predictions import OTHER_LABELS, Predictions
-from ctvlp.evaluation.report.charts import data_uri
+from ctvlp.evaluation.report import charts
+from ctvlp.evaluation.report.tables import PROTOCOLS, TEXT_METRICS, Results, result_notes, result_tables
 from ctvlp.volumes import CTVolumeProcessor
 from ctvlp.volumes.views import central_views
 
@@ -36,18 +38,43 @@ class Draft(NamedTuple):
     name: str
     true: str
     written: str
-    scores: dict[str, float]
+    scores: pd.Series
+
+
+def render_report(results: Results, systems: Sequence[Predictions], cohort: Cohort) -> str:
+    show_patients = cohort.options.show_patients
+    # Everything about individuals comes from these, so `show_patients` has one place to act.
+    sections = {"spaces": charts.space_of, "burdens": charts.burden_charts, "errors": worst_errors, "drafts": drafts}
+    individuals = {
+        section: {system.name: item for system in systems if show_patients and (item := draw(system, cohort))}
+        for section, draw in sections.items()
+    }
+    loader = PackageLoader("ctvlp.evaluation.report", "")
+    jinja = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=StrictUndefined)
+    return jinja.get_template("report.html.j2").render(
+        individuals,
+        models=list(results),
+        tables=result_tables(results),
+        notes=result_notes(results),
+        overlapping=[name for name, result in results.items() if result.get("patients_seen_in_training")],
+        protocols=PROTOCOLS,
+        curves=charts.curves(systems, show_patients),
+        curve_legend={place: system.name for place, system in enumerate(systems) if system.scored},
+        palette=charts.PALETTE,
+        metric_names=TEXT_METRICS,
+        show_patients=show_patients,
+    )
 
 
 def worst_errors(system: Predictions, cohort: Cohort) -> list[Case]:
-    """Each of another scan."""
+    """At most one for each scan."""
     cache, cases = VolumeCache(system.grid or CTVolumeProcessor(_ANY_SCAN)), {}
     for row, title, detail in _errors(system):
         if row not in cases:
             try:
                 scan = cache.read(cohort.rows[row])
                 strips = [np.asarray(central_views(scan, window, TILE)) for window in WINDOWS]
-                image = data_uri(Image.fromarray(np.vstack(strips)))
+                image = charts.data_uri(Image.fromarray(np.vstack(strips)))
             except InputError:  # predictions can be scored without their scans
                 image = None
             detail += f". Note: {cohort.scan_notes[row]}" if cohort.scan_notes and cohort.scan_notes[row] else ""
@@ -57,20 +84,16 @@ def worst_errors(system: Predictions, cohort: Cohort) -> list[Case]:
     return list(cases.values())
 
 
-def drafts(system: Predictions, generation: Generation, cohort: Cohort) -> list[Draft]:
-    """Reports at even steps from the worst to the best, so that none is picked to please."""
-    assert system.reports is not None
-    scores = generation.scores[()].per_pair[["clinical_f1", "rouge_l"]].dropna(subset="rouge_l")
-    ranked = scores.sort_values(["clinical_f1", "rouge_l"], kind="stable").index
-    places = ranked[np.unique(np.linspace(0, len(ranked) - 1, REPORTS_SHOWN).round().astype(int))]
+def drafts(system: Predictions, cohort: Cohort) -> list[Draft]:
+    """Reports at even steps from the worst to the best, so that none is cherry-picked."""
+    if system.reports is None:
+        return []
+    scores = system.report_scores[()].per_pair[["clinical_f1", "rouge_l"]].dropna(subset="rouge_l")
+    ranked = scores.sort_values(["clinical_f1", "rouge_l"], kind="stable")
+    shown = ranked.iloc[np.unique(np.linspace(0, len(ranked) - 1, REPORTS_SHOWN).round().astype(int))]
     return [
-        Draft(
-            _name(cohort, cohort.reported[place]),
-            generation.references[place],
-            system.reports[place],
-            scores.loc[place].dropna().to_dict(),
-        )
-        for place in places
+        Draft(_name(cohort, cohort.reported[pair]), system.references[pair], system.reports[pair], values.dropna())
+        for pair, values in shown.iterrows()
     ]
 
 

@@ -1,5 +1,7 @@
-"""Erasure: whether a finding's score falls when its lesion or organ is filled in, more than by that edit elsewhere."""
+"""Whether a score comes from its finding: erasure of the lesion or organ, and side accuracy."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
@@ -16,13 +18,16 @@ from ctvlp.data import VolumeCache
 from ctvlp.data.dataset.rows import Row, has_organ_mask, labels_of, organs_in, segmentation_of
 from ctvlp.data.manifest.segmentation_labels import has_segmentation, labels_in
 from ctvlp.errors import VolumeError, warn
+from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.localisation import lesion_of
-from ctvlp.evaluation.metrics.bootstrap import Floats, Metrics, Sample, hits, mean_of_defined, under
+from ctvlp.evaluation.metrics.bootstrap import Floats, Metrics, Sample, hits, mean_of_defined, ratio, under
 from ctvlp.evaluation.metrics.ranking import Ranking
 from ctvlp.evaluation.options import Options
+from ctvlp.evaluation.predictions import Predictions
 from ctvlp.inference.journal import Journal, row_key
 from ctvlp.inference.sharding import map_sharded
-from ctvlp.reports import Vocabulary
+from ctvlp.reports import Vocabulary, has_sided_anatomy, plain_text, swap_sides
+from ctvlp.reports.sections import split_sections
 from ctvlp.volumes import Resampled
 from ctvlp.volumes.mask_formats.totalsegmentator import LABEL_NAMES, structures_of
 from ctvlp.volumes.spatial.resampling import unpadded
@@ -35,6 +40,7 @@ _SURVIVE_ERASURE = (
 )
 """A filled organ keeps its outline, and so these findings. An effusion lies outside the lung's mask."""
 COLUMNS = ["row", "kind", "finding", "truth", "erased", "is_target", "before", "after"]
+_SIDE_WORD = re.compile(r"\b(?:left|right|bilateral|both)(?=(?:ly)?\b)")
 
 Edit = tuple[str, str, list[str], list[str], np.ndarray | None, int]
 """The kind, the place's name, the findings to score, those that it is the target of, its voxels and their new HU."""
@@ -53,7 +59,7 @@ def erasure_table(
     stages: Stages = unwatched,
     journal: Journal | None = None,
 ) -> pd.DataFrame:
-    """Score scans before and after each edit. `erasure_metrics` sums the table up.
+    """Score scans before and after each edit. `erasure_metrics` summarises the table.
 
     A lesion of the `segmentation` is filled with the median HU around it; the control is the same shape and HU in
     other tissue of that density. Each organ of the `organ_mask` is filled with fat; the controls are the other organs.
@@ -98,30 +104,24 @@ def erasure_table(
         """The row's lines, after the error of each mask that cannot be read."""
         row, rng = rows[index], np.random.default_rng([seed, index])
         scan, edits, errors = cache.load(row), list[Edit](), []
-        for of_mask in (_lesion_edits(row, scan, findings, rng), _organ_edits(row, cache, organs)):
+        for mask_edits in (_lesion_edits(row, scan, findings, rng), _organ_edits(row, cache, organs)):
             try:
-                edits += of_mask
+                edits += mask_edits
             except VolumeError as error:
                 errors.append(str(error))
-        scans = (_filled(scan, place, hu) for *_, place, hu in [(None, 0)] * bool(edits) + edits)
+        if not edits:
+            return errors
+        scans = chain([scan], (_filled(scan, place, hu) for *_, place, hu in edits))
         batches = iter(lambda: list(islice(scans, batch_size)), [])
-        scores = [dict(zip(findings, one, strict=True)) for batch in batches for one in score(batch).tolist()]
-        return errors + [
-            [
-                index,
-                kind,
-                name,
-                row[name],
-                erased,
-                name in targets,
-                scores[0][name],
-                np.nan if place is None else after[name],
-            ]
-            for (kind, erased, names, targets, place, _), after in zip(edits, scores[1:], strict=True)
-            for name in names
-        ]
+        before, *edited = (dict(zip(findings, one, strict=True)) for batch in batches for one in score(batch).tolist())
+        lines = []
+        for (kind, erased, names, targets, place, _), scores in zip(edits, edited, strict=True):
+            for name in names:
+                after = np.nan if place is None else scores[name]
+                lines.append([index, kind, name, row[name], erased, name in targets, before[name], after])
+        return errors + lines
 
-    def kept_lines_of(index: int) -> list[Any]:
+    def resumed_lines_of(index: int) -> list[Any]:
         if journal is None or (key := row_key(rows[index])) is None:
             return lines_of(index)
         if (lines := journal.found.get(key := f"{index} {key}")) is None:
@@ -131,7 +131,7 @@ def erasure_table(
     if not chosen:
         return pd.DataFrame(columns=COLUMNS)
     with stages("Erasing") as progress:
-        found = map_sharded(lambda share: [kept_lines_of(chosen[place]) for place in share], len(chosen), 1, progress)
+        found = map_sharded(lambda share: [resumed_lines_of(chosen[i]) for i in share], len(chosen), 1, progress)
     table = pd.DataFrame([line for line in chain(*found) if not isinstance(line, str)], columns=COLUMNS)
     if errors := [line for line in chain(*found) if isinstance(line, str)]:
         table.attrs["note"] = f"Erasure leaves out {len(errors):,} masks that cannot be read on the model's grid."
@@ -222,13 +222,12 @@ def erasure_metrics(table: pd.DataFrame, sample: Sample, fewest: int = 5) -> Met
     """
     metrics: Metrics = {}
     for kind, of_kind in table.dropna(subset="after").groupby("kind"):
-        each = {
-            name: _of_finding(lines, sample, kind == "organ") for name, lines in of_kind.groupby("finding", sort=False)
-        }
-        for name, figures in each.items():
+        counted = []
+        for name, lines in of_kind.groupby("finding", sort=False):
+            figures = _of_finding(lines, sample, kind == "organ")
             metrics |= under((kind, "findings", name), figures)
-        cases = of_kind[of_kind["is_target"] & (of_kind["truth"] == 1)]["finding"].value_counts()
-        counted = [figures for name, figures in each.items() if cases.get(name, 0) >= fewest]
+            if (lines["is_target"] & (lines["truth"] == 1)).sum() >= fewest:
+                counted.append(figures)
         for key in counted[0] if counted else ():
             metrics[kind, "macro", *key] = mean_of_defined(figures[key] for figures in counted)
     return metrics
@@ -253,3 +252,69 @@ def _of_finding(lines: pd.DataFrame, sample: Sample, with_auroc: bool) -> Metric
         return {("auroc_drop",): mean_of_defined(a.areas(weights)[0] - b.areas(weights)[0] for a, b in pairs)}
 
     return metrics | sample.metrics(drop)
+
+
+def share_erasures(systems: Sequence[Predictions]) -> None:
+    """A finding that cannot be erased on one model's grid is left out for all, so that their figures compare."""
+    erased = [(system, system.erasures) for system in systems if system.erasures is not None]
+
+    def cases(table: pd.DataFrame) -> pd.MultiIndex:
+        return pd.MultiIndex.from_frame(table[["row", "kind", "finding"]])
+
+    every, lost = {case for _, table in erased for case in cases(table)}, set()
+    for _, table in erased:
+        names = set(table["finding"])
+        lost |= {case for case in every - set(cases(table.dropna(subset="after"))) if case[2] in names}
+    for system, table in erased if lost else ():
+        system.erasures = table[~cases(table).isin(lost)]
+        system.notes.append(
+            f"Erasure leaves out {len(lost):,} of {len(every):,} cases, which have no room for a control or lie "
+            "outside a model's grid. Large lesions are the likeliest."
+        )
+
+
+def sided_sentences(report: str) -> dict[str, str]:
+    """The sentences that name one side, with that side. "Right middle lobe" has no left, and does not count."""
+    if not _SIDE_WORD.search(report.lower()):
+        return {}
+    sentences, found = list(chain(*split_sections(plain_text(report), Vocabulary.default()).described)), {}
+    for sentence in sentences:
+        named = set(_SIDE_WORD.findall(sentence.lower()))
+        if named in ({"left"}, {"right"}) and not has_sided_anatomy(sentence) and swap_sides(sentence) not in sentences:
+            found[sentence] = named.pop()
+    return found
+
+
+def side_table(logits: Callable[..., Any], scans: Any, cohort: Cohort, stages: Stages) -> pd.DataFrame | None:
+    """The `row`, `side` and `hit` of each one-sided sentence: whether the scan prefers it to its mirror image.
+
+    None unless both sides occur. `logits` is a `ZeroShotScorer`'s, and `scans` are the rows' embeddings.
+    """
+    of_report = {report: sided_sentences(report) for report in set(cohort.reports)}
+    rows_of: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for row, report in zip(cohort.reported.tolist(), cohort.reports, strict=True):
+        for sentence_and_side in of_report[report].items():
+            rows_of[sentence_and_side].append(row)
+    if len({side for _, side in rows_of}) < 2:
+        return None
+    cases = list(rows_of.items())
+
+    def judge(index: int) -> list[tuple[int, str, float]]:
+        (sentence, side), rows = cases[index]
+        # With an empty label, each template is the sentence itself.
+        margins = logits(scans[rows], [""], (sentence + "{}", swap_sides(sentence) + "{}"))[:, 0].numpy()
+        return [(row, side, hit) for row, hit in zip(rows, hits(margins).tolist(), strict=True)]
+
+    with stages("Swapping sides") as progress:
+        judged = map_sharded(lambda share: list(map(judge, share)), len(cases), 16, progress)
+    return pd.DataFrame(chain(*judged), columns=["row", "side", "hit"])
+
+
+def side_metrics(table: pd.DataFrame, sample: Sample) -> Metrics:
+    """Each side's accuracy, and their mean, which is 0.5 for a model that always prefers one word."""
+    metrics: Metrics = {}
+    for side, lines in table.groupby("side"):
+        totals = lines.groupby("row")["hit"].agg(["sum", "count"]).reindex(range(len(sample.patients)), fill_value=0)
+        means = sample.means({(name,): totals[name].to_numpy(float) for name in totals})
+        metrics[side,] = ratio(means["sum",], means["count",])
+    return {("accuracy",): (metrics["left",] + metrics["right",]) / 2} | metrics
