@@ -90,6 +90,8 @@ def test_a_mask_with_other_ids_or_too_few_organs(patient):
     undeclared = grid.read(scan, organ_mask=own)
     assert undeclared.voxels.equal(grid.read(scan).voxels)
     assert "centre is estimated" in undeclared.doubts[-1].message
+    with pytest.raises(InputError, match="organ_labels is 'v3'"):
+        grid.read(scan, organ_mask=organs, organ_labels="v3")
     with pytest.raises(InputError, match="not a reading option"):
         grid.replace(alignment="center").read(scan, organ_mask=organs)
 

@@ -175,6 +175,15 @@ class TestZip:
         np.testing.assert_array_equal(found.array.T, body())
         np.testing.assert_array_equal(found.affine, load_volume(tmp_path / "s").affine)
 
+    @pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
+    def test_members_are_found_behind_a_prefix_and_extra_fields(self, tmp_path, compression):
+        (path := tmp_path / "a.zip").write_bytes(b"a self-extracting program")
+        with zipfile.ZipFile(path, "a", compression) as archive:
+            for source in write_series(tmp_path / "s"):
+                with archive.open(f"Übersicht/{source.name}", "w", force_zip64=True) as member:
+                    member.write(source.read_bytes())
+        np.testing.assert_array_equal(load_volume(path).array.T, body())
+
     @pytest.mark.parametrize("name", ["../{}", "/{}", "a/../../{}", "..\\{}", "C:\\{}"])
     def test_a_path_that_leaves_it_is_refused(self, tmp_path, name):
         with pytest.raises(VolumeError, match="leaves the archive"):

@@ -203,6 +203,14 @@ class TestSlicer:
         with pytest.raises(VolumeError, match=r"no segment named spleen.*Lung_R"):  # TotalSegmentator's label 1
             organ_masks(path, ["spleen"], own_grid(scan))
 
+    def test_a_guessed_orientation_is_refused_until_it_is_declared(self, tmp_path):
+        scan, _ = scan_in(tmp_path)
+        path = slicer(tmp_path / "a.seg.nrrd", (LABELS == 1)[..., None], [{"Name": "Lung_R"}])
+        path.write_bytes(path.read_bytes().replace(b"left-posterior-superior", b"scanner-xyz"))
+        with pytest.raises(VolumeError, match="no anatomical space"):
+            load_mask(path, like=scan)
+        np.testing.assert_array_equal(load_mask(ScanFile(path, orientation="LPS"), like=scan).array.T, LABELS == 1)
+
     def test_default_names_leave_the_ids_to_the_user(self, tmp_path):
         scan, _ = scan_in(tmp_path)
         segments = [{"Name": f"Segment_{label}", "Layer": 0, "LabelValue": label} for label in (1, 2)]

@@ -40,7 +40,7 @@ def test_reading_ahead_gives_the_same_scan_and_errors_and_leaves_no_thread(tmp_p
     path, threads = write_nifti(tmp_path / "a.nii.gz", SCAN), threading.active_count()
     monkeypatch.setattr("torch.get_num_threads", lambda: 2)
     monkeypatch.setattr(
-        "ctvlp.volumes.io.nifti.BLOCK_BYTES", slices * np.asarray(nibabel.load(path).dataobj)[..., 0].nbytes
+        "ctvlp.volumes.io.stream.BLOCK_BYTES", slices * np.asarray(nibabel.load(path).dataobj)[..., 0].nbytes
     )
     assert_is_scan(load_volume(path))
     packed = path.read_bytes()
@@ -50,7 +50,7 @@ def test_reading_ahead_gives_the_same_scan_and_errors_and_leaves_no_thread(tmp_p
         packed[:-8] + bytes(8),
     ):
         path.write_bytes(damaged)
-        with pytest.raises(VolumeError, match=r"truncated|corrupt"):
+        with pytest.raises(VolumeError, match=r"cut short|corrupt"):
             load_volume(path)
     assert threading.active_count() == threads
 
@@ -168,11 +168,11 @@ def test_scans_in_memory(tmp_path):
     ("damage", "message"),
     [
         (lambda data: b"", "is empty"),
-        (lambda data: data[:100], "truncated"),
-        (lambda data: data[:-1], "truncated"),
-        (lambda data: gzip.compress(data[:-1]), "truncated"),
-        (lambda data: gzip.compress(data)[:-300], "truncated"),
-        (lambda data: gzip.compress(data)[:-4], "truncated"),
+        (lambda data: data[:100], "cut short"),
+        (lambda data: data[:-1], "cut short"),
+        (lambda data: gzip.compress(data[:-1]), "cut short"),
+        (lambda data: gzip.compress(data)[:-300], "cut short"),
+        (lambda data: gzip.compress(data)[:-4], "cut short"),
         (lambda data: (packed := gzip.compress(data))[:-8] + bytes(4) + packed[-4:], "corrupt"),
         (lambda data: gzip.compress(data)[:10] + b"\xff" * 999, "corrupt"),
         (lambda data: b"<html>Sign in</html>", "not a NIfTI"),
@@ -202,7 +202,7 @@ def test_the_checksum_is_verified_even_if_the_crop_ends_early(tmp_path):
         ({"dim": [4, 12, 10, 4, 2, 1, 1, 1]}, "4D"),
         ({"dim": [3, 12, 0, 8, 1, 1, 1, 1]}, "no voxels"),
         ({"dim": [3, 2048, 2048, 2000, 1, 1, 1, 1]}, "over the limit"),
-        ({"dim": [3, 1024, 1024, 2000, 1, 1, 1, 1]}, "truncated"),
+        ({"dim": [3, 1024, 1024, 2000, 1, 1, 1, 1]}, "cut short"),
         ({"dim": [3, 4, 4, 4, 1, 1, 1, 1], "datatype": 128}, "not plain numbers"),
         ({"datatype": 77}, "damaged"),
     ],
@@ -230,7 +230,7 @@ def test_a_false_claim_is_not_allocated(tmp_path, read):
     path.write_bytes(gzip.compress(path.read_bytes(), 0))
     tracemalloc.start()
     try:
-        with pytest.raises(VolumeError, match="truncated"):
+        with pytest.raises(VolumeError, match="cut short"):
             read(path)
         assert tracemalloc.get_traced_memory()[1] < 60e6
     finally:

@@ -6,6 +6,7 @@ import pytest
 from ctvlp.data.importers import import_dataset
 from ctvlp.demo.phantom import make_phantom
 from ctvlp.volumes import Volume, organ_masks
+from ctvlp.volumes.io.hounsfield import hu_slices
 from ctvlp.volumes.io.reading import open_scan
 from ctvlp.volumes.regions import BodySample
 from tests.volumes import anatomy
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error::ctvlp.errors.InputWarning")
 
 def regions(scan):
     sample = BodySample(stream := open_scan(scan))
-    list(sample.taken_from(stream.rescaled_slices()))
+    list(sample.taken_from(hu_slices(stream)))
     return tuple(sample.regions())
 
 

@@ -11,13 +11,12 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from ctvlp.errors import Doubt
+from ctvlp.errors import Doubt, VolumeError
 from ctvlp.volumes.intensity import INT16_RANGE, IntensityMap
 from ctvlp.volumes.io.reading import Scan
 from ctvlp.volumes.io.stream import SliceStream
-from ctvlp.volumes.mask_formats.segments import name_key
-from ctvlp.volumes.mask_formats.totalsegmentator import LABEL_NAMES, evident_version, structures_of
-from ctvlp.volumes.masks import Labels, load_mask
+from ctvlp.volumes.mask_formats.totalsegmentator import LABEL_NAMES, evident_version
+from ctvlp.volumes.masks import Labels, ids_named, load_mask
 from ctvlp.volumes.regions import BODY_HU, find_regions
 from ctvlp.volumes.spatial.geometry import compose_affine
 from ctvlp.volumes.spatial.grid import LPS, Geometry, GridSpec
@@ -30,7 +29,7 @@ OFFSETS_MM = {"chest": (-3.6, 3.1, -4.7), "abdomen": (32.8, 15.8, 16.4)}
 """From the centre of the lungs' air, or of the body, to that of `ORGANS`: the makers' mean over 30 and 20 scans."""
 SAMPLE_MM = 4
 LUNG_HU = -400
-NOTE_UNSEEN = 0.5
+CROPPED_WITHOUT_NOTE = 0.5
 """The share of the other region that may lie outside the grid without a note."""
 
 
@@ -49,7 +48,7 @@ def resample_centred(
     """
     scan = _at_one_mm(stream, spec, intensity)
     hu = scan.voxels.numpy().T[::-1, ::-1]
-    affine = scan.affine @ _turned(hu.shape)
+    affine = scan.affine @ _flip_in_plane(hu.shape)
     coarse = hu[::SAMPLE_MM, ::SAMPLE_MM, ::SAMPLE_MM], affine @ compose_affine(np.eye(3), [SAMPLE_MM] * 3)
     sample = Volume(*coarse, frame_of_reference=scan.frame_of_reference, patient=scan.patient)
     spans, doubts = find_regions(*coarse), list(scan.doubts)
@@ -69,20 +68,20 @@ def resample_centred(
     first = corner + (steps - 1) / 2
     voxels = _interpolated(hu, first, steps, sides, intensity.fill).clip(*intensity.span)
 
-    def unseen(name: str) -> float:
+    def share_cropped(name: str) -> float:
         return _share_outside(sample, spans.get(name, (-np.inf, np.inf)), corner, corner + sides * steps)
 
-    for other in (name for name in shown if name != region and unseen(name) > NOTE_UNSEEN):
+    for other in (name for name in shown if name != region and share_cropped(name) > CROPPED_WITHOUT_NOTE):
         doubts.append(Doubt(f"It also shows the {other}, and the model's grid is on the {region}."))
     return replace(
         scan,
         voxels=torch.from_numpy(voxels[::-1, ::-1].T.copy()),
-        affine=affine @ compose_affine(np.eye(3), steps, first) @ _turned(voxels.shape),
-        cropped=unseen(region),
+        affine=affine @ compose_affine(np.eye(3), steps, first) @ _flip_in_plane(voxels.shape),
+        cropped=share_cropped(region),
         doubts=tuple(doubts),
         regions=(region,) if shown else scan.regions,
         shift=float(corner[2] + (sides[2] * steps[2] - hu.shape[2]) / 2),
-        chosen_for=tuple(regions) if stream.has_other_series or len(shown) != 1 else None,
+        chosen_for=tuple(regions) if stream.chosen_by_region or len(shown) != 1 else None,
     )
 
 
@@ -95,7 +94,7 @@ def _at_one_mm(stream: SliceStream, spec: GridSpec, intensity: IntensityMap) -> 
     return resample_stream(stream, replace(fitted, size=(depth, height, width)), values)
 
 
-def _turned(shape: Sequence[int]) -> np.ndarray:
+def _flip_in_plane(shape: Sequence[int]) -> np.ndarray:
     """The affine that reverses an array's first two axes."""
     return compose_affine(LPS, np.ones(3), (shape[0] - 1, shape[1] - 1, 0))
 
@@ -105,21 +104,21 @@ def _organs(mask: Scan, labels: Labels, sample: Volume) -> dict[str, np.ndarray]
     found = load_mask(mask, sample)
     if isinstance(labels, Mapping):
         names = {int(label): name for name, ids in labels.items() for label in np.ravel(ids)}
+    elif labels and labels not in LABEL_NAMES:
+        raise VolumeError(f"organ_labels is {labels!r}", 'Give "v1", "v2", or the ids of each organ.')
     else:
         names = found.names or LABEL_NAMES[labels or evident_version(found.array, SAMPLE_MM**3 / 1000) or "v2"]
-    points = {}
-    for organ in (*ORGANS["chest"], *ORGANS["abdomen"], *PELVIS):
-        keys = set(map(name_key, structures_of(organ)))
-        points[organ] = np.argwhere(np.isin(found.array, [label for label in names if name_key(names[label]) in keys]))
+    organs = *ORGANS["chest"], *ORGANS["abdomen"], *PELVIS
+    points = {organ: np.argwhere(np.isin(found.array, ids_named(organ, names))) for organ in organs}
     return {organ: inside for organ, inside in points.items() if len(inside)}
 
 
 def _centre_by_mask(organs: Mapping[str, np.ndarray], region: str) -> np.ndarray | None:
     """The centroid of a region's organs. An abdomen's height is midway from the liver's top to the pelvis."""
-    own, pelvic = ([organs[name] for name in names if name in organs] for names in (ORGANS[region], PELVIS))
-    if len(own) < 2:  # a mask of one thing would pass for the spleen, whose label is 1
+    found, pelvic = ([organs[name] for name in names if name in organs] for names in (ORGANS[region], PELVIS))
+    if len(found) < 2:  # a mask of one thing would pass for the spleen, whose label is 1
         return None
-    centre = np.concatenate(own).mean(axis=0)
+    centre = np.concatenate(found).mean(axis=0)
     if region == "abdomen" and pelvic and "liver" in organs:
         heights = np.concatenate([organs["liver"], *pelvic])[:, 2]
         centre[2] = (heights.min() + heights.max() + 1) / 2

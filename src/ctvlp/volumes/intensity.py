@@ -9,7 +9,6 @@ from ctvlp.errors import ModelError
 from ctvlp.volumes.io.hounsfield import AIR
 
 INT16_RANGE = (-32768, 32767)
-SLAB_VOXELS = 2**17
 
 Clip = Literal["before", "after"]
 Rounding = Literal["nearest", "truncate"]
@@ -39,22 +38,14 @@ class IntensityMap:
     def __call__(self, voxels: torch.Tensor) -> torch.Tensor:
         """HU of shape (..., 1, depth, height, width) as float32 (..., channels, depth, height, width)."""
         if len(self.windows) == 1:
-            return self._scale_in_place(voxels.to(torch.float32, copy=True), self.windows[0])
+            return self._scaled(voxels, *self.windows[0])
         voxels = voxels[None] if voxels.ndim == 3 else voxels
         if voxels.ndim < 4 or voxels.shape[-4] != 1:
             cause = f"Voxels of shape {tuple(voxels.shape)} have no axis for {len(self.windows)} windows"
             raise ModelError(cause, "Give (batch, 1, depth, height, width), or one scan's (depth, height, width).")
-        channels = [self._scale_in_place(voxels.to(torch.float32, copy=True), window) for window in self.windows]
-        return torch.cat(channels, dim=-4)
+        return torch.cat([self._scaled(voxels, *window) for window in self.windows], dim=-4)
 
-    def write(self, voxels: torch.Tensor, channels: torch.Tensor) -> None:
-        """Scale one scan's HU into (channels, depth, height, width), in slabs that stay in the processor's cache."""
-        step = max(SLAB_VOXELS // voxels[0].numel(), 1)
-        for channel, window in zip(channels, self.windows, strict=True):
-            for source, target in zip(voxels.split(step), channel.split(step), strict=True):
-                self._scale_in_place(target.copy_(source), window)
-
-    def _scale_in_place(self, values: torch.Tensor, window: tuple[int, int]) -> torch.Tensor:
-        (low, high), (bottom, top) = window, self.output_range
-        values.clamp_(low, high).sub_(low).div_(high - low)
+    def _scaled(self, voxels: torch.Tensor, low: int, high: int) -> torch.Tensor:
+        bottom, top = self.output_range
+        values = voxels.to(torch.float32, copy=True).clamp_(low, high).sub_(low).div_(high - low)
         return values if (bottom, top) == (0, 1) else values.mul_(top - bottom).add_(bottom)

@@ -1,41 +1,28 @@
 """Masks of every format, brought to a scan's grid through the affines."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
 import numpy as np
-from scipy import ndimage
 
 from ctvlp.errors import VolumeError, warn
 from ctvlp.volumes.io.nifti import read_label_names
 from ctvlp.volumes.io.reading import ITK_SUFFIXES, MAX_LABEL, NIFTI_SUFFIXES, Scan, gather_labels, open_scan
 from ctvlp.volumes.io.scan_file import ScanFile
 from ctvlp.volumes.io.stream import warn_of
-from ctvlp.volumes.mask_formats import read_segments
-from ctvlp.volumes.mask_formats.segments import Segments, name_key
+from ctvlp.volumes.mask_formats.segments import LabelMap, Segments, name_key, read_slicer
 from ctvlp.volumes.mask_formats.totalsegmentator import HEART_V1, LABEL_NAMES, LOBES, evident_version, structures_of
 from ctvlp.volumes.spatial.grid import Geometry
 from ctvlp.volumes.spatial.resampling import Resampled
 from ctvlp.volumes.volume import Volume
 
-# In voxels. A point on the border between two goes the same way whatever the rounding in the headers.
-TIE_BREAK = 1e-3
 _OFF_GRID = "none of its labelled voxels lies on the scan's grid. Check that it belongs to this scan."
 
 Labels = Mapping[str, Sequence[int]] | str | None
-
-
-@dataclass(frozen=True, eq=False)
-class LabelMap:
-    """A mask's labels, turned to their `Geometry`."""
-
-    source: Path
-    labels: np.ndarray
-    frame: Geometry
+Names = Mapping[int, str] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,35 +69,61 @@ def load_mask(path: Scan, like: Volume, *, names: Mapping[int, str] | None = Non
     return _load(path, like, scan, names)
 
 
-def mask_on_grid(path: Scan, grid: Resampled, names: Mapping[int, str] | None = None) -> np.ndarray:
+def mask_on_grid(path: Scan, grid: Resampled, names: Names = None) -> np.ndarray:
     """As `load_mask`: the labels at the centres of a model's voxels, of shape (depth, height, width)."""
     return _load(path, Volume(grid.voxels.numpy().T, grid.affine), _ScanBox.of(grid), names).array.T
 
 
-def _load(path: Scan, like: Volume, scan: _ScanBox, names: Mapping[int, str] | None) -> Volume:
-    frame, files = Geometry.of(like.array.shape, like.affine), _structure_files(path)
-    if files is None and (segments := read_segments(path, frame, scan.frame_of_reference, scan.patient)):
-        segments = _renumbered(segments, names) if names else segments
-        _require_overlap(segments, scan)
-        return _painted(segments, like, frame)
-    if files is None:
-        mask = _read(path, scan)
-        labels = np.zeros_like(like.array, mask.labels.dtype)
-        frame.turn(labels)[...] = _nearest(mask, frame.affine, frame.shape)
-        if not labels.any() and mask.labels.any():
-            warn(_OFF_GRID, source=mask.source)
-        return Volume(labels, like.affine, names=_header_names(mask.source))
+def _load(path: Scan, like: Volume, scan: _ScanBox, names: Names) -> Volume:
+    frame = Geometry.of(like.array.shape, like.affine)
+    if files := _structure_files(path):
+        return _from_folder(files, str(path), like, frame, scan)
+    if segments := _read_segments(path, frame, scan, names):
+        return _from_segments(segments, like, frame)
+    mask = _read_label_map(path, scan)
+    labels = np.zeros_like(like.array, mask.labels.dtype)
+    frame.turn(labels)[...] = mask.nearest(frame.affine, tuple(frame.shape))
+    if not labels.any() and mask.labels.any():
+        warn(_OFF_GRID, source=mask.source)
+    return Volume(labels, like.affine, names=_header_names(mask.source))
+
+
+def _from_folder(files: dict[str, Path], folder: str, like: Volume, frame: Geometry, scan: _ScanBox) -> Volume:
     ids = {name: label for label, name in LABEL_NAMES["v2"].items()}
     ids |= dict.fromkeys(HEART_V1, ids["heart"])
-    if not files.keys() & ids.keys():
-        raise VolumeError("holds none of TotalSegmentator's structures", "Give one label map.", source=str(path))
+    if not (known := sorted(files.keys() & ids.keys(), key=ids.__getitem__)):
+        raise VolumeError("holds none of TotalSegmentator's structures", "Give one label map.", source=folder)
     if unknown := sorted(files.keys() - ids.keys()):
-        warn(f"left out {', '.join(unknown)}, which TotalSegmentator v2 has no label for.", source=str(path))
+        warn(f"left out {', '.join(unknown)}, which TotalSegmentator v2 has no label for.", source=folder)
     labels = np.zeros_like(like.array, np.uint8)
-    for name in sorted(files.keys() & ids.keys(), key=ids.__getitem__):
-        mask = _read(files[name], scan)
-        frame.turn(labels)[_nearest(mask, frame.affine, frame.shape) > 0] = ids[name]
-    return Volume(labels, like.affine, names={ids[n]: LABEL_NAMES["v2"][ids[n]] for n in ids if n in files})
+    for name in known:
+        mask = _read_label_map(files[name], scan)
+        frame.turn(labels)[mask.nearest(frame.affine, tuple(frame.shape)) > 0] = ids[name]
+    return Volume(labels, like.affine, names={ids[name]: LABEL_NAMES["v2"][ids[name]] for name in known})
+
+
+def _from_segments(segments: Segments, like: Volume, frame: Geometry) -> Volume:
+    labels = np.zeros_like(like.array, np.min_scalar_type(max(segments.names, default=0)))
+    sizes = {label: np.count_nonzero(part.labels) * part.voxel_ml for label, part in segments.regions.items()}
+    covered: set[int] = set()
+    for label in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        region = segments.regions[label]
+        corners = np.array(list(product(*[(-0.5, side - 0.5) for side in region.frame.shape], [1]))).T
+        corners = (np.linalg.inv(frame.affine) @ region.frame.affine @ corners)[:3]
+        low = np.floor(corners.min(axis=1)).clip(0, frame.shape).astype(int)
+        high = (np.ceil(corners.max(axis=1)) + 1).clip(0, frame.shape).astype(int)
+        box, affine = frame.turn(labels)[tuple(map(slice, low, high))], frame.affine.copy()
+        affine[:3, 3] += affine[:3, :3] @ low
+        if box.size:
+            inside = region.nearest(affine, box.shape) > 0
+            covered.update(np.unique(box[inside & (box > 0)]).tolist())
+            np.copyto(box, label, casting="unsafe", where=inside)
+    if sizes and not labels.any():
+        warn(_OFF_GRID, source=segments.source)
+    if cut := [segments.names[label] for label in sorted(covered)]:
+        remedy = "Choose segments with `names`, or read each in full with `organ_masks`."
+        warn(f"its segments overlap, and smaller ones hide part of {', '.join(cut)}. {remedy}", source=segments.source)
+    return Volume(labels, like.affine, names=segments.names)
 
 
 def organ_masks(mask: Scan, organs: Sequence[str], grid: Resampled, labels: Labels = None) -> np.ndarray:
@@ -127,36 +140,64 @@ def organ_masks(mask: Scan, organs: Sequence[str], grid: Resampled, labels: Labe
     Example:
         >>> lung, heart = organ_masks("organs.nii.gz", ["lung", "heart"], processor.resample("scan.nii.gz"))
     """
-    shape = tuple(grid.voxels.shape)
-    found = np.zeros((len(organs), *shape), bool)
-    scan = _ScanBox.of(grid)
-    if (files := _structure_files(mask)) is not None:
+    found, scan = np.zeros((len(organs), *grid.voxels.shape), bool), _ScanBox.of(grid)
+    if files := _structure_files(mask):
+        if organs and not any(structures_of(organ) & files.keys() for organ in organs):
+            remedy = "Give TotalSegmentator's output folder for this scan, or one label map."
+            raise VolumeError(f"holds no mask of {', '.join(organs)}", remedy, source=str(mask))
         for target, organ in zip(found, organs, strict=True):
-            for file in _files_of(organ, files, str(mask), organs):
-                _mark(target[None], _read(file, scan), np.arange(MAX_LABEL + 1)[None] > 0, grid.affine)
+            names = structures_of(organ) & files.keys()
+            lacking = [part for parts in (LOBES, HEART_V1) if names & set(parts) for part in parts if part not in names]
+            if lacking or not names:
+                missing = ", ".join(lacking or [organ])
+                warn(f"has no file for {missing}, so that is left out of the mask.", source=str(mask))
+            for name in sorted(names):
+                _read_label_map(files[name], scan).mark(target[None], grid.affine, [slice(1, None)])
         return found
-    frame = Geometry.of(shape[::-1], grid.affine)
-    fine = frame.affine @ np.diag([*(np.array(grid.source_spacing[::-1]) / frame.spacing), 1])
-    if segments := read_segments(mask, replace(frame, affine=fine), scan.frame_of_reference, scan.patient):
-        _require_overlap(segments, scan)
+    frame = Geometry.of(found.shape[:0:-1], grid.affine)
+    at_scan_spacing = replace(frame, affine=frame.affine @ np.diag([*(scan.spacing / frame.spacing), 1]))
+    if segments := _read_segments(mask, at_scan_spacing, scan):
         for target, ids in zip(found, _organ_ids(segments, organs, labels), strict=True):
             for label in segments.regions.keys() & ids:
-                _mark(target[None], _label_map(segments, label), np.array([[False, True]]), grid.affine)
+                segments.regions[label].mark(target[None], grid.affine, [[1]])
         return found
-    label_map = _read(mask, scan)
-    members = np.zeros((len(organs), MAX_LABEL + 1), bool)
-    for row, ids in zip(members, _organ_ids(label_map, organs, labels), strict=True):
-        row[ids] = True
-    _mark(found, label_map, members, grid.affine)
+    label_map = _read_label_map(mask, scan)
+    label_map.mark(found, grid.affine, _organ_ids(label_map, organs, labels))
     if organs and not found.any():
         warn(f"shows none of {', '.join(organs)}. If it uses other label ids, declare them.", source=label_map.source)
     return found
 
 
+def _read_segments(mask: Scan, frame: Geometry, scan: _ScanBox, names: Names = None) -> Segments | None:
+    """A DICOM SEG, an RTSTRUCT or a .seg.nrrd, or None for any other mask. Outlines are filled on `frame`'s voxels."""
+    if not (file := _as_file(mask)) or not os.path.exists(file.path):  # noqa: PTH110 (it never raises)
+        return None
+    name = file.path.name.lower() if file.path.is_file() else ""
+    if name.endswith(NIFTI_SUFFIXES + ITK_SUFFIXES):
+        segments = read_slicer(file) if name.endswith((".nrrd", ".nhdr")) else None
+    else:
+        from ctvlp.volumes.mask_formats.dicom import read_dicom_mask  # pydicom is slow to import
+
+        segments = read_dicom_mask(file, frame, scan.frame_of_reference, scan.patient)
+    if not segments:
+        return None
+    if names and not segments.is_unnamed:
+        segments = _renumbered(segments, names)
+    if not segments.regions:
+        warn("all its segments are empty.", source=segments.source)
+    elif max(scan.shared(region.frame).min() for region in segments.regions.values()) < 1e-3:
+        raise VolumeError("does not overlap its scan", "Check that it belongs to this scan.", source=segments.source)
+    return segments
+
+
+def _as_file(mask: Scan) -> ScanFile | None:
+    if isinstance(mask, str | os.PathLike) and str(mask).strip():
+        return ScanFile(mask)
+    return mask if isinstance(mask, ScanFile) else None
+
+
 def _renumbered(segments: Segments, names: Mapping[int, str]) -> Segments:
     wanted = {int(label): name for label, name in names.items() if int(label)}
-    if _is_unnamed(segments):
-        return segments
     by_key = {name_key(name): label for label, name in wanted.items()}
     ids = {number: by_key[name_key(name)] for number, name in segments.names.items() if name_key(name) in by_key}
     if not ids or len(set(ids.values())) < len(ids):
@@ -168,52 +209,9 @@ def _renumbered(segments: Segments, names: Mapping[int, str]) -> Segments:
     return Segments(segments.source, {label: wanted[label] for label in ids.values()}, regions)
 
 
-def _is_unnamed(segments: Segments) -> bool:
-    """Slicer calls the labels of a label map that it imports Segment_1 and so on."""
-    return all(re.fullmatch(rf"(?i)(segment|label)[ _]?{label}", name) for label, name in segments.names.items())
-
-
-def _painted(segments: Segments, like: Volume, frame: Geometry) -> Volume:
-    labels = np.zeros_like(like.array, np.min_scalar_type(max(segments.names, default=0)))
-    sizes = {label: part.array.sum() * abs(np.linalg.det(part.affine)) for label, part in segments.regions.items()}
-    covered: set[int] = set()
-    for label in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        region = _label_map(segments, label)
-        corners = np.array(list(product(*[(-0.5, side - 0.5) for side in region.frame.shape], [1]))).T
-        corners = (np.linalg.inv(frame.affine) @ region.frame.affine @ corners)[:3]
-        low = np.floor(corners.min(axis=1)).clip(0, frame.shape).astype(int)
-        high = (np.ceil(corners.max(axis=1)) + 1).clip(0, frame.shape).astype(int)
-        box, affine = frame.turn(labels)[tuple(map(slice, low, high))], frame.affine.copy()
-        affine[:3, 3] += affine[:3, :3] @ low
-        if box.size:
-            inside = _nearest(region, affine, box.shape) > 0
-            covered.update(np.unique(box[inside & (box > 0)]).tolist())
-            np.copyto(box, label, casting="unsafe", where=inside)
-    if sizes and not labels.any():
-        warn(_OFF_GRID, source=segments.source)
-    if cut := [segments.names[label] for label in sorted(covered)]:
-        remedy = "Choose segments with `names`, or read each in full with `organ_masks`."
-        warn(f"its segments overlap, and smaller ones hide part of {', '.join(cut)}. {remedy}", source=segments.source)
-    return Volume(labels, like.affine, names=segments.names)
-
-
-def _label_map(segments: Segments, label: int) -> LabelMap:
-    region = segments.regions[label]
-    frame = Geometry.of(region.array.shape, region.affine)
-    return LabelMap(segments.source, frame.turn(region.array.view(np.uint8)), frame)
-
-
-def _require_overlap(segments: Segments, scan: _ScanBox) -> None:
-    frames = [Geometry.of(region.array.shape, region.affine) for region in segments.regions.values()]
-    if not frames:
-        warn("all its segments are empty.", source=segments.source)
-    elif max(scan.shared(frame).min() for frame in frames) < 1e-3:
-        raise VolumeError("does not overlap its scan", "Check that it belongs to this scan.", source=segments.source)
-
-
 def _segment_ids(segments: Segments, organs: Sequence[str], version: str | None) -> list[list[int]]:
-    names = LABEL_NAMES[version] if version in LABEL_NAMES and _is_unnamed(segments) else segments.names
-    ids = [_ids_named(organ, names) for organ in organs]
+    names = LABEL_NAMES[version] if version in LABEL_NAMES and segments.is_unnamed else segments.names
+    ids = [ids_named(organ, names) for organ in organs]
     if lacking := [organ for organ, found in zip(organs, ids, strict=True) if not found]:
         cause = f"has no segment named {', '.join(lacking)}"
         remedy = f"Rename its segments, or declare each organ's ids. It has: {segments.names}."
@@ -223,29 +221,18 @@ def _segment_ids(segments: Segments, organs: Sequence[str], version: str | None)
     return ids
 
 
-def _ids_named(organ: str, names: Mapping[int, str]) -> list[int]:
+def ids_named(organ: str, names: Mapping[int, str]) -> list[int]:
+    """The ids of the structures that make up an organ."""
     keys = set(map(name_key, structures_of(organ)))
     return [label for label, name in names.items() if name_key(name) in keys]
 
 
-def _structure_files(mask: Scan) -> dict[str, Path] | None:
-    """A folder's masks by name, or None if this is no folder of masks."""
-    path = mask.path if isinstance(mask, ScanFile) else mask
-    if not isinstance(path, str | os.PathLike) or not os.path.isdir(path):  # noqa: PTH112 (it never raises)
-        return None
-    files = [file for file in sorted(Path(path).glob("[!.]*")) if file.name.endswith(NIFTI_SUFFIXES + ITK_SUFFIXES)]
-    return {file.name.partition(".")[0]: file for file in files} or None
-
-
-def _files_of(organ: str, files: dict[str, Path], folder: str, organs: Sequence[str]) -> list[Path]:
-    if not any(structures_of(name) & files.keys() for name in organs):
-        remedy = "Give TotalSegmentator's output folder for this scan, or one label map."
-        raise VolumeError(f"holds no mask of {', '.join(organs)}", remedy, source=folder)
-    names = structures_of(organ) & files.keys()
-    lacking = [part for parts in (LOBES, HEART_V1) if names & set(parts) for part in parts if part not in names]
-    if lacking or not names:
-        warn(f"has no file for {', '.join(lacking or [organ])}, so that is left out of the mask.", source=folder)
-    return [files[name] for name in sorted(names)]
+def _structure_files(mask: Scan) -> dict[str, Path]:
+    """A folder's masks by name. Empty if this is no folder of masks."""
+    if not (file := _as_file(mask)) or not os.path.isdir(file.path):  # noqa: PTH112 (it never raises)
+        return {}
+    paths = [path for path in sorted(file.path.glob("[!.]*")) if path.name.endswith(NIFTI_SUFFIXES + ITK_SUFFIXES)]
+    return {path.name.partition(".")[0]: path for path in paths}
 
 
 def _organ_ids(mask: LabelMap | Segments, organs: Sequence[str], labels: Labels) -> list[list[int]]:
@@ -255,7 +242,7 @@ def _organ_ids(mask: LabelMap | Segments, organs: Sequence[str], labels: Labels)
         return _segment_ids(mask, organs, labels)
     else:
         names = _label_names(mask, labels)
-        ids = [_ids_named(organ, names) for organ in organs]
+        ids = [ids_named(organ, names) for organ in organs]
     for organ, values in zip(organs, ids, strict=True):
         if not values or not all(isinstance(value, int) and 0 < value <= MAX_LABEL for value in values):
             remedy = f'Declare each organ\'s ids, from 1 to {MAX_LABEL}, as in {{"{organ}": [1, 2]}}.'
@@ -276,20 +263,17 @@ def _label_names(mask: LabelMap, version: str | None) -> dict[int, str]:
         raise VolumeError(f"its label table is not TotalSegmentator {version}'s", remedy, source=mask.source)
     if table:
         return table
-    evident = evident_version(mask.labels, abs(np.linalg.det(mask.frame.affine)) / 1000)
+    evident = evident_version(mask.labels, mask.voxel_ml)
     chosen = version or evident or "v2"
     if evident and evident != (version or "v2"):
-        remedy = "Declare the right version, or the ids of each organ."
-        warn(
-            f"looks like a TotalSegmentator {evident} label map, and is read as {chosen}. {remedy}", source=mask.source
-        )
+        cause = f"looks like a TotalSegmentator {evident} label map, and is read as {chosen}"
+        warn(f"{cause}. Declare the right version, or the ids of each organ.", source=mask.source)
     return LABEL_NAMES[chosen]
 
 
-def _read(mask: Scan, scan: _ScanBox) -> LabelMap:
-    file = ScanFile(mask) if isinstance(mask, str | os.PathLike) and str(mask).strip() else mask
+def _read_label_map(mask: Scan, scan: _ScanBox) -> LabelMap:
     # Labels may come as DICOM images of any modality, and are not meant to be HU.
-    stream = open_scan(mask, intensity=(file.intensity or "hu") if isinstance(file, ScanFile) else None)
+    stream = open_scan(mask, intensity=(file.intensity or "hu") if (file := _as_file(mask)) else None)
     source, frame = stream.file.path, Geometry.of(stream.shape, stream.affine)
     shared = scan.shared(frame)
     remedy = "Check that it belongs to this scan, and that it was saved with the scan's affine."
@@ -303,60 +287,10 @@ def _read(mask: Scan, scan: _ScanBox) -> LabelMap:
     has_scans_shape = sorted(frame.shape) == sorted(np.rint(scan.sides / scan.spacing))
     if has_scans_shape and np.allclose(frame.spacing, 1) and not np.allclose(scan.spacing, 1, rtol=0.01):
         raise VolumeError("has its scan's shape, but voxels of 1 mm, as if it lost its affine", remedy, source=source)
-    labels = frame.turn(gather_labels(stream))
+    labels = gather_labels(stream)
     # A header that puts the mask exactly on its scan is right, whatever else it says.
     is_on_scan = has_scans_shape and np.allclose(frame.centre, scan.centre, atol=scan.spacing.max() + 2)
     if not is_on_scan and (errors := [doubt.message for doubt in stream.doubts if doubt.severity == "error"]):
         raise VolumeError(" ".join(errors), source=source)
     warn_of(stream.doubts, source)
-    return LabelMap(source, labels, frame)
-
-
-def _nearest(mask: LabelMap, affine: np.ndarray, shape: Sequence[int] | np.ndarray) -> np.ndarray:
-    """The label at the centre of each voxel of another grid."""
-    to_mask = np.linalg.inv(mask.frame.affine) @ affine
-    if tuple(shape) == mask.labels.shape and np.allclose(to_mask, np.eye(4), atol=1e-4):
-        return mask.labels
-    shift = to_mask[:3, 3].round().astype(int)
-    if (np.abs(to_mask[:3] - np.column_stack([np.eye(3), shift])) @ [*shape, 1]).max() < 0.4:  # a crop of one grid
-        labels = np.zeros_like(mask.labels, shape=tuple(shape))
-        low, high = (-shift).clip(0, shape), (mask.labels.shape - shift).clip(0, shape)
-        if (low < high).all():
-            labels[tuple(map(slice, low, high))] = mask.labels[tuple(map(slice, low + shift, high + shift))]
-        return labels
-    to_mask[:3, 3] += TIE_BREAK
-    if np.abs(to_mask[:3, :3][~np.eye(3, dtype=bool)]).max() < 1e-13:  # parallel grids: an axis at a time is faster
-        labels = mask.labels.T
-        for axis, (side, step, start) in enumerate(zip(shape, to_mask.diagonal(), to_mask[:, 3], strict=False)):
-            at = np.floor(step * np.arange(side) + start + 0.5).astype(int)
-            labels = labels.take(at, 2 - axis, mode="clip")
-            labels.T.swapaxes(0, axis)[(at < 0) | (at >= mask.labels.shape[axis])] = 0
-        return labels.T
-    return ndimage.affine_transform(mask.labels, to_mask, output_shape=tuple(shape), order=0, mode="grid-constant")
-
-
-def _mark(found: np.ndarray, mask: LabelMap, members: np.ndarray, affine: np.ndarray) -> None:
-    """Set the voxels whose centre lies in an organ, and those that hold the centre of one of the organ's voxels.
-
-    `members` says, for each organ and label, whether the label is part of the organ.
-    """
-    shape = np.array(found.shape[:0:-1])
-    centres = _nearest(mask, affine, shape).T
-    for target, member in zip(found, members, strict=True):
-        target |= member[centres]
-    to_grid = np.linalg.inv(affine) @ mask.frame.affine
-    wanted = members.sum(axis=0) > 0
-    for k, plane in enumerate(mask.labels.T):
-        if not plane.any():
-            continue
-        j, i = np.nonzero(wanted[plane])
-        points = [
-            np.floor(x * i + y * j + (z * k + start + 0.5 + TIE_BREAK)).astype(int) for x, y, z, start in to_grid[:3]
-        ]
-        inside = np.ones(len(i), bool)
-        for index, side in zip(points, shape, strict=True):
-            inside &= (index >= 0) & (index < side)
-        flat = (points[2] * shape[1] + points[1]) * shape[0] + points[0]
-        labels = plane[j, i]
-        for target, member in zip(found, members, strict=True):
-            target.reshape(-1)[flat[inside & member[labels]]] = True
+    return LabelMap(source, labels, stream.affine)

@@ -27,31 +27,60 @@ AXES = ("depth", "height", "width")
 DEFAULT_SIZE = {"depth": 128, "height": 256, "width": 256}
 FORMAT_VERSION = 2
 RESAMPLER_VERSION = 1  # raise it whenever the same scan and settings would give other voxels
+SLAB_VOXELS = 2**17  # so many are scaled at a time, to stay in the CPU's cache
 
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _is_hu(value: Any) -> bool:
+    return _is_number(value) and not value % 1 and INT16_RANGE[0] <= value <= INT16_RANGE[1]
+
+
+def _is_interval(values: Any) -> bool:
+    return np.array(values, object).shape == (2,) and all(map(_is_number, values)) and values[0] < values[1]
+
+
+def _is_windows(values: Any) -> bool:
+    windows = np.array(values, object, ndmin=2)
+    return windows.size > 0 and all(_is_interval(window) and all(map(_is_hu, window)) for window in windows)
+
+
+def _per_axis(*, whole: bool) -> Any:
+    def holds(values: Any) -> bool:
+        has_axes = isinstance(values, Mapping) and set(values) == set(AXES)
+        return has_axes and all(_is_number(step) and step > 0 and not (whole and step % 1) for step in values.values())
+
+    number = "a positive whole number" if whole else "a positive number of mm"
+    return Annotated[Any, must_be(f'a dict with {number} for "depth", "height" and "width"', holds)]
+
+
+_ENDS = ["".join(ends) for ends in product("LR", "PA", "SI")]
+_RESAMPLING: dict[str, tuple[Any, Any]] = {
+    "axes": (Axes, "patient"),
+    "alignment": (Alignment, "center"),
+    "odd_voxel": (Annotated[str, must_be(f"one of {', '.join(_ENDS)}", _ENDS.__contains__)], "LPS"),
+    "antialias": (bool, True),
+    "clip": (Clip, "before"),
+    "pad_value": (Annotated[int, must_be("whole HU", _is_hu)] | Literal["minimum"], AIR),
+    "rounding": (Rounding, "nearest"),
+}
+"""The type and default of each setting that format 1 lacks. Defaults are left out of a cache's key."""
+_RESAMPLING_DEFAULTS = {name: default for name, (_, default) in _RESAMPLING.items()}
 SETTING_TYPES: dict[str, Any] = {
     "size": dict[str, int],
     "spacing": dict[str, float] | None,
     "window": list[float] | list[list[float]],
     "output_range": list[float],
-    "axes": str,
-    "alignment": str,
-    "odd_voxel": str,
-    "antialias": bool,
-    "clip": str,
-    "pad_value": int | str,
-    "rounding": str,
+    **{name: kind for name, (kind, _) in _RESAMPLING.items()},
 }
 """Every setting, with its type in a recipe."""
-
-# Format 1 has none of these. Each is part of a cache's key only where it differs from this default.
-_RESAMPLING_DEFAULTS = {
-    "axes": "patient",
-    "alignment": "center",
-    "odd_voxel": "LPS",
-    "antialias": True,
-    "clip": "before",
-    "pad_value": AIR,
-    "rounding": "nearest",
+_ARGUMENT_TYPES = SETTING_TYPES | {
+    "size": _per_axis(whole=True),
+    "spacing": _per_axis(whole=False) | None,
+    "window": Annotated[Any, must_be("two whole HU, the lower first, or a list of such pairs", _is_windows)],
+    "output_range": Annotated[Any, must_be("two numbers, the lower first", _is_interval)],
 }
 _METADATA = ("feature_extractor_type", "processor_class", "auto_map")
 _READING_OPTIONS = [field.name for field in dataclasses.fields(ScanFile)][1:]
@@ -127,7 +156,7 @@ class CTVolumeProcessor(FeatureExtractionMixin):
         self.axes, self.alignment, self.odd_voxel, self.antialias = axes, alignment, odd_voxel, antialias
         self.clip, self.pad_value, self.rounding = clip, pad_value, rounding
         given = {"size": size, "spacing": spacing, "window": window, "output_range": output_range}
-        validate(given | {name: getattr(self, name) for name in _RESAMPLING_DEFAULTS}, _SETTINGS, error=ModelError)
+        validate(given | {name: getattr(self, name) for name in _RESAMPLING}, record(_ARGUMENT_TYPES), error=ModelError)
         if spacing is None and alignment != "center":
             raise ModelError(f"alignment {alignment!r} needs a spacing", 'Give one, or set alignment to "center".')
         if set(regions) - set(REGIONS):
@@ -188,10 +217,12 @@ class CTVolumeProcessor(FeatureExtractionMixin):
         """
         is_batch = isinstance(images, Sequence) and not isinstance(images, str | bytes)
         scans: Any = images if is_batch else [images]
-        shape = (len(scans), self.num_channels, *self.shape)
-        batch = np.empty(shape, np.float32)  # NumPy asks for huge pages
+        batch = np.empty((len(scans), self.num_channels, *self.shape), np.float32)  # NumPy asks for huge pages
+        step = max(SLAB_VOXELS // math.prod(self.shape[1:]), 1)
         for scan, channels in zip(scans, torch.from_numpy(batch), strict=True):
-            self.intensity_map.write(torch.as_tensor(self.resample(scan, **options).voxels), channels)
+            voxels = torch.as_tensor(self.resample(scan, **options).voxels)
+            for slab, target in zip(voxels.split(step), channels.split(step, dim=1), strict=True):
+                target.copy_(self.scale(slab))
         return BatchFeature({"pixel_values": batch}, tensor_type=return_tensors)
 
     def resample(self, scan: Scan | Resampled, **options: Any) -> Resampled:
@@ -317,47 +348,3 @@ class CTVolumeProcessor(FeatureExtractionMixin):
 def _warn_unknown(names: Iterable[str]) -> None:
     for name, remedy in unknown_names(names, SETTING_TYPES).items():
         warn(f"CTVolumeProcessor has no setting {name!r}, so it has no effect. {remedy}")
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def _is_hu(value: Any) -> bool:
-    return _is_number(value) and not value % 1 and INT16_RANGE[0] <= value <= INT16_RANGE[1]
-
-
-def _is_interval(values: Any) -> bool:
-    return np.array(values, object).shape == (2,) and all(map(_is_number, values)) and values[0] < values[1]
-
-
-def _is_windows(values: Any) -> bool:
-    windows = np.array(values, object, ndmin=2)
-    return windows.size > 0 and all(_is_interval(window) and all(map(_is_hu, window)) for window in windows)
-
-
-def _per_axis(*, whole: bool) -> Any:
-    def holds(values: Any) -> bool:
-        has_axes = isinstance(values, Mapping) and set(values) == set(AXES)
-        return has_axes and all(_is_number(step) and step > 0 and not (whole and step % 1) for step in values.values())
-
-    number = "a positive whole number" if whole else "a positive number of mm"
-    return Annotated[Any, must_be(f'a dict with {number} for "depth", "height" and "width"', holds)]
-
-
-_ENDS = ["".join(ends) for ends in product("LR", "PA", "SI")]
-_SETTINGS = record(
-    {
-        "size": _per_axis(whole=True),
-        "spacing": _per_axis(whole=False) | None,
-        "window": Annotated[Any, must_be("two whole HU, the lower first, or a list of such pairs", _is_windows)],
-        "output_range": Annotated[Any, must_be("two numbers, the lower first", _is_interval)],
-        "axes": Axes,
-        "alignment": Alignment,
-        "odd_voxel": Annotated[str, must_be(f"one of {', '.join(_ENDS)}", _ENDS.__contains__)],
-        "antialias": bool,
-        "clip": Clip,
-        "pad_value": Annotated[int, must_be("whole HU", _is_hu)] | Literal["minimum"],
-        "rounding": Rounding,
-    }
-)

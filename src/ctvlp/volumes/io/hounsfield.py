@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -43,10 +42,10 @@ def hu_slices(stream: SliceStream) -> Iterator[np.ndarray]:
     if missing:  # around the body they are only padding
         share, is_error = missing / math.prod(stream.shape), missing_inside > 0.1 * math.prod(stream.shape) / 4
         stream.doubt(f"{missing} voxels are NaN or infinite ({share:.0%}), and read as air.", is_error=is_error)
-    if stream.declared_range:
-        _check_declared(stream, stream.declared_range, sample.min(), sample.max())
+    if scale := stream.file.scale:
+        _check_declared(stream, scale.hu, Values(sample))
     elif not stream.file.intensity:
-        _check_hu(stream, Values(sample, float(sample.min()), float(sample.max())))
+        _check_hu(stream, Values(sample))
 
 
 def _in_hu(stored: np.ndarray, slope: float, intercept: float) -> np.ndarray:
@@ -66,13 +65,11 @@ def holds_whole_hu(stream: SliceStream) -> bool:
     return stream.dtype.kind != "f" and not np.any(np.mod(stream.slope, 1)) and not np.any(np.mod(stream.intercept, 1))
 
 
-@dataclass
 class Values:
     """An even sample of a scan's voxels, and its extremes."""
 
-    sample: np.ndarray
-    low: float
-    high: float
+    def __init__(self, sample: np.ndarray) -> None:
+        self.sample, self.low, self.high = sample, float(sample.min()), float(sample.max())
 
     def count(self, low: float, high: float) -> int:
         return int(np.count_nonzero((self.sample >= low) & (self.sample < high)))
@@ -83,26 +80,24 @@ class Values:
     def within(self, low: float, high: float) -> bool:
         return low <= self.low and self.high <= high
 
+    def __str__(self) -> str:
+        return f"{self.low:g}…{self.high:g}"
 
-def _check_declared(stream: SliceStream, window: tuple[float, float], low: float, high: float) -> None:
-    width = window[1] - window[0]
-    overshoots = low < window[0] - width / 4 or high > window[1] + width / 4  # interpolation may ring a little
-    if overshoots or high < window[0] + width / 200:
-        raise VolumeError(
-            f'with intensity "{stream.file.intensity}" its values come to {low:g}…{high:g} HU, so they were not '
-            "stored in the range assumed",
-            f'Name the stored range too, as in "0:255={window[0]:g}:{window[1]:g}", or "hu" if they are HU already.',
-            source=stream.file.path,
-        )
+
+def _check_declared(stream: SliceStream, window: tuple[float, float], values: Values) -> None:
+    low, high = window
+    margin = (high - low) / 4  # interpolation may ring a little
+    if not values.within(low - margin, high + margin) or values.high < low + (high - low) / 200:
+        cause = f'with intensity "{stream.file.intensity}" its values come to {values} HU'
+        remedy = f'Name the stored range too, as in "0:255={low:g}:{high:g}", or "hu" if they are HU already.'
+        raise VolumeError(f"{cause}, so they were not stored in the range assumed", remedy, source=stream.file.path)
 
 
 def _check_hu(stream: SliceStream, values: Values) -> None:
-    wide = np.sort(voxel_spacing(stream.affine) * stream.shape)[1] >= BODY_WIDTH_MM
-    in_bytes = stream.dtype.itemsize == 1 and np.all(stream.slope == 1) and np.all(stream.intercept == 0)
-    span = f"{values.low:g}…{values.high:g}"
-    if diagnosis := _diagnose(values, wide=bool(wide), in_bytes=bool(in_bytes)):
+    wide = bool(np.sort(voxel_spacing(stream.affine) * stream.shape)[1] >= BODY_WIDTH_MM)
+    if diagnosis := _diagnose(values, wide=wide, in_bytes=stream.dtype.itemsize == 1 and not stream.is_rescaled):
         cause, remedy = diagnosis
-        raise VolumeError(f"its values ({span}) are not HU: {cause}", remedy, source=stream.file.path)
+        raise VolumeError(f"its values ({values}) are not HU: {cause}", remedy, source=stream.file.path)
     is_error = True
     if values.low == values.high and (wide or values.low < -900):  # a small crop may hold one tissue
         doubt = "are all alike, so it is blank. Export the scan again."
@@ -115,7 +110,7 @@ def _check_hu(stream: SliceStream, values: Values) -> None:
         doubt = "may not be HU: inside a flat background none is negative, as in a perfusion or iodine map."
     else:
         return
-    stream.doubt(f"Its values ({span}) {doubt} {TRUST}", is_error=is_error)
+    stream.doubt(f"Its values ({values}) {doubt} {TRUST}", is_error=is_error)
 
 
 def _diagnose(values: Values, *, wide: bool, in_bytes: bool) -> tuple[str, str] | None:

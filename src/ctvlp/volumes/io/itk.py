@@ -9,10 +9,9 @@ import io
 import math
 import re
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,15 +21,7 @@ from nibabel import aff2axcodes
 
 from ctvlp.errors import VolumeError
 from ctvlp.volumes.io.scan_file import ScanFile
-from ctvlp.volumes.io.stream import (
-    SliceStream,
-    check_shape,
-    make_stream,
-    packed_slices,
-    reading_as,
-    require_room,
-    stream_array,
-)
+from ctvlp.volumes.io.stream import SliceStream, check_shape, packed_slices, reading_as, require_room, stream_array
 from ctvlp.volumes.spatial.geometry import LPS_TO_RAS, compose_affine, directions_of
 
 _LONGEST_HEADER = 1 << 22
@@ -44,31 +35,6 @@ _MM_IN = {
 _ANATOMICAL_SPACE = re.compile(r"(ras|las|lps)t?|(left|right)\W?(anterior|posterior)\W?superior.*", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class _Storage:
-    """Where a header says that its voxels are. A `plain` layout is one run of binary values, perhaps compressed.
-
-    Attributes:
-        units: Of each axis of its space, if the header names any.
-        skip: The bytes before the voxels, once decompressed.
-        orientation: Where the axes run to, if the header says so only in a way that SimpleITK ignores.
-        doubt: Why the orientation is a guess, if it is.
-    """
-
-    files: list[Path]
-    offset: int
-    compression: str | None
-    plain: bool
-    text: bool
-    big_endian: bool
-    oriented: bool
-    spaced: bool
-    units: tuple[str, ...] = ()
-    skip: int = 0
-    orientation: str | None = None
-    doubt: str | None = None
-
-
 def open_itk(file: ScanFile) -> SliceStream:
     """Read a .nrrd, .nhdr, .mha or .mhd file."""
     layers = open_layers(file)
@@ -77,64 +43,47 @@ def open_itk(file: ScanFile) -> SliceStream:
 
 
 def open_layers(file: ScanFile) -> list[SliceStream]:
-    """A stream for each of the values that a voxel has."""
-    path, kind = file.path, "NRRD" if is_nrrd(file.path) else "MetaImage"
-    with reading_as(kind, path):
-        storage = _storage(path)
-        if absent := [data for data in storage.files if not data.is_file()]:
+    """A stream for each of the values that a voxel has. The first carries the doubts about the header."""
+    path, header = file.path, read_header(file.path)
+    with reading_as(header.kind, path):
+        if absent := [data for data in header.files if not data.is_file()]:
             raise VolumeError(f"its voxels are in {absent[0]}, which is missing", "Keep the two together.", source=path)
         reader = sitk.ImageFileReader()
-        reader.SetImageIO("NrrdImageIO" if kind == "NRRD" else "MetaImageIO")
+        reader.SetImageIO(header.image_io)
         reader.SetFileName(str(path))
         reader.ReadImageInformation()
         shape, layers = check_shape(reader.GetSize(), path), reader.GetNumberOfComponents()
         dtype = sitk.GetArrayViewFromImage(sitk.Image([1, 1], reader.GetPixelID(), 1)).dtype
-        held = sum(data.stat().st_size for data in storage.files) - storage.offset
-        size = layers * (1 if storage.text else dtype.itemsize)
-        require_room(shape, size, held, path, deflated=bool(storage.compression))
-    if storage.compression and not storage.plain:
-        raise VolumeError(
-            "is compressed in a way that is not supported", "Save it as one file, with gzip.", source=path
-        )
+        held = sum(data.stat().st_size for data in header.files) - header.offset
+    require_room(shape, layers * (1 if header.is_text else dtype.itemsize), held, path, deflated=header.is_compressed)
+    if header.is_compressed and not header.is_plain:
+        raise VolumeError("its compression is not supported", "Save it as one file, with gzip.", source=path)
 
     def read(layer: int) -> Iterator[np.ndarray]:
-        with reading_as(kind, path):
-            if not storage.plain:
+        with reading_as(header.kind, path), header.files[0].open("rb") as data:
+            if not header.is_plain:
                 yield from sitk.GetArrayFromImage(reader.Execute()).reshape(*shape[::-1], layers)[..., layer]
                 return
-            with storage.files[0].open("rb") as data:
-                data.seek(storage.offset)
-                unpacked = _unpacked(data, storage.compression)
-                if storage.skip:
-                    unpacked.seek(storage.skip, io.SEEK_CUR)
-                stored = dtype.newbyteorder(">" if storage.big_endian else "<")
-                for values in packed_slices(unpacked, (shape[2], shape[1], shape[0] * layers), stored):
-                    yield values[:, layer::layers]
+            data.seek(header.offset)
+            stored = dtype.newbyteorder(">" if header.is_big_endian else "<")
+            for values in packed_slices(header.unpacked(data), (shape[2], shape[1], shape[0] * layers), stored):
+                yield values[:, layer::layers]
 
-    affine = _affine(reader)
-    mm = [_MM_IN.get(unit.lower().removesuffix("s"), math.nan) for unit in storage.units[:3] or [""]]
+    mm = [_MM_IN.get(unit.lower().removesuffix("s"), math.nan) for unit in header.units[:3] or [""]]
     if not file.spacing and (np.isnan(mm).any() or len(mm) == 2):
-        cause = f"its units ({', '.join(storage.units)}) are not known"
+        cause = f"its units ({', '.join(header.units)}) are not known"
         raise VolumeError(cause, "Declare its spacing, in mm.", source=path)
     scale = np.resize(np.nan_to_num(mm, nan=1), 3)
+    affine = _affine(reader)
     affine[:3] *= scale[:, None]
-    if storage.orientation:
-        affine = compose_affine(directions_of(storage.orientation), reader.GetSpacing()[:3], affine[:3, 3])
-    streams = [
-        make_stream(
-            file,
-            shape=shape,
-            affine=affine if storage.oriented and storage.spaced else None,
-            spacing=(scale * reader.GetSpacing()[:3]).tolist() if storage.spaced else None,
-            dtype=dtype,
-            read=partial(read, layer),
-        )
-        for layer in range(layers)
-    ]
-    if storage.doubt and not file.orientation:
+    if header.orientation:
+        affine = compose_affine(directions_of(header.orientation), reader.GetSpacing()[:3], affine[:3, 3])
+    spacing = (scale * reader.GetSpacing()[:3]).tolist() if header.has_spacing else None
+    geometry: dict[str, Any] = {"affine": affine if header.has_affine else None, "spacing": spacing}
+    streams = [SliceStream(file, shape, dtype, partial(read, layer), **geometry) for layer in range(layers)]
+    if header.guessed and not file.orientation:
         guess = f"its orientation is taken to be {''.join(aff2axcodes(affine))}"
-        for stream in streams:
-            stream.doubt(f"{storage.doubt}, so {guess}. Check left and right, and declare it.", is_error=True)
+        streams[0].doubt(f"{header.guessed}, so {guess}. Check left and right, and declare it.", is_error=True)
     return streams
 
 
@@ -142,20 +91,18 @@ def from_sitk(image: sitk.Image, file: ScanFile) -> SliceStream:
     """Read an image in memory. `file` names it in messages and carries the user's declarations."""
     _require_scalar(image.GetNumberOfComponentsPerPixel(), file.path)
     check_shape(image.GetSize(), file.path)
-    return stream_array(file, sitk.GetArrayFromImage(image).T, _affine(image))
+    return stream_array(file, sitk.GetArrayFromImage(image).T, affine=_affine(image))
 
 
 def data_files(path: Path) -> list[Path]:
     """The files that hold a header's voxels: itself, or those that a .nhdr or .mhd names."""
-    with reading_as("NRRD or MetaImage", path):
-        return _storage(path).files
+    return read_header(path).files
 
 
-def key_values(path: Path) -> dict[str, str]:
-    """A NRRD header's ``key:=value`` lines."""
-    with path.open("rb") as file:
-        lines = takewhile(str.strip, file.read(_LONGEST_HEADER).decode(errors="replace").split("\n"))
-    return {key: value.strip() for key, found, value in (line.partition(":=") for line in lines) if found}
+def read_header(path: Path) -> "_NrrdHeader | _MetaHeader":
+    kind = _NrrdHeader if path.suffix.lower() in (".nrrd", ".nhdr") else _MetaHeader
+    with reading_as(kind.kind, path):
+        return kind(path)
 
 
 def _require_scalar(components: int, source: Path) -> None:
@@ -168,31 +115,101 @@ def _affine(image: Any) -> np.ndarray:
     return LPS_TO_RAS @ compose_affine(directions, image.GetSpacing()[:3], image.GetOrigin()[:3])
 
 
-def is_nrrd(path: Path) -> bool:
-    return path.suffix.lower() in (".nrrd", ".nhdr")
+class _Header:
+    """What SimpleITK does not tell of a header: where the voxels are stored, and how sure the geometry is.
+
+    Attributes:
+        lines, fields: As they are stored; and by name, in lower case and without spaces.
+        files, offset: The files that hold the voxels, and where those start in the first.
+        is_plain: Whether they are one run of binary values, perhaps compressed, and so can be streamed.
+        units: Of each axis of its space, if the header names any.
+        orientation: Where the axes run to, if the header says so only in a way that SimpleITK ignores.
+        guessed: Why the orientation is a guess, if it is.
+    """
+
+    units: Sequence[str] = ()
+    orientation = guessed = ""
+
+    def __init__(self, path: Path, *, is_nrrd: bool) -> None:
+        separator, data_field = (": ", "datafile") if is_nrrd else ("=", "elementdatafile")
+        self.lines, self.fields = list[bytes](), dict[str, str]()
+        with path.open("rb") as header:
+            while header.tell() < _LONGEST_HEADER and (raw := header.readline(_LONGEST_HEADER)):
+                self.lines.append(raw)
+                line = raw.decode(errors="surrogateescape").strip()
+                name, _, value = line.partition(separator)
+                name = name.replace(" ", "").lower()
+                self.fields[name] = value.strip()
+                if (is_nrrd and not line) or (name == data_field and (not is_nrrd or value.startswith("LIST"))):
+                    break
+            offset, named = header.tell(), self.fields.get(data_field, "LOCAL")
+            if named.upper() == "LOCAL":
+                self.files = [path]
+            elif named.startswith("LIST"):
+                names = header.read(_LONGEST_HEADER).decode().splitlines()
+                self.files = [path.parent / name for name in names if name.strip()]
+            else:
+                self.files = _numbered(path.parent, named)
+        self.offset = offset if self.files == [path] else 0
 
 
-def _storage(path: Path) -> _Storage:
-    nrrd = is_nrrd(path)
-    separator, last = (": ", "datafile") if nrrd else ("=", "elementdatafile")
-    fields: dict[str, str] = {}
-    with path.open("rb") as header:
-        while header.tell() < _LONGEST_HEADER and (raw := header.readline(_LONGEST_HEADER)):
-            line = raw.decode(errors="surrogateescape").strip()
-            name, _, value = line.partition(separator)
-            name = name.replace(" ", "").lower()
-            fields[name] = value.strip()
-            if (nrrd and not line) or (name == last and (not nrrd or value.startswith("LIST"))):
-                break
-        offset, named = header.tell(), fields.get(last, "LOCAL")
-        if named.upper() == "LOCAL":
-            files = [path]
-        elif named.startswith("LIST"):
-            files = [path.parent / name for name in header.read(_LONGEST_HEADER).decode().splitlines() if name.strip()]
+class _NrrdHeader(_Header):
+    kind, image_io = "NRRD", "NrrdImageIO"
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, is_nrrd=True)
+        fields, encoding = self.fields, self.fields.get("encoding", "").lower()
+        lines, self.skipped_bytes = int(fields.get("lineskip", 0)), int(fields.get("byteskip", 0))
+        kinds = fields.get("kinds", "").split()
+        is_interleaved = "none" not in fields.get("spacedirections", "")[1:] and "list" not in kinds[1:]
+        is_one_run = len(self.files) == 1 and (is_interleaved or fields.get("sizes", "").endswith(" 1"))
+        self.is_plain = is_one_run and self.skipped_bytes >= 0 and encoding in ("raw", "gzip", "gz")
+        if self.is_plain and lines and self.files[0].is_file():
+            with self.files[0].open("rb") as data:
+                data.seek(self.offset)
+                self.offset += sum(map(len, islice(data, lines)))
+        self.is_compressed = encoding in ("gzip", "gz", "bzip2", "bz2")
+        self.is_text = encoding in ("ascii", "text", "txt")
+        self.is_big_endian = fields.get("endian", "").lower() == "big"
+        self.has_affine = "spacedirections" in fields
+        self.has_spacing = self.has_affine or "spacings" in fields
+        self.units = (fields.get("spaceunits") or fields.get("units", "")).replace('"', " ").split()
+        if not _ANATOMICAL_SPACE.fullmatch(fields.get("space", "")):
+            self.guessed = "Its header names no anatomical space"
+
+    def unpacked(self, data: IO[bytes]) -> Any:
+        """Lines are skipped before decompressing, and bytes after."""
+        unpacked = gzip.GzipFile(fileobj=data) if self.is_compressed else data
+        unpacked.seek(self.skipped_bytes, io.SEEK_CUR)
+        return unpacked
+
+
+class _MetaHeader(_Header):
+    kind, image_io = "MetaImage", "MetaImageIO"
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, is_nrrd=False)
+        fields = self.fields
+        true = {name for name, value in fields.items() if value[:1].lower() in ("t", "1")}
+        self.is_compressed = "compresseddata" in true
+        self.is_text = "binarydata" in fields and "binarydata" not in true
+        self.is_plain = not self.is_text and len(self.files) == 1 and fields.get("headersize", "0") == "0"
+        self.is_big_endian = "binarydatabyteordermsb" in true or "elementbyteordermsb" in true
+        self.has_affine = self.has_spacing = "elementspacing" in fields or "elementsize" in fields
+        # AnatomicalOrientation names where each axis runs from, so RAI is LPS. Not every program that writes it agrees.
+        letters = fields.get("anatomicalorientation", "").upper()
+        valid = len(letters) == 3 and all(len(set(letters) & set(pair)) == 1 for pair in ("LR", "AP", "SI"))
+        if matrices := [fields[name] for name in ("transformmatrix", "rotation", "orientation") if name in fields]:
+            if np.array_equal(np.array(matrices[0].split(), float), np.eye(3).ravel()) and valid and letters != "RAI":
+                self.guessed = f"Its TransformMatrix contradicts its AnatomicalOrientation ({letters})"
+        elif valid:
+            self.orientation = letters.translate(str.maketrans("LRAPSI", "RLPAIS"))
+            self.guessed = "" if letters == "RAI" else f"Its header gives only an AnatomicalOrientation ({letters})"
         else:
-            files = _numbered(path.parent, named)
-    offset = offset if files == [path] else 0
-    return (_nrrd_storage if nrrd else _meta_storage)(fields, files, offset)
+            self.guessed = "Its header gives no TransformMatrix"
+
+    def unpacked(self, data: IO[bytes]) -> Any:
+        return _Inflater(data) if self.is_compressed else data
 
 
 def _numbered(folder: Path, named: str) -> list[Path]:
@@ -204,89 +221,17 @@ def _numbered(folder: Path, named: str) -> list[Path]:
     return [folder / (pattern[1] % number) for number in range(first, last + int(math.copysign(1, step)), step)]
 
 
-def _nrrd_storage(fields: dict[str, str], files: list[Path], offset: int) -> _Storage:
-    encoding = fields.get("encoding", "").lower()
-    lines, skip = int(fields.get("lineskip", 0)), int(fields.get("byteskip", 0))
-    kinds = fields.get("kinds", "").split()
-    interleaved = "none" not in fields.get("spacedirections", "")[1:] and "list" not in kinds[1:]
-    whole = len(files) == 1 and skip >= 0 and (interleaved or fields.get("sizes", "").endswith(" 1"))
-    if whole and lines and files[0].is_file():
-        with files[0].open("rb") as data:
-            data.seek(offset)
-            offset += sum(map(len, islice(data, lines)))
-    anatomical = _ANATOMICAL_SPACE.fullmatch(fields.get("space", ""))
-    units = fields.get("spaceunits") or fields.get("units", "")
-    return _Storage(
-        files,
-        offset,
-        compression={"gzip": "gzip", "gz": "gzip", "bzip2": "bzip2", "bz2": "bzip2"}.get(encoding),
-        plain=whole and encoding in ("raw", "gzip", "gz"),
-        text=encoding in ("ascii", "text", "txt"),
-        big_endian=fields.get("endian", "").lower() == "big",
-        oriented="spacedirections" in fields,
-        spaced="spacedirections" in fields or "spacings" in fields,
-        units=tuple(units.replace('"', " ").split()),
-        skip=skip,
-        doubt=None if anatomical else "Its header names no anatomical space",
-    )
-
-
-def _meta_storage(fields: dict[str, str], files: list[Path], offset: int) -> _Storage:
-    def is_true(name: str, default: str = "false") -> bool:
-        return fields.get(name, default)[:1].lower() in ("t", "1")
-
-    binary = is_true("binarydata", "true")
-    orientation, doubt = _meta_orientation(fields)
-    return _Storage(
-        files,
-        offset,
-        compression="zlib" if is_true("compresseddata") else None,
-        plain=binary and len(files) == 1 and fields.get("headersize", "0") == "0",
-        text=not binary,
-        big_endian=is_true("binarydatabyteordermsb") or is_true("elementbyteordermsb"),
-        oriented=True,
-        spaced="elementspacing" in fields or "elementsize" in fields,
-        orientation=orientation,
-        doubt=doubt,
-    )
-
-
-def _meta_orientation(fields: dict[str, str]) -> tuple[str | None, str | None]:
-    """AnatomicalOrientation names where each axis runs from, so RAI is LPS. Not every program that writes it agrees."""
-    letters = fields.get("anatomicalorientation", "").upper()
-    valid = len(letters) == 3 and all(len(set(letters) & set(pair)) == 1 for pair in ("LR", "AP", "SI"))
-    matrix = next((fields[name] for name in ("transformmatrix", "rotation", "orientation") if name in fields), None)
-    if matrix is not None:
-        is_default = np.array_equal(np.array(matrix.split(), float), np.eye(3).ravel())
-        contradicted = is_default and valid and letters != "RAI"
-        return None, f"Its TransformMatrix contradicts its AnatomicalOrientation ({letters})" if contradicted else None
-    if not valid:
-        return None, "Its header gives no TransformMatrix"
-    doubt = None if letters == "RAI" else f"Its header gives only an AnatomicalOrientation ({letters})"
-    return letters.translate(str.maketrans("LRAPSI", "RLPAIS")), doubt
-
-
-class _Inflater(io.RawIOBase):
+class _Inflater:
     """A zlib stream as a file; the standard library has this for gzip only."""
 
     def __init__(self, data: IO[bytes]) -> None:
         self.data, self.state = data, zlib.decompressobj(zlib.MAX_WBITS + 32)
 
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self.state.eof:
-            source = self.state.unconsumed_tail or self.data.read(1 << 16)
-            if chunk := self.state.decompress(source, len(buffer)):
-                buffer[: len(chunk)] = chunk
-                return len(chunk)
-            if not source:
-                raise EOFError("it is cut short")
-        return 0
-
-
-def _unpacked(data: IO[bytes], compression: str | None) -> Any:
-    if compression is None:
-        return data
-    return gzip.GzipFile(fileobj=data) if compression == "gzip" else io.BufferedReader(_Inflater(data))
+    def read(self, size: int) -> bytearray:
+        unpacked = bytearray()
+        while len(unpacked) < size and not self.state.eof:
+            packed = self.state.unconsumed_tail or self.data.read(1 << 16)
+            unpacked += (chunk := self.state.decompress(packed, size - len(unpacked)))
+            if not (packed or chunk):
+                raise EOFError("its compressed data ends early")
+        return unpacked

@@ -12,10 +12,10 @@ from ctvlp.errors import Doubt, VolumeError
 from ctvlp.volumes.io.dicom.files import walk_files
 from ctvlp.volumes.io.dicom.frames import is_dicom
 from ctvlp.volumes.io.scan_file import ScanFile
-from ctvlp.volumes.io.stream import SliceStream, check_shape, make_stream, reading_as, too_many
+from ctvlp.volumes.io.stream import SliceStream, check_shape, reading_as, too_many
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
-_PICTURE_FORMATS = ("PNG", "JPEG", "TIFF", "BMP")
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP")
 
 
 def is_image_stack(path: Path) -> bool:
@@ -28,8 +28,6 @@ def is_image_stack(path: Path) -> bool:
 def open_image_stack(file: ScanFile) -> SliceStream:
     """Read a folder of pictures in the order of their numbers, or a TIFF's pages. The index is (column, row, slice)."""
     paths = _pictures(file.path) if file.path.is_dir() else [file.path]
-    if not paths:
-        raise VolumeError("holds no pictures", "Give the folder of a scan's slices.", source=file.path)
     pages = []
     for path in paths:
         with _open_picture(path) as picture:
@@ -50,7 +48,7 @@ def open_image_stack(file: ScanFile) -> SliceStream:
                         raise VolumeError(cause, "Keep one scan's slices in a folder.", source=path)
                     yield values
 
-    return make_stream(file, shape=shape, affine=None, dtype=first.dtype, read=read, doubts=_numbering_doubts(paths))
+    return SliceStream(file, shape, first.dtype, read, doubts=_numbering_doubts(paths))
 
 
 def _pictures(folder: Path) -> list[Path]:
@@ -82,13 +80,8 @@ def _numbering_doubts(paths: list[Path]) -> list[Doubt]:
 
 @contextmanager
 def _open_picture(path: Path) -> Iterator[Image.Image]:
-    with reading_as("a picture", path):
-        try:
-            picture = Image.open(path, formats=_PICTURE_FORMATS)
-        except Image.DecompressionBombError as error:
-            raise VolumeError("claims a size over the limit", "Export it again.", source=path) from error
-        with picture:
-            yield picture
+    with reading_as("a picture", path, Image.DecompressionBombError), Image.open(path, formats=_FORMATS) as picture:
+        yield picture
 
 
 def _grey(picture: Image.Image, path: Path, size: tuple[int, int]) -> np.ndarray:

@@ -29,7 +29,6 @@ NIFTI_SUFFIXES = (".nii", ".nii.gz")
 ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
 PLAUSIBLE_SPACING_MM = (0.01, 40)
 MAX_LABEL = 65535
-_LARGEST_HEADER = 2**20
 
 
 def load_volume(scan: Scan, **options: Any) -> Volume:
@@ -58,8 +57,8 @@ def read_volume(scan: Scan, regions: Sequence[str] = (), **options: Any) -> Volu
     """`load_volume` without its warnings. `regions` choose among DICOM series, as for `open_scan`."""
     stream = open_scan(scan, regions, **options)
     hu = gather(stream, hu_slices(stream), np.float32)
-    origin: dict[str, Any] = {"frame_of_reference": stream.frame_of_reference, "patient": stream.patient}
-    return Volume(hu, stream.affine, trusted=True, doubts=tuple(stream.doubts), **origin)
+    ids: dict[str, Any] = {"frame_of_reference": stream.frame_of_reference, "patient": stream.patient}
+    return Volume(hu, stream.affine, trusted=True, doubts=tuple(stream.doubts), **ids)
 
 
 def scan_name(scan: Scan) -> str:
@@ -78,7 +77,7 @@ def gather(stream: SliceStream, slices: Iterable[np.ndarray], dtype: type[np.gen
 
 def gather_labels(stream: SliceStream) -> np.ndarray:
     """A label map's ids, indexed (i, j, k)."""
-    in_bytes = stream.dtype.itemsize == 1 and np.all(stream.slope == 1) and not np.any(stream.intercept)
+    in_bytes = stream.dtype.itemsize == 1 and not stream.is_rescaled
     return gather(stream, _label_slices(stream), np.uint8 if in_bytes else np.uint16)
 
 
@@ -95,11 +94,9 @@ def _label_slices(stream: SliceStream) -> Iterator[np.ndarray]:
             levels.update(np.unique(values).tolist() if error else ())
             whole &= len(levels) == len(set(map(round, levels)))  # probabilities have many levels for each id
         if not whole or labels.min() < 0 or int(labels.max()) > MAX_LABEL:
-            raise VolumeError(
-                f"is not a label map: its values are not all whole numbers from 0 to {MAX_LABEL}",
-                "Give the mask, not a scan or probabilities, and resample masks by nearest neighbour only.",
-                source=stream.file.path,
-            )
+            cause = f"is not a label map: its values are not all whole numbers from 0 to {MAX_LABEL}"
+            remedy = "Give the mask, not a scan or probabilities, and resample masks by nearest neighbour only."
+            raise VolumeError(cause, remedy, source=stream.file.path)
         yield labels
 
 
@@ -109,7 +106,7 @@ def open_scan(scan: Scan, regions: Sequence[str] = (), **options: Any) -> SliceS
     Of several DICOM series, one that shows one of `regions` is preferred.
     """
     stream = _open(scan, regions, {name: value for name, value in options.items() if value is not None})
-    if stream.file.series and not _may_hold_several(scan, stream.file.path):
+    if stream.file.series and not stream.series and stream.file.path.suffix.lower() != ".npz":
         stream.doubt("The option series applies only to DICOM and npz files, so it is ignored.")
     spacing = voxel_spacing(stream.affine)
     is_plausible = PLAUSIBLE_SPACING_MM[0] <= spacing.min() and spacing.max() <= PLAUSIBLE_SPACING_MM[1]
@@ -127,7 +124,7 @@ def probe_scan(scan: Scan) -> None:
     with stream.file.path.open("rb") as file:
         file.seek(-4, os.SEEK_END)
         length = int.from_bytes(file.read(), "little")  # a whole gzip file ends with its content's length, mod 2**32
-    if (length - math.prod(stream.shape) * stream.dtype.itemsize) % 2**32 > _LARGEST_HEADER:
+    if (length - math.prod(stream.shape) * stream.dtype.itemsize) % 2**32 > nifti.LONGEST_HEADER:
         for _ in stream.read():
             pass
 
@@ -141,11 +138,12 @@ def _open(scan: Any, regions: Sequence[str], options: dict[str, Any]) -> SliceSt
         return _open_file(ScanFile(scan, **options), regions)
     if isinstance(scan, Volume):
         trust: dict[str, Any] = {"intensity": "hu"} if scan.trusted and not options else {}
-        stream = stream_array(ScanFile("<Volume>", **options, **trust), scan.array, scan.affine, doubts=[*scan.doubts])
-        return dataclasses.replace(stream, frame_of_reference=scan.frame_of_reference, patient=scan.patient)
+        stream = stream_array(ScanFile("<Volume>", **options, **trust), scan.array, affine=scan.affine)
+        stream.frame_of_reference, stream.patient, stream.doubts = scan.frame_of_reference, scan.patient, [*scan.doubts]
+        return stream
     if isinstance(scan, SpatialImage):
         return nifti.from_nibabel(scan, ScanFile(scan.get_filename() or "<nibabel image>", **options))
-    if (sitk := sys.modules.get("SimpleITK")) and isinstance(scan, sitk.Image):
+    if _is_a(scan, "SimpleITK", "Image"):
         from ctvlp.volumes.io import itk
 
         return itk.from_sitk(scan, ScanFile("<SimpleITK image>", **options))
@@ -160,11 +158,9 @@ def _open(scan: Any, regions: Sequence[str], options: dict[str, Any]) -> SliceSt
         scan = _numpy(scan)
     if isinstance(scan, np.ndarray):
         return stream_array(ScanFile("<array>", **options), scan)
-    raise VolumeError(
-        f"A {type(scan).__name__} is not a scan",
-        "Give a path, a Volume, a nibabel, SimpleITK or TorchIO image, a MetaTensor, or an array with its spacing and "
-        "orientation.",
-    )
+    images = "a nibabel, SimpleITK or TorchIO image, a MetaTensor"
+    remedy = f"Give a path, a Volume, {images}, or an array with its spacing and orientation."
+    raise VolumeError(f"A {type(scan).__name__} is not a scan", remedy)
 
 
 def is_torchio_image(scan: Any) -> bool:
@@ -186,7 +182,8 @@ def _open_tensor(tensor: Any, affine: np.ndarray, file: ScanFile, *, lps: bool =
     while tensor.ndim > 3 and tensor.shape[0] == 1:
         tensor = tensor[0]
     affine = affine[0] if affine.shape == (1, 4, 4) else affine
-    stream = stream_array(file, _numpy(tensor), LPS_TO_RAS @ affine if lps and affine.shape == (4, 4) else affine)
+    in_ras = LPS_TO_RAS @ affine if lps and affine.shape == (4, 4) else affine
+    stream = stream_array(file, _numpy(tensor), affine=in_ras)
     if np.array_equal(affine, np.eye(4)) and not (file.spacing and file.orientation):
         stream.doubt(nifti.IDENTITY_AFFINE, is_error=True)
     return stream
@@ -213,15 +210,6 @@ def _open_file(file: ScanFile, regions: Sequence[str]) -> SliceStream:
     from ctvlp.volumes.io.dicom import reading as dicom
 
     return dicom.open_dicom(file, regions)
-
-
-def _may_hold_several(scan: Scan, path: Path) -> bool:
-    if not isinstance(scan, ScanFile | str | os.PathLike):
-        return False
-    from ctvlp.volumes.io.pictures import is_image_stack
-
-    single = (*NIFTI_SUFFIXES, *ITK_SUFFIXES, ".hdr", ".npy")
-    return not (is_image_stack(path) or (path.name.lower().endswith(single) and path.is_file()))
 
 
 def _has_pair(path: Path) -> bool:

@@ -1,20 +1,23 @@
-"""Named segments, each on the smallest grid that holds it."""
+"""Label maps and named segments, each on the grid that its file gives, and how they land on another grid."""
 
 import re
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
 
-from ctvlp.volumes.io.stream import check_shape
-from ctvlp.volumes.spatial.geometry import LPS_TO_RAS, compose_affine
-from ctvlp.volumes.volume import Volume
+from ctvlp.errors import VolumeError
+from ctvlp.volumes.io.reading import MAX_LABEL, gather_labels
+from ctvlp.volumes.io.scan_file import ScanFile
+from ctvlp.volumes.io.stream import reading_as
+from ctvlp.volumes.spatial.geometry import checked_affine, compose_affine
+from ctvlp.volumes.spatial.grid import Geometry
 
-WIDEST_SLICE_MM = 10.0
-
-Patch = tuple[int, int, np.ndarray]
-"""Part of a plane: its first column and row, and booleans indexed [row, column]."""
+# In voxels. A point on the border between two goes the same way whatever the rounding in the headers.
+TIE_BREAK = 1e-3
 
 _INITIALS = {"l": "left", "lt": "left", "r": "right", "rt": "right"}
 _SAME_WORD = {"superior": "upper", "inferior": "lower", "lungs": "lung", "kidneys": "kidney", "adrenals": "adrenal"}
@@ -23,13 +26,68 @@ _SAME_WORD |= {"oesophagus": "esophagus"}
 _IGNORED_WORDS = {"of", "the", "both", "total", "whole", "gland"}
 
 
+class LabelMap:
+    """A mask's labels, turned to their `Geometry`. Booleans become the label 1."""
+
+    def __init__(self, source: Path, labels: np.ndarray, affine: np.ndarray) -> None:
+        self.source, self.frame = source, Geometry.of(labels.shape, checked_affine(affine, source))
+        self.labels = self.frame.turn(labels.view(np.uint8) if labels.dtype == bool else labels)
+        self.voxel_ml = abs(np.linalg.det(affine)) / 1000
+
+    def nearest(self, affine: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """The label at the centre of each voxel of another grid."""
+        to_mask = np.linalg.inv(self.frame.affine) @ affine
+        shifted = compose_affine(np.eye(3), np.ones(3), to_mask[:3, 3].round())
+        if (np.abs(to_mask - shifted) @ [*shape, 1]).max() < 0.4:  # the same grid, but for a crop and rounding
+            if shape == self.labels.shape and not shifted[:3, 3].any():
+                return self.labels
+            to_mask = shifted
+        to_mask[:3, 3] += TIE_BREAK
+        if np.abs(to_mask[:3, :3][~np.eye(3, dtype=bool)]).max() >= 1e-13:
+            return ndimage.affine_transform(self.labels, to_mask, output_shape=shape, order=0, mode="grid-constant")
+        labels = self.labels.T  # on parallel grids, an axis at a time is faster
+        for axis, (side, step, start) in enumerate(zip(shape, to_mask.diagonal(), to_mask[:, 3], strict=False)):
+            at = np.floor(step * np.arange(side) + start + 0.5).astype(int)
+            labels = labels.take(at, 2 - axis, mode="clip")
+            labels.T.swapaxes(0, axis)[(at < 0) | (at >= self.labels.shape[axis])] = 0
+        return labels.T
+
+    def mark(self, found: np.ndarray, affine: np.ndarray, ids: Sequence[Sequence[int] | slice]) -> None:
+        """Set the voxels whose centre lies in an organ, and those that hold the centre of one of the organ's voxels.
+
+        `found` is (organs, depth, height, width), on the grid of `affine`. `ids` are each organ's labels.
+        """
+        shape, members = found.shape[:0:-1], np.zeros((len(ids), MAX_LABEL + 1), bool)
+        centres = self.nearest(affine, shape).T
+        for target, member, organ_ids in zip(found, members, ids, strict=True):
+            member[organ_ids] = True
+            target |= member[centres]
+        to_grid, wanted = (np.linalg.inv(affine) @ self.frame.affine)[:3], members.sum(axis=0) > 0
+        for k, plane in enumerate(self.labels.T):
+            if not plane.any():
+                continue
+            j, i = np.nonzero(wanted[plane])
+            at = [np.floor(x * i + y * j + (z * k + start + 0.5 + TIE_BREAK)).astype(int) for x, y, z, start in to_grid]
+            inside = np.ones(len(i), bool)
+            for index, side in zip(at, shape, strict=True):
+                inside &= (index >= 0) & (index < side)
+            flat, labels = (at[2] * shape[1] + at[1]) * shape[0] + at[0], plane[j, i]
+            for target, member in zip(found, members, strict=True):
+                target.reshape(-1)[flat[inside & member[labels]]] = True
+
+
 @dataclass(frozen=True, eq=False)
 class Segments:
-    """`names` lists every segment by id. `regions` holds the boolean voxels of those that have any."""
+    """`names` lists every segment by id. `regions` holds those that have any voxels, each cropped to them."""
 
     source: Path
     names: dict[int, str]
-    regions: dict[int, Volume]
+    regions: dict[int, LabelMap]
+
+    @property
+    def is_unnamed(self) -> bool:
+        """Slicer calls the labels of a label map that it imports Segment_1 and so on."""
+        return all(re.fullmatch(rf"(?i)(segment|label)[ _]?{label}", name) for label, name in self.names.items())
 
 
 def name_words(name: str) -> list[str]:
@@ -44,56 +102,41 @@ def name_key(name: str) -> str:
     return " ".join(sorted(_SAME_WORD.get(word, word) for word in words if word not in _IGNORED_WORDS))
 
 
-def regions_of(labels: np.ndarray, affine: np.ndarray) -> dict[int, Volume]:
-    """Each label of a label map, cropped."""
-    return {
-        label: Volume(
-            labels[box] == label, affine @ compose_affine(np.eye(3), np.ones(3), [side.start for side in box])
-        )
-        for label, box in enumerate(ndimage.find_objects(labels), 1)
-        if box
-    }
+def read_slicer(file: ScanFile) -> Segments | None:
+    """3D Slicer's .seg.nrrd: a label map for each layer, and the segments' names in the header. None for other NRRD.
 
-
-def patch_of(plane: np.ndarray, left: int = 0, top: int = 0) -> Patch | None:
-    """A plane's true pixels, cropped; None if it has none."""
-    rows, columns = np.flatnonzero(plane.any(axis=1)), np.flatnonzero(plane.any(axis=0))
-    if not len(rows):
-        return None
-    return left + columns[0], top + rows[0], plane[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1].copy()
-
-
-def fits(heights: np.ndarray, step: float) -> bool:
-    """Whether these heights are whole steps apart, but for rounding."""
-    steps = (heights - heights.min()) / step
-    return bool(np.abs(steps - steps.round()).max() < 0.2)
-
-
-def stack(patches: list[tuple[float, Patch]], step: float, axes: np.ndarray, source: Path) -> Volume:
-    """Planes at their heights as a volume. Planes that are absent are empty.
-
-    Args:
-        step: The mm between slices. Where the planes do not keep to it, each reaches halfway to its neighbours.
-        axes: The affine from (column, row, height in mm) to LPS.
+    Ids are the label values or, if layers share some, count from 1.
     """
-    heights = np.array([height for height, _ in patches])
-    if fits(heights, step):
-        first = last = ((heights - heights.min()) / step).round().astype(int)
-        start = heights.min()
-    else:
-        levels, level = np.unique(heights.round(2), return_inverse=True)
-        gaps = np.diff(levels, prepend=-np.inf, append=np.inf)
-        reach = np.where(gaps <= WIDEST_SLICE_MM, gaps, step) / 2
-        step = max(reach.min() / 2, 0.1)
-        start = levels[0] - reach[0] + step / 2
-        first = np.ceil((levels - reach[:-1] - start) / step).astype(int)[level]
-        last = np.ceil((levels + reach[1:] - start) / step).astype(int)[level] - 1
-    corner = np.min([patch[:2] for _, patch in patches], axis=0)
-    end = np.max([np.add(patch[:2], patch[2].shape[::-1]) for _, patch in patches], axis=0)
-    shape = (*(end - corner), last.max() + 1)
-    check_shape(np.maximum(shape, 2).tolist(), source)
-    voxels = np.zeros(shape[::-1], bool)
-    for low, high, (_, (left, top, pixels)) in zip(first, last, patches, strict=True):
-        column, row = left - corner[0], top - corner[1]
-        voxels[low : high + 1, row : row + pixels.shape[0], column : column + pixels.shape[1]] |= pixels
-    return Volume(voxels.T, LPS_TO_RAS @ axes @ compose_affine(np.eye(3), [1, 1, step], [*corner, start]))
+    from ctvlp.volumes.io import itk  # SimpleITK is slow to import
+
+    with reading_as("NRRD", file.path):
+        described: defaultdict[int, dict[str, str]] = defaultdict(dict)
+        for line in itk.read_header(file.path).lines:
+            if field := re.match(r"Segment(\d+)_(Name|Layer|LabelValue):=(.*)", line.decode(errors="replace")):
+                described[int(field[1])][field[2]] = field[3].strip()
+        numbers = sorted(described)
+        # Before Slicer 4.11, each segment had a layer to itself.
+        places = [(int(described[n].get("Layer", n)), int(described[n].get("LabelValue", 1))) for n in numbers]
+    if not described:
+        return None
+    streams = itk.open_layers(file)
+    if streams[0].doubts:  # a guessed orientation may swap left and right
+        raise VolumeError(streams[0].doubts[0].message, source=file.path)
+    if any(not 0 <= layer < len(streams) or not 0 < value <= MAX_LABEL for layer, value in places):
+        raise VolumeError("describes a layer or a label that it cannot hold", "Save it again.", source=file.path)
+    values = [value for _, value in places]
+    ids = values if len(set(values)) == len(values) else list(range(1, len(values) + 1))
+    names = {label: described[n].get("Name") or f"Segment_{label}" for label, n in zip(ids, numbers, strict=True)}
+    regions = {}
+    for layer, stream in enumerate(streams):
+        labels = gather_labels(stream)
+        id_of = {value: label for label, (place, value) in zip(ids, places, strict=True) if place == layer}
+        if any("LabelValue" not in described[n] for n in numbers):
+            labels = (labels > 0).view(np.uint8)
+        boxes = {value: box for value, box in enumerate(ndimage.find_objects(labels), 1) if box}
+        for value, box in boxes.items():
+            if value not in id_of:
+                raise VolumeError(f"holds the label {value}, which no segment has", "Save it again.", source=file.path)
+            affine = stream.affine @ compose_affine(np.eye(3), np.ones(3), [side.start for side in box])
+            regions[id_of[value]] = LabelMap(file.path, labels[box] == value, affine)
+    return Segments(file.path, names, regions)

@@ -7,8 +7,6 @@ Such axes go first, in int16 or float32, which hold their sums exactly. That lea
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
-from itertools import groupby
 
 import numpy as np
 from scipy import sparse
@@ -16,14 +14,12 @@ from scipy.linalg.blas import daxpy
 
 EXACT_IN_INT16 = 2**15 - 1
 EXACT_IN_FLOAT32 = 2**24
-MOST_RUNS = 8  # of rows with the same weights. A whole factor has one, and one more for each row at an edge
-# Work is cut into pieces that stay in the processor's cache, and that are too small for BLAS to start threads on.
+# Work is cut into pieces that stay in the CPU's cache, and that are too small for BLAS to start threads on.
 BAND_VOXELS = 8192
 BLOCK_OUTPUTS = 16
 
 SLICES, ROWS, COLUMNS = range(3)
 Planes = Iterable[np.ndarray]
-Run = tuple[slice, dict[int, list[slice]]]
 
 
 def filter_slices(
@@ -52,12 +48,7 @@ def filter_slices(
             remaining.append(axis)
             continue
         largest, scales[axis] = bound, 1 / counts.sum(axis=1)
-        if axis == SLICES:
-            planes = _add_slices(planes, counts)
-        elif axis == ROWS and bound <= EXACT_IN_INT16 and len(runs := list(_runs(counts))) <= MOST_RUNS:
-            planes = _add_rows(planes, runs)
-        else:
-            planes = _FILTERS[axis](planes, counts.astype(np.float32))
+        planes = _add_slices(planes, counts) if axis == SLICES else _FILTERS[axis](planes, counts.astype(np.float32))
     if SLICES in remaining:
         scales[SLICES] = np.array([row[row > 0][0] for row in matrices[SLICES]])
         matrices[SLICES] = matrices[SLICES] / scales[SLICES][:, None]
@@ -86,8 +77,8 @@ def _shares(weights: np.ndarray) -> Iterator[tuple[dict[int, float], list[int]]]
     ends, shares = {}, [dict[int, float]() for _ in weights.T]
     for output, index in np.argwhere(weights).tolist():
         shares[index][output], ends[output] = weights.item(output, index), index
-    for index, own in enumerate(shares):
-        yield own, [output for output in own if ends[output] == index]
+    for index, outputs in enumerate(shares):
+        yield outputs, [output for output in outputs if ends[output] == index]
 
 
 def _add_slices(planes: Planes, counts: np.ndarray) -> Iterator[np.ndarray]:
@@ -101,31 +92,6 @@ def _add_slices(planes: Planes, counts: np.ndarray) -> Iterator[np.ndarray]:
             else:
                 sums[output] = plane * count
         yield from map(sums.pop, finished)
-
-
-def _runs(counts: np.ndarray) -> Iterator[Run]:
-    """Each run of evenly spaced outputs that have the same weights, with the inputs that each weight multiplies."""
-    step, spans = round(counts.shape[1] / len(counts)), [span(row) for row in counts]
-    for _, group in groupby(range(len(counts)), lambda at: (spans[at].start - at * step, *counts[at, spans[at]])):
-        run = list(group)
-        inputs: dict[int, list[slice]] = {}
-        for at in np.flatnonzero(counts[run[0]]).tolist():
-            inputs.setdefault(int(counts[run[0], at]), []).append(slice(at, at + step * len(run), step))
-        yield slice(run[0], run[-1] + 1), dict(sorted(inputs.items(), reverse=True))
-
-
-def _add_rows(planes: Planes, runs: list[Run]) -> Iterator[np.ndarray]:
-    """Sums in int16. Rows that share a weight are added before they are multiplied."""
-    for plane in planes:
-        plane = plane.astype(np.int16, copy=False)
-        result = np.empty((runs[-1][0].stop, plane.shape[1]), np.int16)
-        for outputs, inputs in runs:
-            (heaviest, first), *others = ((count, [plane[at] for at in rows]) for count, rows in inputs.items())
-            total = np.multiply(reduce(np.add, first), heaviest, out=result[outputs])
-            for count, terms in others:
-                for term in terms if count == 1 else [reduce(np.add, terms) * count]:
-                    total += term
-        yield result
 
 
 def _blend_slices(planes: Planes, weights: np.ndarray) -> Iterator[np.ndarray]:

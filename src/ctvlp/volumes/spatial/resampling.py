@@ -5,7 +5,7 @@ cut off and renormalised at the scan's edge.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -78,31 +78,6 @@ def unpadded(voxels: np.ndarray, affine: np.ndarray, source_extent: Sequence[flo
     return voxels[tuple(slice(margin, side - margin) for margin, side in zip(margins, sides, strict=True))]
 
 
-@dataclass
-class _Values:
-    """What happens to values on the way: the ranges that they are clipped to, and what lies outside the scan."""
-
-    before: tuple[int, int] | None
-    after: tuple[int, int] | None
-    fill: int
-    truncate: bool
-    lowest: float = math.inf  # of those that have been rounded
-
-    def rounded(self, values: np.ndarray) -> np.ndarray:
-        """Whole HU, in place."""
-        if self.after:
-            values.clip(*self.after, out=values)
-        if self.truncate:
-            values *= 1 + 1e-11  # a whole number may have come out just short
-            np.trunc(values, out=values)
-        else:
-            values += TIE_BREAK
-            np.rint(values, out=values)
-        if self.lowest > self.fill:
-            self.lowest = values.min(initial=self.lowest)
-        return values
-
-
 def resample_stream(
     stream: SliceStream, spec: GridSpec, intensity: IntensityMap, regions: Sequence[str] = (), *, whole: bool = False
 ) -> Resampled:
@@ -116,44 +91,38 @@ def resample_stream(
         box, steps = (" × ".join(f"{mm:.4g}" for mm in values) for values in (frame.box, grid.spacing))
         cause = f"spans {box} mm, which is too many voxels at {steps} mm"
         raise VolumeError(cause, "If its spacing is wrong, declare it; or else crop it.", source=stream.file.path)
-    is_integer = stream.dtype.kind != "f" and bool(np.all(stream.slope == 1) and np.all(stream.intercept == 0))
-    before, after = (intensity.span, None) if intensity.clip == "before" else (None, intensity.span)
-    values = _Values(before, after, intensity.fill, is_integer and intensity.rounding == "truncate")
     may_crop = not whole and spec.spacing is not None
     # The regions are known only after the last slice. So the whole length is resampled, and the grid is cut from it.
     depth, step, margin = int(grid.shape[2]), float(grid.spacing[2]), 0
     if may_crop and regions and frame.box[2] < LONGEST_BODY_MM:
         margin = max(math.ceil((frame.box[2] / step - depth) / 2), 0)
     longer = replace(grid, shape=grid.shape + np.array([0, 0, 2 * margin]))
-    body = BodySample(stream)
-    slices = body.taken_from(hu_slices(stream))
-    voxels = (_resample_parallel if grid.is_parallel else _resample_oblique)(
-        stream, slices, frame, longer, spec, values
-    )
+    resampler = _Resampler(stream, frame, spec, intensity)
+    voxels = resampler.parallel(longer) if grid.is_parallel else resampler.oblique(longer)
 
-    shown = body.regions()
+    shown, fill = resampler.body.regions(), intensity.fill
     heights = [height for name in shown.keys() & set(regions) for height in shown[name]]
     focus = (min(heights), max(heights)) if may_crop and heights and shown.keys() - set(regions) else None
     moved = round((np.mean(focus) - frame.centre[2]) / (step * grid.directions[2, 2])) if focus else 0
     if margin or moved:
-        voxels = _slab(voxels, margin + moved, depth, values.fill)
-    if intensity.pad_value == "minimum" and values.lowest > values.fill and (padding := voxels == values.fill).any():
+        voxels = _slab(voxels, margin + moved, depth, fill)
+    if intensity.pad_value == "minimum" and resampler.lowest > fill and (padding := voxels == fill).any():
         uncropped = resample_stream(stream, spec, intensity, whole=True) if may_crop else None
-        voxels[padding] = min(values.lowest, uncropped.voxels.min().item() if uncropped else math.inf)
+        voxels[padding] = min(resampler.lowest, uncropped.voxels.min().item() if uncropped else math.inf)
     affine = replace(grid, shift=grid.shift + np.array([0, 0, moved * step])).affine(frame)
     return Resampled(
         voxels=torch.from_numpy(voxels),
         affine=affine,
         source_spacing=tuple(frame.spacing[::-1].tolist()),
         source_extent=tuple((frame.spacing * frame.shape)[::-1].tolist()),
-        cropped=body.share_outside(affine, grid.shape, focus) if may_crop else 0.0,
+        cropped=resampler.body.share_outside(affine, grid.shape, focus) if may_crop else 0.0,
         frame_of_reference=stream.frame_of_reference,
         doubts=tuple(stream.doubts),
         regions=tuple(shown),
         series=stream.series,
         patient=stream.patient,
         shift=moved * step,
-        chosen_for=tuple(regions) if stream.has_other_series or (may_crop and len(shown) > 1) else None,
+        chosen_for=tuple(regions) if stream.chosen_by_region or (may_crop and len(shown) > 1) else None,
         is_phantom=stream.is_phantom,
     )
 
@@ -166,17 +135,85 @@ def _slab(voxels: np.ndarray, start: int, depth: int, fill: int) -> np.ndarray:
     return slab
 
 
-def _resample_parallel(
-    stream: SliceStream, slices: Iterable[np.ndarray], frame: Geometry, grid: Grid, spec: GridSpec, values: _Values
-) -> np.ndarray:
-    weights = []
-    for axis, count in enumerate(frame.shape):
-        offsets, step = grid.offsets(axis) / frame.spacing[axis], grid.spacing[axis] / frame.spacing[axis]
-        inside = _is_inside(offsets, count, step) if spec.alignment == "center" else grid.unpadded(axis)
-        if spec.alignment != "center" or not spec.antialias:
-            offsets = offsets.clip(-(count - 1) / 2, (count - 1) / 2)
-        weights.append(_triangle_weights(count, offsets, step if spec.antialias else 1, inside))
-    return _filter(stream, slices, frame, weights, values)
+class _Resampler:
+    """One pass over a scan's slices. It leaves a sample of the `body`, and the `lowest` value inside the scan."""
+
+    def __init__(self, stream: SliceStream, frame: Geometry, spec: GridSpec, intensity: IntensityMap) -> None:
+        self.stream, self.frame, self.spec, self.intensity = stream, frame, spec, intensity
+        self.body, self.lowest = BodySample(stream), math.inf
+        self.truncates = intensity.rounding == "truncate" and stream.dtype.kind != "f" and not stream.is_rescaled
+
+    def parallel(self, grid: Grid) -> np.ndarray:
+        """The voxels of a grid whose axes are the scan's."""
+        frame, spec, weights = self.frame, self.spec, []
+        for axis, count in enumerate(frame.shape):
+            offsets, step = grid.offsets(axis) / frame.spacing[axis], grid.spacing[axis] / frame.spacing[axis]
+            inside = _is_inside(offsets, count, step) if spec.alignment == "center" else grid.unpadded(axis)
+            if spec.alignment != "center" or not spec.antialias:
+                offsets = offsets.clip(-(count - 1) / 2, (count - 1) / 2)
+            weights.append(_triangle_weights(count, offsets, step if spec.antialias else 1, inside))
+        return self._filter(weights, self._rounded)
+
+    def oblique(self, grid: Grid) -> np.ndarray:
+        """Filter along the scan's axes onto a grid somewhat finer than the target, then interpolate that."""
+        frame, spec = self.frame, self.spec
+        to_voxels = np.linalg.inv(frame.affine[:3, :3]) @ grid.directions
+        steps = np.linalg.norm(to_voxels * grid.spacing, axis=1)
+        blur = steps if spec.antialias else np.ones(3)
+        counts = np.ceil(frame.shape * OBLIQUE_OVERSAMPLING / blur - EDGE_TOLERANCE).clip(1, frame.shape).astype(int)
+        strides = frame.shape / counts
+        widths = np.sqrt(np.maximum(blur**2 - strides**2, strides**2))  # the interpolation adds the rest of the blur
+        weights = [
+            _triangle_weights(side, (np.arange(count) - (count - 1) / 2) * stride, width, np.ones(count, bool))
+            for side, count, stride, width in zip(frame.shape, counts, strides, widths, strict=True)
+        ]
+        filtered = self._filter(weights, lambda values: _to_nearest(values.clip(*INT16_RANGE, out=values))).T
+        voxels = np.full(grid.shape[::-1], self.intensity.fill, np.int16)
+        in_plane = np.tensordot(to_voxels[:, :2], np.meshgrid(grid.offsets(0), grid.offsets(1)), axes=1)
+        for index in np.flatnonzero(grid.unpadded(2)):
+            offsets = in_plane + to_voxels[:, 2, None, None] * grid.offsets(2)[index]
+            inside = np.outer(grid.unpadded(1), grid.unpadded(0))
+            if spec.alignment != "corner":  # which repeats the scan's edges instead
+                for axis in range(3):
+                    inside &= _is_inside(offsets[axis], frame.shape[axis], steps[axis])
+            points = [offsets[axis][inside] / strides[axis] + (counts[axis] - 1) / 2 for axis in range(3)]
+            found = ndimage.map_coordinates(filtered, points, np.float64, order=1, mode="nearest")
+            voxels[index][inside] = self._rounded(found)
+        return voxels
+
+    def _filter(self, weights: list[np.ndarray], rounded: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Apply one matrix along each axis of the frame. The result is indexed the other way round."""
+        stream, frame, intensity = self.stream, self.frame, self.intensity
+        voxels = np.full([len(matrix) for matrix in reversed(weights)], intensity.fill, np.int16)
+        axes = [frame.axes.index(axis) for axis in stream.axes]
+        flips = [slice(None, None, -1 if frame.flipped[axis] else 1) for axis in axes]
+        matrices = [weights[axis][flip, flip] for axis, flip in zip(axes, flips, strict=True)]
+        filled = [span(matrix.sum(axis=1)) for matrix in matrices]
+        needed = [slice(None), *(span(matrix.sum(axis=0)) for matrix in matrices[1:])]
+        matrices = [matrix[out, used].copy() for matrix, out, used in zip(matrices, filled, needed, strict=True)]
+        target = voxels.T.transpose(axes)[tuple(flips)][tuple(filled)]
+        slices = (hu[needed[1], needed[2]] for hu in self.body.taken_from(hu_slices(stream)))
+        window = intensity.span if intensity.clip == "before" else None
+        _write_planes(map(rounded, filter_slices(slices, matrices, window, whole=holds_whole_hu(stream))), target)
+        return voxels
+
+    def _rounded(self, values: np.ndarray) -> np.ndarray:
+        """Whole HU in the window, in place."""
+        if self.intensity.clip == "after":
+            values.clip(*self.intensity.span, out=values)
+        if self.truncates:
+            values *= 1 + 1e-11  # a whole number may have come out just short
+            np.trunc(values, out=values)
+        else:
+            _to_nearest(values)
+        if self.lowest > self.intensity.fill:
+            self.lowest = values.min(initial=self.lowest)
+        return values
+
+
+def _to_nearest(values: np.ndarray) -> np.ndarray:
+    values += TIE_BREAK
+    return np.rint(values, out=values)
 
 
 def _is_inside(offsets: np.ndarray, count: int, step: float) -> np.ndarray:
@@ -193,26 +230,6 @@ def _triangle_weights(count: int, offsets: np.ndarray, width: float, inside: np.
     return weights / np.where(totals > 0, totals, 1)
 
 
-def _filter(
-    stream: SliceStream, slices: Iterable[np.ndarray], frame: Geometry, weights: list[np.ndarray], values: _Values
-) -> np.ndarray:
-    """Apply one matrix along each axis of the frame. The result is indexed the other way round."""
-    voxels = np.full([len(matrix) for matrix in reversed(weights)], values.fill, np.int16)
-    axes = [frame.axes.index(axis) for axis in stream.axes]
-    flips = [slice(None, None, -1 if frame.flipped[axis] else 1) for axis in axes]
-    matrices = [weights[axis][flip, flip] for axis, flip in zip(axes, flips, strict=True)]
-    filled = [span(matrix.sum(axis=1)) for matrix in matrices]
-    needed = [slice(None), *(span(matrix.sum(axis=0)) for matrix in matrices[1:])]
-    matrices = [
-        matrix[outputs, inputs].copy() for matrix, outputs, inputs in zip(matrices, filled, needed, strict=True)
-    ]
-    target = voxels.T.transpose(axes)[tuple(flips)][tuple(filled)]
-    slices = (hu[needed[1], needed[2]] for hu in slices)
-    planes = filter_slices(slices, matrices, values.before, whole=holds_whole_hu(stream))
-    _write_planes(map(values.rounded, planes), target)
-    return voxels
-
-
 def _write_planes(planes: Iterable[np.ndarray], target: np.ndarray) -> None:
     """Planes that run across the target's rows are gathered first, or each voxel would be a miss in the cache."""
     if np.abs(target.strides).argmin() > 0:
@@ -225,33 +242,3 @@ def _write_planes(planes: Iterable[np.ndarray], target: np.ndarray) -> None:
         gathered[index] = plane
     for row in range(target.shape[1]):
         target[:, row] = gathered[:, row]
-
-
-def _resample_oblique(
-    stream: SliceStream, slices: Iterable[np.ndarray], frame: Geometry, grid: Grid, spec: GridSpec, values: _Values
-) -> np.ndarray:
-    """Filter along the scan's own axes onto a grid somewhat finer than the target, then interpolate that."""
-    to_voxels = np.linalg.inv(frame.affine[:3, :3]) @ grid.directions
-    steps = np.linalg.norm(to_voxels * grid.spacing, axis=1)
-    blur = steps if spec.antialias else np.ones(3)
-    counts = np.minimum(frame.shape, np.ceil(frame.shape * OBLIQUE_OVERSAMPLING / blur - EDGE_TOLERANCE)).astype(int)
-    counts = counts.clip(min=1)
-    strides = frame.shape / counts
-    widths = np.sqrt(np.maximum(blur**2 - strides**2, strides**2))  # the interpolation adds the rest of the blur
-    weights = [
-        _triangle_weights(side, (np.arange(count) - (count - 1) / 2) * stride, width, np.ones(count, bool))
-        for side, count, stride, width in zip(frame.shape, counts, strides, widths, strict=True)
-    ]
-    unclipped = replace(values, after=values.after and INT16_RANGE, truncate=False)
-    filtered = _filter(stream, slices, frame, weights, unclipped).T
-    voxels = np.full(grid.shape[::-1], values.fill, np.int16)
-    in_plane = np.tensordot(to_voxels[:, :2], np.meshgrid(grid.offsets(0), grid.offsets(1)), axes=1)
-    for index in np.flatnonzero(grid.unpadded(2)):
-        offsets = in_plane + to_voxels[:, 2, None, None] * grid.offsets(2)[index]
-        inside = np.outer(grid.unpadded(1), grid.unpadded(0))
-        if spec.alignment != "corner":  # which repeats the scan's edges instead
-            inside &= np.all([_is_inside(offsets[axis], frame.shape[axis], steps[axis]) for axis in range(3)], axis=0)
-        points = [offsets[axis][inside] / strides[axis] + (counts[axis] - 1) / 2 for axis in range(3)]
-        found = ndimage.map_coordinates(filtered, points, np.float64, order=1, mode="nearest")
-        voxels[index][inside] = values.rounded(found)
-    return voxels

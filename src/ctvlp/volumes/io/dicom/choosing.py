@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,17 +16,12 @@ USUAL_REGIONS = ("chest", "abdomen")  # preferred in this order where no region 
 _PACKED = (".tar", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar", ".iso")
 
 
-class Choice(NamedTuple):
-    """A series, its `name` for the `series` option, and whether its body region decided."""
+def choose(file: ScanFile, regions: Sequence[str] = ()) -> tuple[Series, str, bool, list[Doubt]]:
+    """Of the series that `file.series` allows, the best by `RULE` that shows one of `regions`, or else the best.
 
-    series: Series
-    name: str
-    by_region: bool
-    doubts: list[Doubt]
-
-
-def choose(file: ScanFile, regions: Sequence[str] = ()) -> Choice:
-    """Of the series that `file.series` allows, the best by `RULE` that shows one of `regions`, or else the best."""
+    Returns:
+        The series, its name for the `series` option, whether its body region decided, and the doubts about it.
+    """
     export = sort_export(file.path)
     contents = export.contents
     if not contents.series:
@@ -35,19 +29,15 @@ def choose(file: ScanFile, regions: Sequence[str] = ()) -> Choice:
     candidates = _volumes(_named(contents.series, file) if file.series else contents.series, file)
     candidates.sort(key=preference)
     if len(patients := {series.labels.patient for series in candidates}) > 1:
-        raise VolumeError(
-            f"holds scans of {len(patients)} patients",
-            f"Give one patient's folder, list them all with `ctvlp import folder`, or set series to one of: "
-            f"{_listing(candidates, contents.series)}",
-            source=file.path,
-        )
+        remedy = "Give one patient's folder, list them all with `ctvlp import folder`, or set series to one of"
+        listing = _listing(candidates, contents.series)
+        raise VolumeError(f"holds scans of {len(patients)} patients", f"{remedy}: {listing}", source=file.path)
     chosen = candidates[0]
     if by_region := not all(_same_view(chosen, series) for series in candidates[1:]):
         preferred = [set(regions)] if regions else [{region} for region in USUAL_REGIONS]
         in_hu = [series for series in candidates if not series.other_units]
-        chosen = next(
-            (series for wanted in preferred for series in in_hu if wanted.intersection(series.regions)), chosen
-        )
+        showing = (series for wanted in preferred for series in in_hu if wanted.intersection(series.regions))
+        chosen = next(showing, chosen)
     doubts = _lost_files(chosen, export)
     if chosen.rejoined:
         doubts.append(Doubt(f"Each of its {chosen.slices} slices has its own series UID; they are read as one."))
@@ -59,7 +49,10 @@ def choose(file: ScanFile, regions: Sequence[str] = ()) -> Choice:
             f"description or the id here: {_listing(others, contents.series)}"
         )
         doubts.append(Doubt(message, "error" if studies > 1 else "note"))
-    return Choice(chosen, chosen.name_among(contents.series), by_region, doubts)
+    if chosen.other_units and not file.intensity:
+        remedy = 'Choose the CT series itself, or declare intensity "hu" if they are HU after all.'
+        doubts.append(Doubt(f"The values of {chosen} may not be HU: {chosen.other_units}. {remedy}", "error"))
+    return chosen, chosen.name_among(contents.series), by_region, doubts
 
 
 def view_of(series: Series) -> np.ndarray:

@@ -1,8 +1,8 @@
 """The files of an export: a folder, a DICOMDIR, or a zip file, which is read in place and never unpacked."""
 
-import io
 import os
 import re
+import struct
 import zipfile
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -14,13 +14,13 @@ from isal import isal_zlib
 
 from ctvlp.core.files import StrPath
 from ctvlp.errors import VolumeError
+from ctvlp.volumes.io.stream import reading_as
 
 MAX_ZIP_FILES = 100_000
 MAX_ZIP_BYTES = 32 << 30
 MAX_MEMBER_BYTES = 2 << 30
 ZIPS_REMEMBERED = 4  # one may hold a cohort, and is then asked for each of its studies
 _DICOMDIR_LEVELS = 5  # a disc keeps it above PATIENT/STUDY/SERIES, often with a DICOM folder between
-_READ_BYTES = 1 << 16
 _UNPACK = "Unpack it yourself, and give the folder."
 
 
@@ -28,15 +28,18 @@ class Entry(NamedTuple):
     """A file on disk or in a zip file. A member's `path` is the archive's followed by its name there."""
 
     path: Path
-    archive: zipfile.ZipFile | None = None
+    archive: Path | None = None
     member: zipfile.ZipInfo | None = None
 
     def open(self) -> IO[bytes]:
-        if not (self.archive and self.member):
-            return self.path.open("rb")
-        file: Any = self.archive.open(self.member)
-        if self.member.compress_type == zipfile.ZIP_DEFLATED:
-            file._decompressor = isal_zlib.decompressobj(-isal_zlib.MAX_WBITS)  # in under half of zlib's time
+        """A member is opened without a `ZipFile`, which would list the archive again, or be shared by processes."""
+        file: Any = self.on_disk.open("rb")
+        if self.member:
+            file.seek(self.member.header_offset + 26)  # to the lengths of the name and the extra field before the data
+            file.seek(sum(struct.unpack("<2H", file.read(4))), os.SEEK_CUR)
+            file = zipfile.ZipExtFile(file, "r", self.member, close_fileobj=True)
+            if self.member.compress_type == zipfile.ZIP_DEFLATED:
+                file._decompressor = isal_zlib.decompressobj(-isal_zlib.MAX_WBITS)  # in under half of zlib's time
         return file
 
     def header(self, *keywords: str) -> pydicom.Dataset:
@@ -50,31 +53,7 @@ class Entry(NamedTuple):
 
     @property
     def on_disk(self) -> Path:
-        return Path(str(self.archive.filename)) if self.archive else self.path
-
-
-class _Reopened(io.RawIOBase):
-    """A file that is opened for each read. So it can be kept for long, and forked processes share no position in it."""
-
-    def __init__(self, path: Path) -> None:
-        self.name, self._size, self._position = str(path), path.stat().st_size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, self._size)[whence]) < 0:
-            raise OSError("it is cut short")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        with io.FileIO(self.name) as file:
-            file.seek(self._position)
-            self._position += (count := file.readinto(buffer) or 0)
-        return count
+        return self.archive or self.path
 
 
 def export_files(path: Path) -> Sequence[Entry]:
@@ -167,11 +146,8 @@ def _listed(dicomdir: Path) -> list[Path]:
 
 @lru_cache(ZIPS_REMEMBERED)
 def _members(path: Path, state: tuple[int, ...] | None) -> tuple[Entry, ...]:
-    try:
-        archive = zipfile.ZipFile(io.BufferedReader(_Reopened(path), _READ_BYTES))
-    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile) as error:
-        raise VolumeError(f"cannot be read as a zip file ({error})", "Copy it again.", source=path) from error
-    members = [member for member in archive.infolist() if not member.is_dir()]
+    with reading_as("a zip file", path), zipfile.ZipFile(path) as archive:
+        members = [member for member in archive.infolist() if not member.is_dir()]
     sizes = [member.file_size for member in members]
     if len(members) > MAX_ZIP_FILES:
         raise VolumeError(f"holds {len(members):,} files, over the limit of {MAX_ZIP_FILES:,}", _UNPACK, source=path)
@@ -187,5 +163,5 @@ def _members(path: Path, state: tuple[int, ...] | None) -> tuple[Entry, ...]:
         if member.flag_bits & 1:
             raise VolumeError("is a zip file with a password", _UNPACK, source=path)
         if not any(map(_is_hidden, name.parts)):
-            entries.append(Entry(path.joinpath(*name.parts), archive, member))
+            entries.append(Entry(path.joinpath(*name.parts), path, member))
     return tuple(sorted(entries, key=lambda entry: entry.path))

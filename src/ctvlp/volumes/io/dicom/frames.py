@@ -29,6 +29,7 @@ _PIXEL_DATA = 0x7FE00010
 _USUAL_HEADER_BYTES = 1 << 15
 _USUAL_SYNTAXES = frozenset(map(str, AllTransferSyntaxes)) - {DeflatedExplicitVRLittleEndian, ExplicitVRBigEndian}
 _CT_IMAGE = "1.2.840.10008.5.1.4.1.1.2"
+_PADDING_TAGS = ("PixelPaddingValue", "PixelPaddingRangeLimit")
 _FRAME_GROUPS = (
     "PlanePositionSequence",
     "PlaneOrientationSequence",
@@ -52,27 +53,20 @@ _PHASE_TAGS = [  # what may differ between the scans of one series
 ]
 
 
-@dataclass(frozen=True, slots=True)
 class Pixels:
     """Where a file's pixel data lies and how it is encoded. `offset` is None if the whole file is deflated."""
 
-    file: Entry
-    syntax: str
-    offset: int | None
-    length: int
-    frames: int
-    rows: int
-    columns: int
-    samples: int
-    bits_allocated: int
-    bits_stored: int
-    signed: bool
-    big_endian: bool
-    padding: tuple[int, ...]  # PixelPaddingValue and PixelPaddingRangeLimit, where given
-
-    @property
-    def path(self) -> Path:
-        return self.file.path
+    def __init__(self, file: Entry, fields: "_Fields", syntax: str, offset: int, length: int) -> None:
+        self.file, self.path, self.syntax, self.length = file, file.path, syntax, length
+        self.offset = None if syntax == DeflatedExplicitVRLittleEndian else offset
+        self.frames = max(1, int(fields.number("NumberOfFrames", 1)))
+        self.rows, self.columns = fields.integer("Rows"), fields.integer("Columns")
+        self.samples = fields.integer("SamplesPerPixel", 1)
+        self.bits_allocated = fields.integer("BitsAllocated")
+        self.bits_stored = min(fields.integer("BitsStored") or self.bits_allocated, self.bits_allocated)
+        self.signed = fields.integer("PixelRepresentation") == 1
+        self.big_endian = not fields.dataset.original_encoding[1] or syntax == GE_BIG_ENDIAN_PIXELS
+        self.padding = [fields.integer(name) for name in _PADDING_TAGS if fields.raw(name)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,36 +85,41 @@ class Labels:
     date: str  # the study's, as YYYY-MM-DD
 
 
-@dataclass(frozen=True, slots=True)
 class DicomFrame:
-    """One image. Positions and directions are in DICOM's LPS mm, and empty if the file gives none."""
+    """One image. Positions and directions are in DICOM's LPS mm, and empty if the file gives none.
 
-    pixels: Pixels
-    labels: Labels
-    index: int
-    instance: float
-    acquisition: tuple[float, ...]
-    time: str
-    phase: tuple[object, ...]
-    image_type: str
-    position: tuple[float, ...]
-    directions: tuple[float, ...]
-    pixel_spacing: tuple[float, ...]
-    slope: float
-    intercept: float
-    rescale_type: str
-    frame_of_reference: str
+    `index` is its place in an enhanced multi-frame file, and None for any other file.
+    """
+
+    def __init__(self, pixels: Pixels, labels: Labels, fields: "_Fields", index: int | None = None) -> None:
+        self.pixels, self.labels, self.index = pixels, labels, index or 0
+        self.instance = fields.number("InstanceNumber", 0)
+        self.acquisition = (
+            fields.number("AcquisitionNumber", 0),
+            fields.number("TemporalPositionIdentifier", 0),
+            fields.integer("FrameAcquisitionNumber"),
+            fields.integer("TemporalPositionIndex"),
+        )
+        self.time = fields.text("AcquisitionTime" if index is None else "FrameAcquisitionDateTime")
+        self.phase = fields.undecoded(_PHASE_TAGS)
+        self.image_type = (fields.text("FrameType") or fields.text("ImageType")).upper()
+        is_placed = index is not None or pixels.frames == 1  # otherwise one position would stand for many frames
+        self.position = fields.numbers("ImagePositionPatient", 3) if is_placed else ()
+        self.directions = fields.numbers("ImageOrientationPatient", 6)
+        self.pixel_spacing = fields.numbers("PixelSpacing", 2)
+        self.slope = fields.number("RescaleSlope", 1, invalid=math.nan)
+        self.intercept = fields.number("RescaleIntercept", 0, invalid=math.nan)
+        self.rescale_type = fields.text("RescaleType").upper()
+        self.frame_of_reference = fields.text("FrameOfReferenceUID")
 
 
 def is_dicom(path: Path) -> bool:
     """Whether a file starts as DICOM does, whatever its name."""
-    try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            return _starts_as_dicom(file.read(132))
-    except OSError:
-        return False
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return _starts_as_dicom(file.read(132))
+    return False
 
 
 def read_frames(source: Path | Entry) -> list[DicomFrame] | None:
@@ -168,7 +167,7 @@ class _Fields:
         element = self.elements.get(keyword_dict[keyword])
         return None if element is None else element.value
 
-    def marks(self, tags: list[int]) -> tuple[object, ...]:
+    def undecoded(self, tags: list[int]) -> tuple[object, ...]:
         """Values that are only ever compared, and so are not decoded."""
         values = [None if element is None else element.value for element in map(self.elements.get, tags)]
         return tuple([value if value is None or type(value) is bytes else str(value) for value in values])
@@ -199,6 +198,13 @@ class _Fields:
             return int.from_bytes(value, "little" if self.dataset.original_encoding[1] else "big")
         return value if isinstance(value, int) else default
 
+    def patient(self) -> str:
+        """A hash tells apart patients who have no id, without putting their names in a manifest."""
+        if patient := self.text("PatientID"):
+            return patient
+        name = self.text("PatientName")
+        return name and f"name-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+
 
 def _read_header(file: BinaryIO, stop_when: Callable[..., bool]) -> tuple[Dataset, _Fields]:
     """The dataset and the file's meta information. Only unusual files need `read_partial`, which is slow to start."""
@@ -228,28 +234,12 @@ def _parse(entry: Entry, file: IO[bytes]) -> list[DicomFrame]:
         if not fields.elements or meta.text("MediaStorageSOPClassUID").startswith(_CT_IMAGE):
             raise EOFError("it ends before its pixel data")
         return []
-    syntax = meta.text("TransferSyntaxUID")
     vr, length = found[-1]
-    header = 8 if vr is None else 12  # the tag and the length, with or without a VR between them
-    bits = fields.integer("BitsAllocated")
-    pixels = Pixels(
-        file=entry,
-        syntax=syntax,
-        offset=None if syntax == DeflatedExplicitVRLittleEndian else file.tell() + header,
-        length=length,
-        frames=max(1, int(fields.number("NumberOfFrames", 1))),
-        rows=fields.integer("Rows"),
-        columns=fields.integer("Columns"),
-        samples=fields.integer("SamplesPerPixel", 1),
-        bits_allocated=bits,
-        bits_stored=min(fields.integer("BitsStored") or bits, bits),
-        signed=fields.integer("PixelRepresentation") == 1,
-        big_endian=not dataset.original_encoding[1] or syntax == GE_BIG_ENDIAN_PIXELS,
-        padding=tuple(map(fields.integer, filter(fields.raw, ("PixelPaddingValue", "PixelPaddingRangeLimit")))),
-    )
+    offset = file.tell() + (8 if vr is None else 12)  # the tag and the length, with or without a VR between them
+    pixels = Pixels(entry, fields, meta.text("TransferSyntaxUID"), offset, length)
     day = re.match(r"(\d{4})\D?(\d\d)\D?(\d\d)", fields.text("StudyDate"))
     labels = Labels(
-        patient=_patient(fields),
+        patient=fields.patient(),
         study_uid=fields.text("StudyInstanceUID"),
         accession=fields.text("AccessionNumber"),
         series_uid=fields.text("SeriesInstanceUID"),
@@ -261,48 +251,14 @@ def _parse(entry: Entry, file: IO[bytes]) -> list[DicomFrame]:
         date="-".join(day.groups()) if day else "",
     )
     if not fields.raw("PerFrameFunctionalGroupsSequence"):
-        return [_frame(pixels, labels, fields, None)]
+        return [DicomFrame(pixels, labels, fields)]
     groups = dataset.PerFrameFunctionalGroupsSequence
     if len(groups) != pixels.frames:
         raise EOFError(f"it claims {pixels.frames} frames and describes {len(groups)}")
     shared = dataset.get("SharedFunctionalGroupsSequence") or ()
-    return [_frame(pixels, labels, fields.with_groups(*shared, group), index) for index, group in enumerate(groups)]
+    return [DicomFrame(pixels, labels, fields.with_groups(*shared, group), at) for at, group in enumerate(groups)]
 
 
 def patient_of(dataset: Dataset) -> str:
     """The patient as `Labels` names them."""
-    return _patient(_Fields(dataset))
-
-
-def _patient(fields: _Fields) -> str:
-    """A hash tells apart patients who have no id, without putting their names in a manifest."""
-    if patient := fields.text("PatientID"):
-        return patient
-    name = fields.text("PatientName")
-    return name and f"name-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
-
-
-def _frame(pixels: Pixels, labels: Labels, fields: _Fields, index: int | None) -> DicomFrame:
-    placed = index is not None or pixels.frames == 1  # otherwise one position would stand for many frames
-    return DicomFrame(
-        pixels=pixels,
-        labels=labels,
-        index=index or 0,
-        instance=fields.number("InstanceNumber", 0),
-        acquisition=(
-            fields.number("AcquisitionNumber", 0),
-            fields.number("TemporalPositionIdentifier", 0),
-            fields.integer("FrameAcquisitionNumber"),
-            fields.integer("TemporalPositionIndex"),
-        ),
-        time=fields.text("AcquisitionTime" if index is None else "FrameAcquisitionDateTime"),
-        phase=fields.marks(_PHASE_TAGS),
-        image_type=(fields.text("FrameType") or fields.text("ImageType")).upper(),
-        position=fields.numbers("ImagePositionPatient", 3) if placed else (),
-        directions=fields.numbers("ImageOrientationPatient", 6),
-        pixel_spacing=fields.numbers("PixelSpacing", 2),
-        slope=fields.number("RescaleSlope", 1, invalid=math.nan),
-        intercept=fields.number("RescaleIntercept", 0, invalid=math.nan),
-        rescale_type=fields.text("RescaleType").upper(),
-        frame_of_reference=fields.text("FrameOfReferenceUID"),
-    )
+    return _Fields(dataset).patient()

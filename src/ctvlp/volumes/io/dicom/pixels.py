@@ -1,27 +1,22 @@
 """DICOM pixel data, plain or compressed, decoded a frame at a time."""
 
 import struct
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from io import BytesIO
-from typing import Any
 
 import imagecodecs
 import numpy as np
 import pydicom
-from isal import isal_zlib
 from pydicom import uid
 from pydicom.encaps import generate_frames
 
 from ctvlp.errors import VolumeError
 from ctvlp.volumes.io.dicom.frames import UNDEFINED_LENGTH, DicomFrame, Pixels
+from ctvlp.volumes.io.stream import READ_ERRORS, require_room
 
 AIR_HU = -1024
 _TOP_HU = 3071
 _WRAPPED = 2**16 - 4096  # unsigned values from here up are negative numbers that have lost their sign
-_BAD_ZIP: Any = (zlib.error, isal_zlib.error, zipfile.BadZipFile)
-_DAMAGE = (OSError, ValueError, RuntimeError, IndexError, EOFError, struct.error, *_BAD_ZIP)
 
 
 def stored_dtype(pixels: Pixels) -> np.dtype:
@@ -31,15 +26,11 @@ def stored_dtype(pixels: Pixels) -> np.dtype:
     return np.dtype(f"{'i' if pixels.signed else 'u'}{pixels.bits_allocated // 8}")
 
 
-def require_complete(pixels: Pixels) -> None:
+def require_complete(frames: Sequence[DicomFrame]) -> None:
     """Refuse uncompressed pixel data that is shorter than its header claims, before anything is allocated."""
-    if pixels.length == UNDEFINED_LENGTH:
-        return
-    claimed = pixels.frames * pixels.rows * pixels.columns * stored_dtype(pixels).itemsize
-    held = pixels.length if pixels.offset is None else min(pixels.length, pixels.file.size - pixels.offset)
-    if held < claimed:
-        cause = f"is cut short: it claims {claimed:,} bytes of pixels and holds {held:,}"
-        raise VolumeError(cause, "Copy or export it again.", source=pixels.path)
+    for pixels in dict.fromkeys(frame.pixels for frame in frames if frame.pixels.length != UNDEFINED_LENGTH):
+        held = pixels.length if pixels.offset is None else min(pixels.length, pixels.file.size - pixels.offset)
+        require_room((pixels.frames, pixels.rows, pixels.columns), stored_dtype(pixels).itemsize, held, pixels.path)
 
 
 def decode_frames(frames: Sequence[DicomFrame]) -> Iterator[np.ndarray]:
@@ -58,7 +49,7 @@ def decode_frames(frames: Sequence[DicomFrame]) -> Iterator[np.ndarray]:
                     loaded, chunks = pixels, _chunks(pixels)
                 data = chunks[frame.index]
             values = _keep_stored_bits(_decode(data, pixels), pixels)
-        except _DAMAGE as error:
+        except (*READ_ERRORS, IndexError, struct.error) as error:
             remedy = "Copy it again, or export it uncompressed."
             raise VolumeError(f"its pixels cannot be decoded ({error})", remedy, source=pixels.path) from error
         yield _pad_with_air(values, frame)

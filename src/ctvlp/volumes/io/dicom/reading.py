@@ -1,8 +1,9 @@
 """A DICOM series as a volume: ordered by position, and put on an even grid if its gaps are uneven."""
 
-import dataclasses
 import os
 from collections.abc import Iterator, Sequence
+from copy import copy
+from itertools import starmap
 from statistics import median_low
 
 import numpy as np
@@ -14,7 +15,7 @@ from ctvlp.volumes.io.dicom.phases import ROUNDING_MM, between_earlier_slices, b
 from ctvlp.volumes.io.dicom.pixels import decode_frames, require_complete, stored_dtype
 from ctvlp.volumes.io.dicom.series import Series
 from ctvlp.volumes.io.scan_file import ScanFile
-from ctvlp.volumes.io.stream import SliceStream, check_shape, make_stream, too_many
+from ctvlp.volumes.io.stream import SliceStream, check_shape, rescale, too_many
 from ctvlp.volumes.spatial.geometry import LPS_TO_RAS
 
 _LARGEST_HOLE_MM = 20.0
@@ -24,35 +25,31 @@ _HARMLESS_HOLE_MM = 10.0
 def open_dicom(file: ScanFile, regions: Sequence[str] = ()) -> SliceStream:
     """Read a folder of DICOM files, a zip file, a DICOMDIR or a multi-frame file. The index is (column, row, slice)."""
     series, name, by_region, doubts = choose(file, regions)
-    if series.other_units and not file.intensity:
-        remedy = 'Choose the CT series itself, or declare intensity "hu" if they are HU after all.'
-        doubts.append(Doubt(f"The values of {series} may not be HU: {series.other_units}. {remedy}", "error"))
     stream = stack_series(series, file)[0]
     stream.doubts[:0] = doubts
-    return dataclasses.replace(stream, series=name, has_other_series=by_region, stated_regions=series.stated_regions)
+    stream.series, stream.chosen_by_region, stream.stated_regions = name, by_region, series.stated_regions
+    return stream
 
 
 def stack_series(series: Series, file: ScanFile) -> tuple[SliceStream, list[DicomFrame]]:
     """The series as a volume, and the frames that went into it, in order."""
     first = series.frames[0].pixels
     check_shape((first.columns, first.rows, series.slices), file.path)
-    for pixels in dict.fromkeys(frame.pixels for frame in series.frames):
-        require_complete(pixels)
+    require_complete(series.frames)
     frames, heights, doubts = _in_order(series, file)
     dtype = np.result_type(*{stored_dtype(frame.pixels) for frame in frames})
-    stream = make_stream(
+    stream = SliceStream(
         file,
-        shape=(first.columns, first.rows, len(frames)),
+        (first.columns, first.rows, len(frames)),
+        dtype,
+        lambda: (values.astype(dtype, copy=False) for values in decode_frames(frames)),
         affine=_affine(frames, heights, file),
-        dtype=dtype,
-        read=lambda: (values.astype(dtype, copy=False) for values in decode_frames(frames)),
         slope=[frame.slope for frame in frames],
         intercept=[frame.intercept for frame in frames],
         doubts=doubts + _gap_doubts(frames, heights, file),
     )
     uids = {frame.frame_of_reference for frame in frames}  # some anonymisers give each slice a different one
-    uid = uids.pop() if len(uids) == 1 else ""
-    stream = dataclasses.replace(stream, patient=series.labels.patient, frame_of_reference=uid)
+    stream.patient, stream.frame_of_reference = series.labels.patient, uids.pop() if len(uids) == 1 else ""
     # A declared spacing says that the positions are not to be trusted.
     return stream if file.spacing or is_even(heights) else _on_even_grid(stream, heights), frames
 
@@ -69,12 +66,9 @@ def _in_order(series: Series, file: ScanFile) -> tuple[list[DicomFrame], np.ndar
         differing = sum(len({values.tobytes() for values in decode_frames(frames)}) > 1 for frames in doubled)
         example = " and ".join(os.path.relpath(frame.pixels.path, file.path) for frame in doubled[0][:2])
         if differing > max(1, len(places) // 4):
-            raise VolumeError(
-                f"{series} has different images doubled at {differing} positions (such as {example}), so it mixes "
-                "scans that its headers do not tell apart",
-                "Put each scan in a separate folder.",
-                source=file.path,
-            )
+            cause = f"{series} has different images doubled at {differing} positions (such as {example})"
+            cause += ", so it mixes scans that its headers do not tell apart"
+            raise VolumeError(cause, "Put each scan in a separate folder.", source=file.path)
         outcome = f"{differing} differ, and the lower instance number is kept" if differing else "they are identical"
         message = f"{len(doubled)} slice(s) are doubled, with duplicates such as {example}; {outcome}."
         doubts.append(Doubt(message, "error" if too_many(differing, len(places)) else "note"))
@@ -159,19 +153,18 @@ def _even_count(heights: np.ndarray) -> int:
 
 def _on_even_grid(stream: SliceStream, heights: np.ndarray) -> SliceStream:
     count = _even_count(heights)
-    shape = check_shape((*stream.shape[:2], count), stream.file.path)
     places = np.interp(np.linspace(heights[0], heights[-1], count), heights, np.arange(len(heights)))
-    affine = stream.affine.copy()
-    affine[:3, 2] *= (len(heights) - 1) / (count - 1)
 
     def read() -> Iterator[np.ndarray]:
-        slices = stream.rescaled_slices()
+        slices = starmap(rescale, stream.stored_slices())
         below, above, index = next(slices), next(slices), 0
         for place in places.tolist():
             while place > index + 1:
                 below, above, index = above, next(slices), index + 1
             yield below + (above - below) * (place - index)
 
-    return dataclasses.replace(
-        stream, shape=shape, affine=affine, dtype=np.dtype(np.float32), read=read, slope=1.0, intercept=0.0
-    )
+    even = copy(stream)  # a new `SliceStream` would apply the declarations a second time
+    even.shape = check_shape((*stream.shape[:2], count), stream.file.path)
+    even.affine = stream.affine * [1, 1, (len(heights) - 1) / (count - 1), 1]
+    even.read, even.dtype, even.slope, even.intercept = read, np.dtype(np.float32), np.ones(()), np.zeros(())
+    return even

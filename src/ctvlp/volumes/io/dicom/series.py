@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -97,8 +98,7 @@ class Series:
         frames = [self.frames[np.abs(self.heights - height).argmin()] for height in heights]
         down, across = (max(round(IN_PLANE_MM / mm), 1) for mm in first.pixel_spacing)
         try:
-            for frame in frames:
-                require_complete(frame.pixels)
+            require_complete(frames)
             planes = [
                 rescale(values[down // 2 :: down, across // 2 :: across], frame.slope, frame.intercept)
                 for values, frame in zip(decode_frames(frames), frames, strict=True)
@@ -107,9 +107,8 @@ class Series:
             return tuple(self.stated_regions.intersection(REGIONS))
         directions = np.column_stack([self.normal, first.directions[3:], first.directions[:3]])
         spacing = [step, first.pixel_spacing[0] * down, first.pixel_spacing[1] * across]
-        return tuple(
-            find_regions(np.stack(planes), LPS_TO_RAS @ compose_affine(directions, spacing), self.stated_regions)
-        )
+        affine = LPS_TO_RAS @ compose_affine(directions, spacing)
+        return tuple(find_regions(np.stack(planes), affine, self.stated_regions))
 
     def acquisitions(self) -> list["Series"]:
         groups = group_indices((frame.acquisition, frame.labels) for frame in self.frames)
@@ -162,11 +161,10 @@ def sort_files(paths: Iterable[Path | Entry]) -> Contents:
             contents.others.append(path)
         for frame in frames or ():
             candidates = stacks[_identity(frame)]
-            stack = next((stack for stack in candidates if _parallel(stack[0], frame)), None)
-            if stack is None:
-                candidates.append([frame])
-            else:
+            if stack := next((stack for stack in candidates if _parallel(stack[0], frame)), None):
                 stack.append(frame)
+            else:
+                candidates.append([frame])
     found = _rejoin([Series(stack) for group in stacks.values() for stack in group])
     contents.series = [part for series in found for part in _phases(series)]
     return contents
@@ -247,10 +245,8 @@ def _phases(series: Series) -> list[Series]:
     for part in parts:
         frames = [series.frames[index] for index in part]
         first = min(frames, key=lambda frame: (frame.position, frame.instance))
-        variant = (
-            () if part in acquisitions else (first.phase, first.image_type, first.time, first.instance, first.index)
-        )
-        scans.append(replace(series, frames=frames, variant=variant))
+        variant = first.phase, first.image_type, first.time, first.instance, first.index
+        scans.append(replace(series, frames=frames, variant=() if part in acquisitions else variant))
     return scans
 
 
@@ -258,17 +254,12 @@ def _rejoin(found: list[Series]) -> list[Series]:
     """Stack lone slices that lie evenly: some anonymisers give each a new series UID, number or even study UID."""
     for blanked in (["series_uid"], ["series_uid", "number"], ["series_uid", "number", "study_uid"]):
         lone = [series for series in found if len(series.frames) == 1 and series.flaw == SINGLE_SLICE]
-        blanks = dict.fromkeys(blanked, "")
-        frames = [replace(one.frames[0], labels=replace(one.labels, **blanks)) for one in lone]
-        kinds = (
-            (
-                frame.labels,
-                frame.pixels.path.parent if "study_uid" in blanks else None,
-                (frame.pixels.rows, frame.pixels.columns),
-                tuple(round(value, 3) for value in frame.directions + frame.pixel_spacing),
-            )
-            for frame in frames
-        )
+        frames, kinds = [copy(one.frames[0]) for one in lone], []
+        for frame in frames:
+            frame.labels = replace(frame.labels, **dict.fromkeys(blanked, ""))
+            folder = frame.pixels.path.parent if "study_uid" in blanked else None
+            plane = tuple(round(value, 3) for value in frame.directions + frame.pixel_spacing)
+            kinds.append((frame.labels, folder, frame.pixels.rows, frame.pixels.columns, plane))
         for group in group_indices(kinds):
             joined = Series([frames[index] for index in group], rejoined=True)
             gaps = np.sort(slice_gaps(joined.heights))

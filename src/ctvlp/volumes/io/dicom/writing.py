@@ -1,4 +1,4 @@
-"""Results as DICOM objects of the scan's own study, marked as machine-made: masks as SEG, findings and drafts as SR."""
+"""Results as DICOM objects in the scan's study, marked as machine-made: masks as SEG, findings and drafts as SR."""
 
 import hashlib
 import math
@@ -24,13 +24,13 @@ from ctvlp.volumes.io.dicom.reading import stack_series
 from ctvlp.volumes.io.dicom.series import Series
 from ctvlp.volumes.io.scan_file import ScanFile
 from ctvlp.volumes.io.stream import SliceStream
-from ctvlp.volumes.mask_formats.dicom_seg import LABEL_NOTE
+from ctvlp.volumes.mask_formats.dicom import LABEL_NOTE
 from ctvlp.volumes.masks import load_mask
 from ctvlp.volumes.spatial.geometry import LPS_TO_RAS
 from ctvlp.volumes.volume import Volume
 
 NOTICE = "Machine-made. Not reviewed by a radiologist. Not for diagnosis."
-_SCHEME = "99CTVLP"  # DICOM keeps 99... for codes of one's own
+_SCHEME = "99CTVLP"  # DICOM keeps 99... for private codes
 _SEG_SERIES, _SR_SERIES = 9001, 9002
 _LONGEST_COMMENT = 10240
 _INTERPRETATION = Code("363713009", "SCT", "Has interpretation")
@@ -59,7 +59,7 @@ def write_dicom_seg(
         scan: The DICOM that the mask is of. A `ScanFile` names one of several series.
         path: The file to write.
         model: The name of what made the mask. It is stored, so give no local path.
-        names: A name for each id. By default, the mask's own.
+        names: A name for each id. By default, `mask.names`.
         notes: Doubts about the mask. They go into ImageComments.
 
     Example:
@@ -78,16 +78,14 @@ def write_dicom_seg(
     numbers = np.zeros(ids[-1] + 1, np.min_scalar_type(len(ids)))
     numbers[ids] = range(1, len(ids) + 1)
 
-    heights = np.array([frame.position for frame in frames]) @ series.normal
-    positions = None
+    source_positions = np.array([frame.position for frame in frames])
+    heights, positions = source_positions @ series.normal, None
     if not is_even(heights) or len(images) == 1:  # its frames are then not the source files, one for one
         grid = (LPS_TO_RAS @ stream.affine)[:3]
-        places = (
-            [f.position for f in frames] if is_even(heights) else grid[:, 3] + np.outer(range(len(labels)), grid[:, 2])
-        )
+        places = source_positions if is_even(heights) else grid[:, 3] + np.outer(range(len(labels)), grid[:, 2])
         positions = [hd.PlanePositionSequence("PATIENT", list(map(float, place))) for place in places]
     step = float(np.ptp(heights)) / (len(labels) - 1)
-    with _building(stream):
+    with _building(stream.file.path):
         for image in images if "ImageOrientationPatient" in images[0] else ():
             image.ImageOrientationPatient = images[0].ImageOrientationPatient  # they may differ by rounding
             image.SliceThickness = image.get("SliceThickness") or format_number_as_ds(step)
@@ -155,7 +153,7 @@ def write_dicom_sr(
         raise OutputError(f"the finding {odd[0]!r} lacks a name or a finite score", "Leave it out.", source=path)
     require_free(path, overwrite=overwrite)
     _, stream, _, images = _source(scan)
-    with _building(stream):
+    with _building(stream.file.path):
         device = sr.DeviceObserverIdentifyingAttributes(
             generate_uid(entropy_srcs=["ctvlp", model]), name=_line(model), manufacturer_name="ctvlp"
         )
@@ -186,16 +184,14 @@ def write_dicom_sr(
 
 def _finding(sr: Any, name: str, score: float, present: bool | None, model: str) -> Any:
     code = hashlib.sha256(name.casefold().encode()).hexdigest()[:16]
+    measurement = sr.Measurement(Code("score", _SCHEME, "Model score"), round(score, 6), Code("1", "UCUM", "no units"))
+    calls = None if present is None else [sr.QualitativeEvaluation(_INTERPRETATION, _PRESENCE[present])]
     return sr.MeasurementsAndQualitativeEvaluations(
         sr.TrackingIdentifier(generate_uid(), " ".join(name.split())),
         finding_type=Code(code, _SCHEME, _line(name)),
         algorithm_id=sr.AlgorithmIdentification(_line(model), version("ctvlp")),
-        measurements=[
-            sr.Measurement(Code("score", _SCHEME, "Model score"), round(score, 6), Code("1", "UCUM", "no units"))
-        ],
-        qualitative_evaluations=None
-        if present is None
-        else [sr.QualitativeEvaluation(_INTERPRETATION, _PRESENCE[present])],
+        measurements=[measurement],
+        qualitative_evaluations=calls,
     )
 
 
@@ -214,7 +210,7 @@ def _source(
         cause = "a DICOM result lies where the scan's header says, not at a declared spacing or orientation"
         raise VolumeError(cause, "Fix the header, or save the result in another format.", source=file.path)
     try:
-        series = choose(file).series
+        series = choose(file)[0]
     except VolumeError as error:
         raise VolumeError(f"A DICOM result needs the DICOM scan that it is of, but {error}") from error
     if for_seg and series.rejoined:
@@ -222,7 +218,7 @@ def _source(
         raise VolumeError(cause, "Export the series again, or save the mask as NIfTI.", source=file.path)
     needed = ["FrameOfReferenceUID"] if for_seg else []
     stream, frames = stack_series(series, file)
-    with _building(stream):
+    with _building(stream.file.path):
         images = [entry.header() for entry in dict.fromkeys(frame.pixels.file for frame in frames)]
         for image in images:
             for keyword in ("StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "SOPInstanceUID", *needed):
@@ -261,13 +257,12 @@ def _text(text: str) -> str:
 
 def _line(text: str) -> str:
     """As a DICOM long string: at most 64 bytes, on one line, with no backslash."""
-    return (
-        re.sub(r"[\s\0-\x1f]+", " ", text.replace("\\", "/")).strip().encode()[:64].decode(errors="ignore") or "unnamed"
-    )
+    line = re.sub(r"[\s\0-\x1f]+", " ", text.replace("\\", "/")).strip()
+    return line.encode()[:64].decode(errors="ignore") or "unnamed"
 
 
 @contextmanager
-def _building(stream: SliceStream) -> Iterator[None]:
+def _building(source: StrPath) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):  # remarks on the source's conformance
             yield
@@ -275,9 +270,7 @@ def _building(stream: SliceStream) -> Iterator[None]:
         raise
     except (ValueError, TypeError, AttributeError, KeyError) as error:
         cause = f"its header does not allow a valid DICOM result ({error})"
-        raise VolumeError(
-            cause, "Export it again, or save the result in another format.", source=stream.file.path
-        ) from error
+        raise VolumeError(cause, "Export it again, or save the result in another format.", source=source) from error
 
 
 def _highdicom() -> Any:
