@@ -42,7 +42,8 @@ def classify(
     batch: Batch,
 ) -> None:
     """Score findings in scans: with the model's trained head if it has one, and zero-shot otherwise."""
-    from ctvlp.inference.batch.jobs import classify_jobs, scoring_pipeline
+    from ctvlp.inference.batch.jobs import classify_jobs
+    from ctvlp.inference.target import scoring_pipeline
 
     outputs = batch.table_outputs(out, "scores.csv")
     if also and outputs and not outputs.table:

@@ -46,6 +46,8 @@ def classify_jobs(
 def _share_labels(
     pipelines: Mapping[str, ScanPipeline], groups: Sequence[Sequence[str]], force: bool
 ) -> dict[str, list[str]]:
+    """Each model's share of the labels. With `force`, labels that no model learned are scored too."""
+
     def refusals(labels: Sequence[str], force: bool) -> dict[str, str]:
         found = {}
         for name, pipeline in pipelines.items():
@@ -102,9 +104,8 @@ def report_job(
     from transformers import set_seed  # which imports peft
 
     if not (temperature == 0 or 1e-4 <= temperature < math.inf):
-        raise InputError(
-            f"cannot be {temperature}", "Give 0, or a finite number from 0.0001 up.", source="--temperature"
-        )
+        remedy = "Give 0, or a finite number from 0.0001 up."
+        raise InputError(f"cannot be {temperature}", remedy, source="--temperature")
     questions, is_scorer = list(dict.fromkeys(question or ())), scores_labels(pipeline.model.config)
     templated = templated or (is_scorer and not questions)
     options = _given(question=questions, templated=templated, candidate_labels=label, threshold=threshold)
