@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from ctvlp.data import check_studies
-from ctvlp.data.checks.contact_sheet import GAP, TILE
+from ctvlp.data.checks.checking import GAP, TILE
 from tests.data.builders import affine, hounsfield, processor, save, scan, table
 
 SIZE = "--set", "processor.size={depth: 8, height: 8, width: 8}", "--workers", 1

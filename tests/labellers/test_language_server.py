@@ -119,12 +119,6 @@ def test_an_unread_piece_is_not_absent(server):
     assert answer(server, "No Erguss is seen on either side. The rest of it is blurred.", max_report_bytes=45) == UNREAD
 
 
-def test_a_model_that_always_says_yes_draws_a_warning(server):
-    server.reply = lambda _: completion("Yes")
-    with pytest.warns(InputWarning, match="yes to anything"):
-        load_labeller(server.url).read(["One.", "Two."], [f"finding {number}" for number in range(20)])
-
-
 @pytest.mark.parametrize(
     ("reply", "kind"),
     [

@@ -159,10 +159,11 @@ class Labeller:
         waiting = [key for key, text in new.items() if findings and any(map(str.isalnum, text))]
         for start in range(0, len(waiting), self.batch_size):
             batch = waiting[start : start + self.batch_size]
-            rows = self._checked(
-                self.label([plain_text(new[key]) for key in batch], findings), (len(batch), len(findings))
-            )
-            answers.update(zip(batch, (row.tobytes() for row in rows), strict=True))
+            given = np.array(self.label([plain_text(new[key]) for key in batch], findings), dtype=object)
+            if given.shape != (len(batch), len(findings)) or not np.isin(given, list(Assertion)).all():
+                cause = f"{self.description} did not give an Assertion for each report and finding"
+                raise ReportError(cause, "Its `label` must return a row for each report, and no probabilities.")
+            answers.update(zip(batch, map(bytes, given.astype(np.int8)), strict=True))
             if progress:
                 progress(start + len(batch), len(waiting))
         unread = bytes([Assertion.UNREAD] * len(findings))
@@ -172,13 +173,6 @@ class Labeller:
     @cached_property
     def _answers(self) -> dict[tuple[str, ...], dict[bytes, bytes]]:
         return {}
-
-    def _checked(self, answer: ArrayLike, shape: tuple[int, int]) -> NDArray[np.int8]:
-        rows = np.array(answer, dtype=object)
-        if rows.shape != shape or not np.isin(rows, list(Assertion)).all():
-            cause = f"{self.description} did not give an Assertion for each of {shape[0]} reports × {shape[1]} findings"
-            raise ReportError(cause, "Its `label` must return a row for each report, and no probabilities.")
-        return rows.astype(np.int8)
 
 
 def as_labels(assertions: NDArray[np.int8], unmentioned_is_absent: bool = True) -> NDArray[np.int64]:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from transformers import AutoModelForSequenceClassification
 
@@ -44,8 +43,7 @@ class ClassifierLabeller(Labeller):
             raise InputError(f"the threshold is {threshold}", "Give a probability between 0 and 1.")
         self._reader, self.threshold = Reader(AutoModelForSequenceClassification, source, device), threshold
         config = self._reader.model.config
-        self.labels: tuple[str, ...] = tuple(config.id2label[index] for index in range(config.num_labels))
-        self.default_findings = self.labels
+        self.default_findings = self.labels = tuple(config.id2label[index] for index in range(config.num_labels))
         if multi_label is None:
             multi_label = config.problem_type == "multi_label_classification" or config.num_labels == 1
             if not multi_label and config.problem_type is None:
@@ -62,7 +60,10 @@ class ClassifierLabeller(Labeller):
         owners = np.repeat(np.arange(len(texts)), list(map(len, pieces)))
         present = np.zeros((len(texts), len(self.labels)), bool)
         for batch, output in self._reader.run([piece for report in pieces for piece in report]):
-            rows, found = self._decide(output.logits).cpu().numpy().nonzero()
+            if self.multi_label:
+                rows, found = (output.logits.sigmoid() >= self.threshold).cpu().numpy().nonzero()
+            else:
+                rows, found = np.arange(len(batch)), output.logits.argmax(1).cpu().numpy()
             present[owners[batch][rows], found] = True
         return without_unassessed(present[:, columns], texts, findings)
 
@@ -75,11 +76,6 @@ class ClassifierLabeller(Labeller):
 
     def notes(self, texts: Sequence[str], findings: Sequence[str]) -> list[str]:
         return self._reader.notes_on_length(sum(len(self._reader.pieces(text)) > 1 for text in set(texts)))
-
-    def _decide(self, logits: torch.Tensor) -> torch.Tensor:
-        if self.multi_label:
-            return logits.sigmoid() >= self.threshold
-        return torch.nn.functional.one_hot(logits.argmax(1), len(self.labels))
 
     def _column(self, finding: str) -> int:
         known = {name_key(label): index for index, label in enumerate(self.labels)}

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import sqlite3
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -35,7 +35,6 @@ PROMPT = (
 )
 _LEAST_PROBABILITY = 0.5
 _SHORTEST_PIECE = 40
-_MANY_ANSWERS = 40
 _TRIED_FINDINGS = 4
 _AFFIRMING = ("There is {}.", "Findings: {} is seen. The bones are intact.")
 _DENYING = ("No {}.", "Findings: There is no {}. The bones are intact.")
@@ -96,10 +95,7 @@ class LanguageLabeller(Labeller):
         if split := {hash(question.report) for question, (_, pieces) in answers.items() if pieces > 1}:
             self._split.update(split)
             warn(f"Some reports are too long for {self.name}, so it reads them in pieces.")
-        counts = Counter(assertion for assertion, _ in answers.values())
-        if counts[Assertion.PRESENT] >= _MANY_ANSWERS and not counts[Assertion.ABSENT] + counts[Assertion.UNMENTIONED]:
-            warn(f"{self.name} denies no finding in some reports. It may say yes to anything: run `ctvlp review`.")
-        if counts[Assertion.UNREAD]:
+        if any(assertion == Assertion.UNREAD for assertion, _ in answers.values()):
             warn(f"Some answers of {self.name} are none of {', '.join(ANSWERS)}. Their labels are unknown.")
         return without_unassessed([[answers[question][0] for question in row] for row in rows], texts, findings)
 
@@ -153,11 +149,11 @@ def answer_begun_by(token: str) -> Assertion | None:
 
 def likeliest(probabilities: Iterable[tuple[Assertion | None, float]]) -> Assertion:
     """The answer whose first tokens are likeliest; `UNREAD` if the model would rather say something else."""
-    totals: Counter[Any] = Counter()
+    totals: defaultdict[Assertion, float] = defaultdict(float)
     for answer, probability in probabilities:
         if answer is not None:
-            totals[answer] += probability  # type: ignore[assignment]
-    return totals.most_common(1)[0][0] if totals.total() >= _LEAST_PROBABILITY else Assertion.UNREAD
+            totals[answer] += probability
+    return max(totals, key=totals.__getitem__) if sum(totals.values()) >= _LEAST_PROBABILITY else Assertion.UNREAD
 
 
 def _key(question: Question) -> bytes:

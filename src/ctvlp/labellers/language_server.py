@@ -26,6 +26,7 @@ _THOUGHTS = re.compile(r"\A(?:.*</think>|\s*<think>.*)", re.DOTALL)
 _ANSWER = re.compile(rf"""[\s*"'`]*(?:answer:[\s*"'`]*)?({"|".join(ANSWERS)})[ *"'`]*(?:$|[\n.!,;:(]| [-–—])""", re.I)
 _REASONING_FIELDS = ("reasoning", "reasoning_content")
 _ANSWER_TOKENS, _THINKING_TOKENS = 8, 2048
+_OPTIONS = {"temperature": 0, "max_tokens": _ANSWER_TOKENS, "logprobs": True, "top_logprobs": 10}
 
 
 class ServerLabeller(LanguageLabeller):
@@ -76,12 +77,7 @@ class ServerLabeller(LanguageLabeller):
         is_repo_id = re.fullmatch(r"\w[\w.-]*/[\w.:-]+", self.model) and not os.path.exists(self.model)  # noqa: PTH110
         self.name = self.model if is_repo_id else re.split(r"[/\\]", self.model.rstrip("/\\"))[-1]
         self.identity = f"{self.source}#{self.model}"
-        self._options: dict[str, Any] = {
-            "temperature": 0,
-            "max_tokens": _ANSWER_TOKENS,
-            "logprobs": True,
-            "top_logprobs": 10,
-        }
+        self._options: dict[str, Any] = _OPTIONS
 
     @classmethod
     def accepts(cls, source: str) -> bool:

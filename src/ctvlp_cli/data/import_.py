@@ -85,11 +85,11 @@ def import_(
     with progress_bar("Importing") as progress:
         imported = import_dataset(**options, out=manifest, progress=progress)
         progress(len(imported.frame), len(imported.frame))
-    summary = imported.summary()
+    frame, chosen = imported.frame, []
     for line in imported.notes:
         note(line)
-    rows = imported.frame if "series_description" in imported.frame and "series" in imported.frame else None
-    chosen = [] if rows is None else rows[rows["series"] != ""].filter(_CHOICE).to_dict("records")
+    if "series_description" in frame and "series" in frame:
+        chosen = frame[frame["series"] != ""].filter(_CHOICE).to_dict("records")
     kinds = Counter(map(_kind, chosen))
     for kind, count in kinds.most_common(_KINDS):
         note(f"Chose {count:,}: {kind}")
@@ -98,11 +98,15 @@ def import_(
     for reason, names in imported.left_out.items():
         examples = ", ".join(names[:_EXAMPLES]) + (", ... (--json lists all)" if len(names) > _EXAMPLES else "")
         note(f"Left out {len(names):,}: {reason}: {examples}", style="yellow")
+    splits = frame["split"].value_counts().to_dict() if "split" in frame else {}
+    findings = imported.sidecar.get("findings", [])
     if as_json:
-        print_json({"manifest": manifest, **summary, "chosen": chosen})
+        counts = {"volumes": len(frame), "patients": len(set(frame["patient"]) - {""}), "splits": splits}
+        details = {"findings": findings, "left_out": imported.left_out, "notes": imported.notes, "chosen": chosen}
+        print_json({"manifest": manifest, **counts, **details})
         return
-    out.print(f"Wrote {summary['volumes']:,} volumes to {manifest}", soft_wrap=True)
-    if summary["splits"]:
-        print_table(["Split", "Volumes"], summary["splits"].items())
-    if summary["findings"]:
-        out.print(f"Findings: {', '.join(summary['findings'])}")
+    out.print(f"Wrote {len(frame):,} volumes to {manifest}", soft_wrap=True)
+    if splits:
+        print_table(["Split", "Volumes"], splits.items())
+    if findings:
+        out.print(f"Findings: {', '.join(findings)}")

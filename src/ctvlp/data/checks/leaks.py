@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ctvlp.data.checks.problems import Problem, problem
+from ctvlp.data.checks.problems import Problems
 from ctvlp.data.manifest.identity import loose_ids
 from ctvlp.data.manifest.splits import conflicts, disagreeing
 
@@ -18,35 +18,29 @@ LINK_SEARCH_ROWS = 100_000
 
 def find_leaks(
     rows: pd.DataFrame, embedded: pa.ChunkedArray | None, source: str, *, thorough: bool
-) -> tuple[list[Problem], np.ndarray]:
+) -> tuple[Problems, np.ndarray]:
     """`rows` has volume, series, patient, study and split, and for ids across manifests: id, origin and cohort.
 
     `drawn_apart` marks the rows whose split was drawn from another spelling of their patient, which `written` holds.
     They keep that split, with a warning. The array says which rows list a file that an earlier row does.
     """
-    problems = []
-    split = rows["split"]
+    problems, split = Problems(source), rows["split"]
     shown = split if rows["origin"].nunique() == 1 else split + " of " + rows["origin"]
-
-    def report(kind: str, cause: str, remedy: str, cases: list[str], *, error: bool = True) -> None:
-        if cases:
-            problems.append(problem("error" if error else "warning", kind, source, cause, remedy, cases))
-
     firm = split.mask(rows["drawn_apart"], "")
-    patients = conflicts(rows["patient"], firm, shown=shown)
-    report("patient-leak", "a patient is in two splits", "Keep all of a patient's scans in one split.", patients)
-    if disagreeing(rows["study"], rows["patient"]).any():
+    cases = conflicts(rows["patient"], firm, shown=shown)
+    problems.error("patient-leak", "a patient is in two splits", "Keep all of a patient's scans in one split.", cases)
+    if shared := conflicts(rows["study"], rows["patient"]):
         remedy = "A study is one scan of one patient: give each a different id."
-        report("study-leak", "a study is in two splits", remedy, conflicts(rows["study"], firm, shown=shown))
-        report("shared-study", "a study has two patients", remedy, conflicts(rows["study"], rows["patient"]))
+        problems.error("study-leak", "a study is in two splits", remedy, conflicts(rows["study"], firm, shown=shown))
+        problems.error("shared-study", "a study has two patients", remedy, shared)
 
     files = _file_identities(rows, embedded)
     cases = conflicts(files, split, names=rows["volume"], shown=shown)
-    report("volume-leak", "a volume is in two splits", "Keep each scan in one split, under one patient.", cases)
+    problems.error("volume-leak", "a volume is in two splits", "Keep each scan in one split, under one patient.", cases)
     repeated = (files.duplicated() & (files != "")).to_numpy(dtype=bool)
     remedy = "It will count once for each row; remove the repeats unless you mean that."
     cases = rows["volume"][repeated & ~disagreeing(files, split)].unique().tolist()
-    report("repeated-volume", "a volume is listed more than once", remedy, cases, error=False)
+    problems.warning("repeated-volume", "a volume is listed more than once", remedy, cases)
 
     # One table may well mean `007` and `7` as two people. Between tables, a spreadsheet may have dropped the zeros.
     loosely = thorough or rows["origin"].nunique() > 1
@@ -59,7 +53,7 @@ def find_leaks(
         "Manifests share their ids if their sidecars name the same 'cohort', and are not compared if they name two."
     )
     cases = conflicts(keys, split, names=rows["written"], shown=shown)
-    report("possible-patient-leak", "patients in two splits have similar ids", remedy, cases, error=False)
+    problems.warning("possible-patient-leak", "patients in two splits have similar ids", remedy, cases)
     return problems, repeated
 
 

@@ -18,27 +18,29 @@ _ARRAY = r"p\d+-s\d+\.npy"
 
 def read(context: ImportContext, *, fold: int = 0, validation: float = 0.1) -> pd.DataFrame:
     """`fold` is one of VoCo's three, if its tables are there."""
-    pictures = _picture_folders(context)
-    scans = pictures if len(pictures) else context.scans(_ARRAY, "NCP/<patient>/<scan>/*.png or p<patient>-s<scan>.npy")
-    if len(pictures) and context.files(_ARRAY):
+    scans = _picture_folders(context)
+    if not (has_pictures := len(scans) > 0):
+        scans = context.scans(_ARRAY, "NCP/<patient>/<scan>/*.png or p<patient>-s<scan>.npy")
+    elif context.files(_ARRAY):
         context.notes.append("Both pictures and arrays are here; the pictures are used.")
-    if not len(pictures) or fold or context.find(r"CC_CCII_fold\d_\w+\.csv"):
-        rows = context.hold_out(
-            context.without_leaks(context.join(_fold(context, fold), scans[["name", "volume"]])), validation
-        )
-        rows = rows.merge(scans.drop(columns=["volume", "patient", "class"], errors="ignore"), on="name")
+    if not has_pictures or fold or context.find(r"CC_CCII_fold\d_\w+\.csv"):
+        rows = context.join(_fold(context, fold), scans.drop(columns=["patient", "class"], errors="ignore"))
+        rows = context.hold_out(context.without_leaks(rows), validation)
         context.notes.append(f"Fold {fold}'s valid part is the test split.")
         context.sidecar["fold"] = fold
     else:
         rows = scans.assign(split=seeded_splits(scans["patient"], 0))
         context.notes.append("There are no fold tables, so patients are split 80/10/10 by a hash of their id.")
-    rows = _with_geometry(context, _complete(context, rows) if len(pictures) else rows)
+    rows = _complete(context, rows) if has_pictures else rows
+    spacings = list(map(_spacing, context.counting(rows.to_dict("records"))))
+    rows = rows.assign(spacing=spacings, orientation="LPI" if has_pictures else "IPL")
+    rows = context.drop(rows, rows["spacing"] == "", "unreadable, or a single slice")
     context.notes.append(
         f"The dataset records no HU and no geometry. Assumed: a lung window ({_LUNG_WINDOW}), {_WIDTH_MM} mm across, "
         f"{_LENGTH_MM} mm long, and slices from head to feet. --intensity, --spacing and --orientation replace these."
     )
     context.sidecar.update(cohort="CC-CCII", findings=[])
-    return rows.assign(study=rows["name"], intensity=_LUNG_WINDOW)
+    return rows.assign(study=rows["name"], intensity=_LUNG_WINDOW).drop(columns=["picture", "slices"], errors="ignore")
 
 
 def _picture_folders(context: ImportContext) -> pd.DataFrame:
@@ -63,8 +65,7 @@ def _fold(context: ImportContext, fold: int) -> pd.DataFrame:
         classes = table["target"].str.removesuffix(".0").map(targets)
         if classes.isna().any():
             raise ManifestError("has a target other than 0, 1 and 2", "Download it again.", source=path)
-        parts.append(pd.DataFrame({"name": table["name"], "patient": table["patient_id"], "class": classes}))
-        parts[-1]["split"] = split
+        parts.append(table[["name"]].assign(patient=table["patient_id"], **{"class": classes}, split=split))
     return pd.concat(parts[::-1], ignore_index=True)
 
 
@@ -81,25 +82,17 @@ def _complete(context: ImportContext, rows: pd.DataFrame) -> pd.DataFrame:
     return context.drop(rows, rows["slices"] < expected, "has fewer slices than unzip_filenames.csv lists")
 
 
-def _with_geometry(context: ImportContext, rows: pd.DataFrame) -> pd.DataFrame:
-    stacked = "picture" in rows
-    shapes = [_shape(row) for row in context.counting(rows.to_dict("records"))]
-    spacings = []
-    for slices, width in shapes:
-        steps = [_WIDTH_MM / width] * 2 + [_LENGTH_MM / slices] if slices > 1 and width else []
-        spacings.append(" ".join(f"{step:.6g}" for step in (steps if stacked else steps[::-1])))
-    rows = rows.assign(spacing=spacings, orientation="LPI" if stacked else "IPL")
-    rows = context.drop(rows, rows["spacing"] == "", "unreadable, or a single slice")
-    return rows.drop(columns=["picture", "slices"], errors="ignore")
-
-
-def _shape(row: dict) -> tuple[int, int]:
-    """The number of slices and their width, or zeros."""
+def _spacing(row: dict) -> str:
+    """The assumed mm along the stored axes, or "" for a scan that cannot be read or is a single slice."""
     try:
         if "picture" in row:
             with Image.open(f"{row['volume']}/{row['picture']}") as picture:
-                return row["slices"], picture.width
-        slices, _, width = np.load(row["volume"], mmap_mode="r", allow_pickle=False).squeeze().shape
-    except (OSError, ValueError, EOFError, Image.DecompressionBombError):
-        return 0, 0
-    return slices, width
+                slices, width = row["slices"], picture.width
+        else:
+            slices, _, width = np.load(row["volume"], mmap_mode="r", allow_pickle=False).squeeze().shape
+        across, along = f"{_WIDTH_MM / width:.6g}", f"{_LENGTH_MM / slices:.6g}"
+    except (OSError, ValueError, EOFError, ZeroDivisionError, Image.DecompressionBombError):
+        return ""
+    if slices == 1:
+        return ""
+    return f"{across} {across} {along}" if "picture" in row else f"{along} {across} {across}"

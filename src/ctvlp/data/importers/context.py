@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,18 +32,6 @@ class Imported:
     sidecar: dict[str, Any]
     left_out: dict[str, list[str]]
     notes: list[str]
-
-    def summary(self) -> dict[str, Any]:
-        splits = self.frame["split"].value_counts().to_dict() if "split" in self.frame else {}
-        patients = self.frame["patient"]
-        return {
-            "volumes": len(self.frame),
-            "patients": int(patients[patients != ""].nunique()),
-            "splits": {name: int(count) for name, count in splits.items()},
-            "findings": self.sidecar.get("findings", []),
-            "left_out": self.left_out,
-            "notes": self.notes,
-        }
 
 
 @dataclass
@@ -81,7 +69,7 @@ class ImportContext:
     def folders(self) -> list[tuple[str, list[str]]]:
         """Each folder under the root with its files' names. The disk is walked once."""
         if self._listing is None:
-            self._listing = list(walk(self.root, self.leave_out))
+            self._listing = list(self._walk())
         return self._listing
 
     def files(self, pattern: str) -> list[str]:
@@ -137,42 +125,40 @@ class ImportContext:
         self.sidecar["validation_share"] = share
         return rows.assign(split=rows["split"].mask(held, "validation"))
 
-
-def walk(root: Path, leave_out: Callable[[str, list[str]], None]) -> Iterator[tuple[str, list[str]]]:
-    """Folders and their files, in a fixed order, but for hidden ones and what cannot be followed or named."""
-    if root.is_file():  # an archive
-        yield root.parent.as_posix(), [root.name]
-        return
-    pending = [str(root)]
-    while pending:
-        folder = pending.pop()
-        try:
-            with os.scandir(folder) as found:
-                entries = [entry for entry in found if not entry.name.startswith((".", "__MACOSX"))]
-        except OSError as error:
-            raise ManifestError(
-                f"cannot be listed ({error.strerror})", "Check its permissions.", source=folder
-            ) from None
-        below, names = [], []
-        for entry in sorted(entries, key=lambda entry: entry.name):
-            if reason := _flaw(entry):
-                leave_out(reason, [printable(os.path.relpath(entry.path, root))])
-            elif entry.is_dir():
-                below.append(entry.path)
-            else:
-                names.append(entry.name)
-        pending += reversed(below)
-        yield folder.replace(os.sep, "/"), names
+    def _walk(self) -> Iterator[tuple[str, list[str]]]:
+        """Folders and their files, in a fixed order, except hidden ones and those that cannot be followed or named."""
+        if self.root.is_file():  # an archive
+            yield self.root.parent.as_posix(), [self.root.name]
+            return
+        pending = [str(self.root)]
+        while pending:
+            folder, below, names = pending.pop(), [], []
+            try:
+                entries = [entry for entry in os.scandir(folder) if not entry.name.startswith((".", "__MACOSX"))]
+            except OSError as error:
+                cause = f"cannot be listed ({error.strerror})"
+                raise ManifestError(cause, "Check its permissions.", source=folder) from None
+            for entry in sorted(entries, key=lambda entry: entry.name):
+                if reason := _flaw(entry):
+                    self.leave_out(reason, [printable(os.path.relpath(entry.path, self.root))])
+                elif entry.is_dir():
+                    below.append(entry.path)
+                else:
+                    names.append(entry.name)
+            pending += reversed(below)
+            yield folder.replace(os.sep, "/"), names
 
 
 def _flaw(entry: os.DirEntry[str]) -> str | None:
     if printable(entry.name) != entry.name:
         return "its name is not UTF-8; rename it"
-    if entry.is_symlink() and not os.path.exists(entry.path):  # noqa: PTH110 (it never raises)
-        return "a link that leads nowhere"
-    if entry.is_dir():
-        return "a link back to a folder above it" if entry.is_symlink() and _loops(entry.path) else None
-    return None if entry.is_file() else "not a file or a folder"
+    if entry.is_symlink():
+        if not os.path.exists(entry.path):  # noqa: PTH110 (it never raises)
+            return "a link that leads nowhere"
+        link = Path(entry.path)
+        if entry.is_dir() and any(parent.resolve().is_relative_to(link.resolve()) for parent in link.parents):
+            return "a link back to a folder above it"
+    return None if entry.is_dir() or entry.is_file() else "not a file or a folder"
 
 
 def read_columns(path: StrPath, *required: str, optional: Sequence[str] = ()) -> pd.DataFrame:
@@ -194,15 +180,9 @@ def base_names(paths: pd.Series) -> pd.Series:
     return names.str.replace(rf"(?i)(?:{NIFTI}|\.np[yz])$", "", regex=True)
 
 
-def is_in(values: pd.Series, others: Iterable[str]) -> np.ndarray:
+def is_in(values: pd.Series, others: Collection[str]) -> np.ndarray:
     """`Series.isin`, which is many times slower for a long list of text."""
-    known = set(others.tolist() if isinstance(others, pd.Series) else others)
-    return np.array([value in known for value in values.tolist()], dtype=bool)
-
-
-def _loops(link: str) -> bool:
-    target = Path(link).resolve()
-    return any(parent.resolve().is_relative_to(target) for parent in Path(link).parents)
+    return values.astype(object).isin(others).to_numpy()
 
 
 def _is_placeholder(path: str) -> bool:

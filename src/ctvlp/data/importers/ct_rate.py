@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ctvlp.core.progress import Progress
 from ctvlp.data.cache.downloads import HubPath
 from ctvlp.data.importers.context import NIFTI, ImportContext, base_names, is_in, read_columns
 from ctvlp.data.tables.delimited import read_utf8
@@ -24,16 +23,13 @@ SECTIONS = {
     "impressions": "Impressions_EN",
 }
 _PARTS = {"train": "train", "valid": "valid(?:ation)?"}
-_METADATA = ("XYSpacing", "ZSpacing", "RescaleSlope", "RescaleIntercept")
-_TABLES = [
-    f"dataset/{table}"
-    for part, long in (("train", "train"), ("valid", "validation"))
-    for table in (
-        f"radiology_text_reports/{long}_reports.csv",
-        f"multi_abnormality_labels/{part}_predicted_labels.csv",
-        f"metadata/no_chest_{part}.txt",
-    )
-]
+_METADATA = ("XYSpacing", "ZSpacing", "RescaleSlope", "RescaleIntercept", "ImageOrientationPatient")
+_TABLES = (
+    "radiology_text_reports/train_reports.csv",
+    "radiology_text_reports/validation_reports.csv",
+    *(f"multi_abnormality_labels/{part}_predicted_labels.csv" for part in _PARTS),
+    *(f"metadata/no_chest_{part}.txt" for part in _PARTS),
+)
 
 
 @dataclass(kw_only=True)
@@ -43,14 +39,13 @@ class HubContext(ImportContext):
     repo: HubPath
 
 
-def open_hub(layout: str, address: str, progress: Progress | None) -> HubContext:
-    if layout != "ct-rate":
-        raise ManifestError("only ct-rate can be imported from the Hub", "Download the dataset.", source=address)
+def open_hub(address: str) -> HubContext:
     repo = HubPath.parse(address).pinned()
-    tables = [table for name in _TABLES if (table := repo._replace(file=name).download(missing_ok=True))]
+    tables = [table for name in _TABLES if (table := repo._replace(file=f"dataset/{name}").download(missing_ok=True))]
     if not tables:
-        raise ManifestError(f"has no {_TABLES[0]}", "Give the address of CT-RATE or of a copy of it.", source=address)
-    return HubContext(tables[0].parents[2], progress, repo=repo)
+        remedy = "Give the address of CT-RATE or of a copy of it."
+        raise ManifestError(f"has no dataset/{_TABLES[0]}", remedy, source=address)
+    return HubContext(tables[0].parents[2], repo=repo)
 
 
 def read(
@@ -118,12 +113,11 @@ def _scans(context: ImportContext, edition: str | None) -> pd.DataFrame:
     masks = files[inside.str.contains("/ts_total/", regex=False)].drop_duplicates("name")
     fixed = inside.str.contains(r"/(?:train|valid)_fixed/")
     known = fixed | inside.str.contains(r"/(?:train|valid)/") | (edition is not None)
-    scans = files.assign(fixed=fixed | (edition == "fixed"), preferred=fixed)[~is_mask]
+    scans = files.assign(fixed=fixed | (edition == "fixed"))[~is_mask]
     scans = context.drop(scans, ~known[~is_mask], "outside the train and valid folders, so of no known --edition")
-    scans = scans.sort_values("preferred", ascending=False, kind="stable").drop(columns="preferred")
-    scans = context.drop(
-        scans, scans["name"].duplicated() & ~scans["fixed"], "the fixed edition's copy is used instead"
-    )
+    scans = scans.iloc[np.argsort(~fixed[scans.index], kind="stable")]
+    superseded = scans["name"].duplicated() & ~scans["fixed"]
+    scans = context.drop(scans, superseded, "the fixed edition's copy is used instead")
     scans = scans.merge(masks.rename(columns={"volume": "organ_mask"}), on="name", how="left")
 
     # The masks carry the scanner's origin, which the original files lack: they would not line up.
@@ -179,9 +173,7 @@ def _with_labels(context: ImportContext, rows: pd.DataFrame, parts: list[str]) -
         if path := context.find(rf"{_PARTS[part]}_predicted_labels\.csv"):
             tables.append(_table(path, optional=CT_RATE_FINDINGS))
         else:
-            context.notes.append(
-                f"multi_abnormality_labels/{part}_predicted_labels.csv is missing: no labels for {part}."
-            )
+            context.notes.append(f"multi_abnormality_labels/{part}_predicted_labels.csv is missing: no {part} labels.")
     findings = [name for name in CT_RATE_FINDINGS if any(name in table for table in tables)]
     context.sidecar["findings"] = findings
     if not findings:
@@ -198,20 +190,11 @@ def _with_geometry(context: ImportContext, rows: pd.DataFrame) -> pd.DataFrame:
     for part, pattern in _PARTS.items():
         if original["name"].str.startswith(part).any():
             expected = f"metadata/{'train' if part == 'train' else 'validation'}_metadata.csv, which {part}/ needs"
-            path = context.require(rf"{pattern}_metadata\.csv", expected)
-            tables.append(_table(path, *_METADATA, "ImageOrientationPatient"))
+            tables.append(_table(context.require(rf"{pattern}_metadata\.csv", expected), *_METADATA))
     metadata = original.merge(pd.concat(tables).drop_duplicates("name"), on="name")
-    xy, z, slope, intercept = (metadata[name].tolist() for name in _METADATA)
-    declared = pd.DataFrame(
-        {
-            "name": metadata["name"].tolist(),
-            "slope": [_text(_numbers(value), 1) for value in slope],
-            "intercept": [_text(_numbers(value), 1) for value in intercept],
-            "spacing": [_spacing(*pair) for pair in zip(xy, z, strict=True)],
-            "orientation": list(map(cache(_orientation), metadata["ImageOrientationPatient"].tolist())),
-        },
-        dtype=str,
-    )
+    xy, z, slope, intercept, cosines = (metadata[name] for name in _METADATA)
+    declared = metadata[["name"]].assign(slope=slope.map(_number), intercept=intercept.map(_number))
+    declared = declared.assign(spacing=list(map(_spacing, xy, z)), orientation=cosines.map(cache(_orientation)))
     rows = rows.merge(declared, on="name", how="left")
     rows = context.drop(rows, ~rows["fixed"] & rows["slope"].isna(), "not in the metadata, which its header needs")
     for name in ("spacing", "slope", "intercept", "orientation"):
@@ -225,22 +208,21 @@ def _refuse_if_fixed(original: pd.DataFrame) -> None:
         stated, found = _numbers(row.spacing), header_spacing(row.volume)
         if found and np.allclose(found, stated, rtol=1e-3) and not np.allclose(found, 1):
             cause = "is among the original volumes but has a true header, so it may be in HU already"
-            raise ManifestError(
-                cause, "If so, pass --edition fixed. If not, pass --edition original.", source=row.volume
-            )
+            remedy = "If so, pass --edition fixed. If not, pass --edition original."
+            raise ManifestError(cause, remedy, source=row.volume)
 
 
 def _numbers(text: str) -> list[float]:
     return [float(number) for number in re.findall(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", text)]
 
 
-def _text(numbers: list[float], count: int) -> str:
-    return " ".join(f"{number:.10g}" for number in numbers) if len(numbers) == count else ""
+def _number(text: str) -> str:
+    return f"{numbers[0]:.10g}" if len(numbers := _numbers(text)) == 1 else ""
 
 
 def _spacing(xy: str, z: str) -> str:
-    in_plane, between = _numbers(xy), _numbers(z)
-    return _text(in_plane + between, 3) if len(between) == 1 and min(in_plane + between) > 0 else ""
+    steps = _numbers(f"{xy} {z}")
+    return " ".join(f"{step:.10g}" for step in steps) if _number(z) and len(steps) == 3 and min(steps) > 0 else ""
 
 
 def _orientation(cosines: str) -> str:

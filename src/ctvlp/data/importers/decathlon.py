@@ -40,9 +40,8 @@ def read(context: ImportContext, *, validation: float = 0.1) -> pd.DataFrame:
     rows = context.drop(rows, ~is_in(rows["volume"], present), NOT_DOWNLOADED)
     rows = context.drop(rows, ~is_in(rows["segmentation"], present), "its label map is not downloaded")
     rows = context.without_leaks(rows.assign(patient=rows["name"], study=rows["name"]))
-    context.sidecar.update(
-        cohort=str(description.get("name") or path.parent.name), segmentation_labels=labels, findings=[]
-    )
+    cohort = str(description.get("name") or path.parent.name)
+    context.sidecar.update(cohort=cohort, segmentation_labels=labels, findings=[])
     if licence := str(description.get("licence") or description.get("license") or "").strip():
         context.sidecar["licence"] = licence
 

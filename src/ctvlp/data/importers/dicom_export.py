@@ -92,9 +92,7 @@ def choose(context: ImportContext, found: list[Found], rules: SeriesRules, all_s
         else:
             studies[series.study].append(replace(series, rank=(verdict, series.rank)))
     if lost := {series.study for series in found if series.facts} - studies.keys():
-        context.notes.append(
-            f"{len(lost):,} of {len(lost) + len(studies):,} CT studies have no series that meets the rules."
-        )
+        context.notes.append(f"No series meets the rules in {len(lost):,} of {len(lost) + len(studies):,} CT studies.")
     used = [series.facts for candidates in studies.values() for series in candidates]
     columns = [name for name in FACT_COLUMNS if any(getattr(facts, name) for facts in used)]
     uses = Counter(series.labels.series_uid for series in found if series.facts)
@@ -111,21 +109,19 @@ def choose(context: ImportContext, found: list[Found], rules: SeriesRules, all_s
         context.leave_out("another series of its study is preferred", others)
         stand_in = f"{patient}/{study.removeprefix(f'{context.root}/')}"
         for region, series in kept:
-            uid = series.labels.series_uid
-            rows.append(
-                {
-                    "volume": series.path,
-                    "series": uid if uid and uses[uid] == 1 else series.key,
-                    "patient": patient,
-                    "study": study if series.labels.study_uid else stand_in,
-                    "accession": series.labels.accession,
-                    "date": series.labels.date,
-                    "series_description": series.labels.description,
-                    "body_part": series.labels.body_part,
-                    **{name: getattr(series.facts, name) for name in columns},
-                    "region": region,
-                }
-            )
+            labels = series.labels
+            row = {
+                "volume": series.path,
+                "series": labels.series_uid if labels.series_uid and uses[labels.series_uid] == 1 else series.key,
+                "patient": patient,
+                "study": study if labels.study_uid else stand_in,
+                "accession": labels.accession,
+                "date": labels.date,
+                "series_description": labels.description,
+                "body_part": labels.body_part,
+                "region": region,
+            }
+            rows.append(row | {name: getattr(series.facts, name) for name in columns})
     if any(len(candidates) > 1 for candidates in studies.values()):
         context.notes.append(f"Series are ranked by your rules, then by: {RULE}. The choice is in the series column.")
     if len({row["volume"] for row in rows}) < len(studies):

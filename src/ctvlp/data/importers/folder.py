@@ -9,7 +9,7 @@ import pandas as pd
 from ctvlp.core.files import StrPath
 from ctvlp.data.importers import dicom_export
 from ctvlp.data.importers.context import SCAN_SUFFIX, ImportContext
-from ctvlp.data.importers.folder_reports import PROBLEM, normal, pair, read_report_files, read_report_table
+from ctvlp.data.importers.folder_reports import PROBLEM, ScanIds, normal, pair, read_report_files, read_report_table
 from ctvlp.data.importers.masks import match_masks, separate_masks
 from ctvlp.data.manifest.columns import column_key, expanded, printable
 from ctvlp.data.manifest.identity import known_patients, loose_ids
@@ -51,8 +51,9 @@ def read(
     report_column = [report_column] if isinstance(report_column, str) else report_column
     rules = SeriesRules(body_part, description, exclude_description, thickness, kernel, phase)
     source = expanded(reports) if reports else _reports_in_root(context)
-    named = id_column or report_column or patient_column or line_column or status_column
-    if named and (source is None or source.is_dir()):
+    roles = {"id": id_column, "patient": patient_column, "line": line_column, "status": status_column}
+    named = {role: column for role, column in roles.items() if column}
+    if (named or report_column) and (source is None or source.is_dir()):
         raise ManifestError("columns are named, but no table is", "Pass the table as --reports.")
     scans = find_scans(context, rules, all_series)
     if source is None:
@@ -60,19 +61,9 @@ def read(
     elif not scans.empty:
         ids = _scan_ids(context, scans, match)
         if source.is_dir():
-            table = read_report_files(source, context).assign(**{PROBLEM: ""})
+            table = read_report_files(source, context)
         else:
-            table = read_report_table(
-                source,
-                context,
-                {name.rpartition("/")[2] for way in ids.values() for names in way for name in names} - {""},
-                by_accession=any(map(any, ids.get("accession", ()))),
-                id_column=id_column,
-                report_columns=report_column,
-                patient=patient_column,
-                line=line_column,
-                status=status_column,
-            )
+            table = read_report_table(source, context, ids, report_column, named)
         scans = _paired(context, scans, ids, table, source)
         scans = _with_patients(context, scans, table_first=patient_column is not None)
     scans = dicom_export.one_per_study(context, scans)
@@ -139,13 +130,14 @@ def find_scans(context: ImportContext, rules: SeriesRules, all_series: bool) -> 
     return scans.fillna("").assign(name=scans["volume"].str.slice(start))
 
 
-def _scan_ids(context: ImportContext, scans: pd.DataFrame, match: str | None) -> dict[str, list[list[str]]]:
-    """For each way of pairing, what each scan goes by."""
+def _scan_ids(context: ImportContext, scans: pd.DataFrame, match: str | None) -> ScanIds:
+    """By name, a scan's ids are its path, and then each folder above it."""
     ids = {}
     if match != "name" and "accession" in scans:
         ids["accession"] = [[normal(number)] for number in scans["accession"].tolist()]
     if match != "accession":
-        ids["name"] = [_names(name or context.root.name) for name in scans["name"].tolist()]
+        paths = (PurePosixPath(normal(name or context.root.name)) for name in scans["name"].tolist())
+        ids["name"] = [[str(name) for name in (path, *path.parents) if name.name] for path in paths]
     if match is None and "accession" in scans:
         ids["study"] = [[normal(uid) if "/" not in uid else ""] for uid in scans["study"].tolist()]
     if not ids:
@@ -153,14 +145,8 @@ def _scan_ids(context: ImportContext, scans: pd.DataFrame, match: str | None) ->
     return ids
 
 
-def _names(relative: str) -> list[str]:
-    """The names that a scan may have in a table: its path, and then each folder above it."""
-    path = PurePosixPath(normal(relative))
-    return [str(name) for name in (path, *path.parents) if name.name]
-
-
 def _paired(
-    context: ImportContext, scans: pd.DataFrame, ids: dict[str, list[list[str]]], table: pd.DataFrame, source: Path
+    context: ImportContext, scans: pd.DataFrame, ids: ScanIds, table: pd.DataFrame, source: Path
 ) -> pd.DataFrame:
     """The scans that have a report, with the table's columns. Its patient is under `_TABLE_PATIENT`."""
     names = list(map(normal, table["name"].tolist()))
@@ -208,9 +194,7 @@ def _with_patients(context: ImportContext, rows: pd.DataFrame, *, table_first: b
     # A de-identifier may give each study a different PatientID, or give all of them the same one.
     regrouped = disagreeing(table, dicom).any() or disagreeing(dicom, table).any()
     if not table_first and (regrouped or ((dicom == "") & (table != "")).any()) and (dicom != "").any():
-        context.notes.append(
-            "DICOM's PatientID is missing or groups the scans differently, so the table's patient ids are used."
-        )
+        context.notes.append("DICOM's PatientID is missing or groups the scans differently, so the table's is used.")
         table_first = True
     first, second = (table, dicom) if table_first else (dicom, table)
     return rows.assign(patient=first.where(first != "", second))

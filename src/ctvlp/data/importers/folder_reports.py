@@ -3,13 +3,13 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from ctvlp.data.importers.context import SCAN_SUFFIX, ImportContext, walk
-from ctvlp.data.importers.report_columns import Stage, find_columns
+from ctvlp.data.importers.context import SCAN_SUFFIX, ImportContext
+from ctvlp.data.importers.report_columns import ReportColumns, Stage
 from ctvlp.data.importers.report_versions import SEVERAL_REPORTS, NoReport, ReportAssembler
 from ctvlp.data.manifest.columns import (
     ACCESSION_HEADINGS,
@@ -28,6 +28,8 @@ from ctvlp.data.tables.io import read_table
 from ctvlp.errors import ManifestError
 from ctvlp.reports import plain_text
 
+ScanIds = dict[str, list[list[str]]]
+"""For each way of pairing, the ids that each scan may have in a table, as `normal` writes them."""
 PROBLEM = "\0problem"
 """The column that says why an id has no report. No table can have this heading."""
 _NAME_HEADINGS = (
@@ -40,41 +42,30 @@ _TEXT_HEADINGS = ("report", "report text", "text", "note text", "findings", "nar
 
 def read_report_files(folder: Path, context: ImportContext) -> pd.DataFrame:
     """A row for each .txt file. One called report.txt goes by its folder's name."""
-    rows = []
-    for parent, names in context.folders() if folder == context.root else walk(folder, context.leave_out):
-        for path in (Path(parent, name) for name in names if name.lower().endswith(".txt")):
-            name = path.relative_to(folder).with_suffix("")
-            name = name.parent if name.name.lower() == "report" and name.parent.name else name
-            rows.append((name.as_posix(), plain_text(read_utf8(path).decode()).strip()))
-    return pd.DataFrame(rows, columns=["name", "report"], dtype=str)
+    rows, listing = [], context if folder == context.root else ImportContext(folder, left_out=context.left_out)
+    for path in map(Path, listing.files(r".*\.txt")):
+        name = path.relative_to(folder).with_suffix("")
+        name = name.parent if name.name.lower() == "report" and name.parent.name else name
+        rows.append((name.as_posix(), plain_text(read_utf8(path).decode()).strip(), ""))
+    return pd.DataFrame(rows, columns=["name", "report", PROBLEM], dtype=str)
 
 
 def read_report_table(
-    path: Path,
-    context: ImportContext,
-    scan_ids: Collection[str],
-    *,
-    by_accession: bool,
-    id_column: str | None = None,
-    report_columns: Sequence[str] = (),
-    patient: str | None = None,
-    line: str | None = None,
-    status: str | None = None,
+    path: Path, context: ImportContext, scan_ids: ScanIds, texts: Sequence[str], named: Mapping[str, str]
 ) -> pd.DataFrame:
     """A row for each id: its `name`, `report`, `patient`, `accession`, `date` and `PROBLEM`, and the other columns.
 
     Args:
         path: A table of reports, or a radiology system's export.
         context: Receives a note of which columns were used.
-        scan_ids: Whatever the scans go by, as `normal` writes it. The id column is the first that holds one of them.
-        by_accession: Prefer a column of accession numbers to one of file names.
-        id_column: The user's choice of column, as are `report_columns`, `patient`, `line` and `status`.
+        scan_ids: The id column is the first that holds one of them. If scans have accession numbers, those come first.
+        texts: The columns of text that the user named.
+        named: The user's column for any of "id", "patient", "line" and "status".
     """
+    by_accession = any(map(any, scan_ids.get("accession", ())))
     ids = (*ACCESSION_HEADINGS, *_NAME_HEADINGS) if by_accession else (*_NAME_HEADINGS, *ACCESSION_HEADINGS)
-    given = [name for name in (id_column, patient, line, status, *report_columns) if name]
-    table = read_table(
-        path, expect=[*given, *ids, *_STUDY_HEADINGS, *_TEXT_HEADINGS, *PATIENT_HEADINGS], join_sheets=True
-    )
+    expect = [*named.values(), *texts, *ids, *_STUDY_HEADINGS, *_TEXT_HEADINGS, *PATIENT_HEADINGS]
+    table = read_table(path, expect=expect, join_sheets=True)
     require_distinct(table.columns, path)
     header = f"Its header reads {', '.join(table.columns[:20])}."
 
@@ -83,21 +74,23 @@ def read_report_table(
             raise ManifestError(f"has no column {name!r}", header, source=path)
         return found[0]
 
-    patient, line, status = (name and spelled(name) for name in (patient, line, status))
-    texts = list(map(spelled, report_columns))
-    if not (keys := [spelled(id_column)] if id_column else columns_headed(table.columns, (*ids, *_STUDY_HEADINGS))):
+    named, texts = {role: spelled(name) for role, name in named.items()}, list(map(spelled, texts))
+    if not (keys := [named["id"]] if "id" in named else columns_headed(table.columns, (*ids, *_STUDY_HEADINGS))):
         raise ManifestError("does not say which scan a row is for", f"Pass --id-column. {header}", source=path)
-    key = next((name for name in keys if _names_a_scan(table[name], scan_ids)), keys[0])
+    known = {name.rpartition("/")[2] for way in scan_ids.values() for names in way for name in names} - {""}
+    key = next((name for name in keys if _names_a_scan(table[name], known)), keys[0])
     accession = next(iter(columns_headed(table.columns, ACCESSION_HEADINGS)), None)
-    patient = patient or _patient_column(table)
+    patient = named.get("patient") or _patient_column(table)
     date = next(iter(columns_headed(table.columns, DATE_HEADINGS)), None)
-    columns = find_columns(table.drop(columns=key), path, texts, line, status)
+    columns = ReportColumns(table.drop(columns=key), path, texts, named)
     if columns.lines and _fill_down(table, key, next(iter(columns.lines.values())), columns.texts):
-        columns = find_columns(table.drop(columns=key), path, texts, line, status)
+        columns = ReportColumns(table.drop(columns=key), path, texts, named)
     if not (accession or columns.statuses):
         columns.time = None  # rows of one id with two dates may then be two studies
-    roles = {"id": key, "patient": patient, "date": date}
-    used = [f"{role}: {name}" for role, name in roles.items() if name] + columns.describe()
+    roles = {"id": [key], "patient": [patient], "date": [date], "text": list(columns.texts)}
+    roles |= {"line number": list(dict.fromkeys(columns.lines.values())), "status": list(columns.statuses)}
+    roles |= {"order of versions": [columns.version, columns.time]}
+    used = [f"{role}: {' + '.join(filter(None, names))}" for role, names in roles.items() if any(names)]
     context.notes.append(f"Columns of {path.name}: {'; '.join(used)}.")
     if not columns.texts:
         context.notes.append(f"{path.name} has no column of reports; pass --report-column if one is.")
@@ -105,11 +98,10 @@ def read_report_table(
         context.notes.append(f"Not in the report: {', '.join(columns.unused)}. --report-column chooses the columns.")
 
     assembler = ReportAssembler(table, columns) if columns.texts else None
-    consumed = [key, patient, accession, *columns.texts, *columns.lines.values()]
-    rest = table.drop(
-        columns=[*filter(None, consumed), *columns_headed(table.columns, ["volume", "report", "patient", "name"])]
-    )
-    rest = with_absolute_paths(with_known_names(rest, str(path)), folder_of(path))
+    reserved = columns_headed(table.columns, ["volume", "report", "patient", "name"])
+    consumed = [key, patient, accession, *columns.texts, *columns.lines.values(), *reserved]
+    rest = with_known_names(table.drop(columns=list(filter(None, consumed))), str(path))
+    rest = with_absolute_paths(rest, folder_of(path))
     for name, column in (("patient", patient), ("accession", accession)):
         if column:
             rest[name] = without_placeholders(table[column]).str.replace(r"^([0-9]+)\.0+$", r"\1", regex=True)
@@ -117,11 +109,11 @@ def read_report_table(
         rest = rest.rename(columns={"study": "study (as written)"})
     if date:
         rest = _with_iso_dates(rest, date, context)
-    return _by_id(rest, _rows_by_id(table[key], key == accession, context), assembler, context, key == accession)
+    return _by_id(rest, table[key], assembler, context, are_accessions=key == accession)
 
 
-def _names_a_scan(cells: pd.Series, scan_ids: Collection[str]) -> bool:
-    return any(normal(cell).rpartition("/")[2] in scan_ids for cell in cells.unique())
+def _names_a_scan(cells: pd.Series, known: Collection[str]) -> bool:
+    return any(normal(cell).rpartition("/")[2] in known for cell in cells.unique())
 
 
 def _patient_column(table: pd.DataFrame) -> str | None:
@@ -167,34 +159,28 @@ def _rows_by_id(ids: pd.Series, are_accessions: bool, context: ImportContext) ->
 
 
 def _by_id(
-    table: pd.DataFrame,
-    rows_by_id: dict[str, list[int]],
-    assembler: ReportAssembler | None,
-    context: ImportContext,
-    are_accessions: bool,
+    table: pd.DataFrame, ids: pd.Series, assembler: ReportAssembler | None, context: ImportContext, are_accessions: bool
 ) -> pd.DataFrame:
     """Each id's report. Its other cells are the first that are filled, starting with the chosen version's."""
-    cells = {str(name): table[name].tolist() for name in table}
+    cells = table.to_dict("list")
     compared = table.columns.intersection(["patient"] if are_accessions else ["patient", "accession"])
     must_agree = {name: plain_ids(table[name]).tolist() for name in (compared if assembler else table.columns)}
     records, preliminary = [], 0
-    for name, rows in rows_by_id.items():
+    for name, rows in _rows_by_id(ids, are_accessions, context).items():
         record = {"name": name, PROBLEM: ""} | ({"accession": plain_id(name)} if are_accessions else {})
-        try:
-            if differing := [
-                column for column, values in must_agree.items() if len({values[row] for row in rows} - {""}) > 1
-            ]:
-                hint = "" if assembler else ", and no column of reports was found (--report-column)"
-                raise NoReport(f"has rows in the table that differ in {differing[0]}{hint}")
-            if assembler:
+        differing = [column for column, values in must_agree.items() if len({values[row] for row in rows} - {""}) > 1]
+        if differing:
+            hint = "" if assembler else ", and no column of reports was found (--report-column)"
+            record[PROBLEM] = f"has rows in the table that differ in {differing[0]}{hint}"
+        elif assembler:
+            try:
                 report = assembler.assemble(rows)
                 record["report"], rows = report.text, report.rows
                 preliminary += report.stage == Stage.PRELIMINARY
-        except NoReport as reason:
-            record[PROBLEM] = str(reason)
-        records.append(
-            {column: next(filter(None, (values[row] for row in rows)), "") for column, values in cells.items()} | record
-        )
+            except NoReport as reason:
+                record[PROBLEM] = str(reason)
+        filled = {column: next(filter(None, (values[row] for row in rows)), "") for column, values in cells.items()}
+        records.append(filled | record)
     if preliminary:
         context.notes.append(f"Reports that have only a preliminary version, which is used: {preliminary:,}.")
     if any(record[PROBLEM] == SEVERAL_REPORTS for record in records):

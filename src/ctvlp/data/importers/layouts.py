@@ -3,28 +3,27 @@
 import os
 from collections.abc import Callable
 from inspect import signature
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from ctvlp.core.files import StrPath, require_free
+from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Progress
-from ctvlp.data.importers import bimcv_r, cc_ccii, ct_rate, decathlon, folder, inspect, merlin, rad_chestct
+from ctvlp.data.importers import cc_ccii, ct_rate, decathlon, folder, rad_chestct, report_datasets
 from ctvlp.data.importers.context import ImportContext, Imported
 from ctvlp.data.manifest.columns import KNOWN_COLUMNS, PATH_COLUMNS, SPLITS
 from ctvlp.data.manifest.identity import written_paths
 from ctvlp.data.manifest.io import real_path, write_manifest
-from ctvlp.data.tables.io import require_table_suffix
+from ctvlp.data.tables.io import require_free_table
 from ctvlp.errors import ManifestError
 from ctvlp.volumes.io.scan_file import ScanFile
 
 LAYOUTS: dict[str, Callable[..., pd.DataFrame]] = {
     "ct-rate": ct_rate.read,
     "rad-chestct": rad_chestct.read,
-    "bimcv-r": bimcv_r.read,
-    "inspect": inspect.read,
-    "merlin": merlin.read,
+    "bimcv-r": report_datasets.read_bimcv_r,
+    "inspect": report_datasets.read_inspect,
+    "merlin": report_datasets.read_merlin,
     "cc-ccii": cc_ccii.read,
     "decathlon": decathlon.read,
     "folder": folder.read,
@@ -65,15 +64,19 @@ def import_dataset(
     options = {name: value for name, value in options.items() if value is not None}
     declared = {name: options.pop(name) for name in _DECLARATIONS if name in options}
     layout = layout.lower().replace("_", "-")
-    hub = ct_rate.open_hub(layout, str(root), progress) if str(root).startswith("hf:") else None
-    root = hub.root if hub else real_path(root)
-    _check_request(layout, root, split, options)
-    ScanFile(root, **declared)  # refuses what it cannot parse
+    if layout not in LAYOUTS:
+        raise ManifestError(f"there is no layout {layout!r}", f"Choose one of {', '.join(LAYOUTS)}.")
+    if split not in (None, *SPLITS):
+        raise ManifestError(f"there is no split {split!r}", f"Choose one of {', '.join(SPLITS)}.")
+    accepted = list(signature(LAYOUTS[layout]).parameters)[1:]
+    if unknown := [name for name in options if name not in accepted]:
+        flags = [f"--{name.replace('_', '-')}" for name in (unknown[0], *accepted)]
+        raise ManifestError(f"{flags[0]} does not apply to {layout}", f"Its options: {', '.join(flags[1:]) or 'none'}.")
+    context = _open(layout, root, progress)
+    ScanFile(context.root, **declared)  # refuses what it cannot parse
     if out is not None:
-        require_table_suffix(out)
-        require_free(out, overwrite=overwrite)
+        require_free_table(out, overwrite)
 
-    context = hub or ImportContext(root, progress)
     rows = LAYOUTS[layout](context, **options)
     for column in rows.columns.intersection(PATH_COLUMNS):
         paths = rows[column].fillna("").astype(str)
@@ -94,15 +97,13 @@ def import_dataset(
     return Imported(rows, sidecar, context.left_out, context.notes)
 
 
-def _check_request(layout: str, root: Path, split: str | None, options: dict[str, Any]) -> None:
-    if layout not in LAYOUTS:
-        raise ManifestError(f"there is no layout {layout!r}", f"Choose one of {', '.join(LAYOUTS)}.")
+def _open(layout: str, root: StrPath, progress: Progress | None) -> ImportContext:
+    if str(root).startswith("hf:"):
+        if layout != "ct-rate":
+            raise ManifestError("only ct-rate can be imported from the Hub", "Download the dataset.", source=root)
+        return ct_rate.open_hub(str(root))
+    root = real_path(root)
     is_archive = layout == "folder" and root.suffix.lower() == ".zip" and os.path.lexists(root)
     if not is_archive and not os.path.isdir(root):  # noqa: PTH112 (it never raises)
         raise ManifestError("is not a folder", "Give the folder that the dataset was downloaded to.", source=root)
-    if split not in (None, *SPLITS):
-        raise ManifestError(f"there is no split {split!r}", f"Choose one of {', '.join(SPLITS)}.")
-    accepted = list(signature(LAYOUTS[layout]).parameters)[1:]
-    if unknown := [name for name in options if name not in accepted]:
-        flags = [f"--{name.replace('_', '-')}" for name in (unknown[0], *accepted)]
-        raise ManifestError(f"{flags[0]} does not apply to {layout}", f"Its options: {', '.join(flags[1:]) or 'none'}.")
+    return ImportContext(root, progress)

@@ -14,20 +14,9 @@ from ctvlp.volumes.io.nifti import read_label_names
 from ctvlp.volumes.mask_formats.totalsegmentator import LABEL_NAMES
 
 _STRUCTURES = {name.lower() for names in LABEL_NAMES.values() for name in names.values()}
-_ORGAN_WORDS = {"total", "totalseg", "totalsegmentator", "organ", "organs", "segmentations"}
-_MASK_WORDS = {
-    "seg",
-    "segs",
-    "segmentation",
-    "mask",
-    "masks",
-    "label",
-    "labels",
-    "labelstr",
-    "labelsts",
-    "roi",
-    "lesions",
-}
+_ORGAN_WORDS = {"total", "totalseg", "totalsegmentator", "organ", "organs"}
+_LABEL_WORDS = {"seg", "segs", "segmentation", "mask", "masks", "label", "labels", "labelstr", "labelsts"}
+_MASK_WORDS = {*_ORGAN_WORDS, *_LABEL_WORDS, "segmentations", "roi", "lesions"}
 _SCAN_WORDS = {"ct", "image", "images", "img", "imaging", "scan", "scans", "volume", "volumes", "dicom", "nifti"}
 _LARGEST_LABEL = 255
 _FEWEST_STRUCTURES = 3
@@ -51,13 +40,11 @@ def separate_masks(files: Sequence[str], root: Path) -> tuple[list[str], list[st
         for file in (file for file in members if file not in structures):
             words = set(_words(file.removeprefix(root.as_posix())))
             labels = _label_table(file)
-            is_named = words & (_MASK_WORDS | _ORGAN_WORDS) or (
-                structures and not _SCAN_WORDS & set(_words(_stem(file)))
-            )
+            is_named = words & _MASK_WORDS or (structures and _SCAN_WORDS.isdisjoint(_words(_stem(file))))
             if not labels and not (is_named and _may_hold_labels(file)):
                 scans.append(file)
             elif not structures:  # otherwise it is a further structure, of another of TotalSegmentator's tasks
-                is_organ_mask = labels & _STRUCTURES if labels else words & _ORGAN_WORDS - {"segmentations"}
+                is_organ_mask = labels & _STRUCTURES if labels else words & _ORGAN_WORDS
                 (organs if is_organ_mask else others).append(file)
     return scans, organs, others
 
@@ -68,7 +55,7 @@ def match_masks(scans: Sequence[str], masks: Sequence[str], root: Path) -> list[
     A mask fits if the paths agree but for words such as `ct` and `masks`: `masks/s1.nii.gz` fits `images/s1.nii.gz`.
     Failing that, it fits the only scan in the folder that holds the mask, as `s1/segmentations` fits `s1/chest.nii.gz`.
     """
-    generic = _SCAN_WORDS | _MASK_WORDS | _ORGAN_WORDS
+    generic = _SCAN_WORDS | _MASK_WORDS
 
     def key(path: str) -> tuple[str, ...]:
         return tuple(word for word in _words(path.removeprefix(root.as_posix())) if word not in generic)

@@ -8,7 +8,7 @@ import pandas as pd
 from ctvlp.core.files import StrPath
 from ctvlp.core.validation import read_yaml
 from ctvlp.data.importers.context import ImportContext, base_names, read_columns
-from ctvlp.data.manifest.columns import KNOWN_COLUMNS, column_key, expanded, require_distinct, tidy_name
+from ctvlp.data.manifest.columns import KNOWN_COLUMNS, column_key, expanded, require_distinct, spelled_as, tidy_name
 from ctvlp.errors import ManifestError, did_you_mean
 
 FINDINGS: dict[str, Sequence[str]] = {
@@ -54,17 +54,11 @@ def read(context: ImportContext, *, mapping: StrPath | None = None) -> pd.DataFr
     if absent := [name for name in columns if name not in labels]:
         context.notes.append(f"The tables have no columns for: {', '.join(absent)}.")
     context.notes.append("The label tables name no patients, so each scan counts as one.")
-    note = _OUR_MAPPING + (
-        f" It was changed for: {', '.join(changes)}." if changes else " `ctvlp import --mapping` changes it."
-    )
+    changed = f"It was changed for: {', '.join(changes)}." if changes else "`ctvlp import --mapping` changes it."
+    note = f"{_OUR_MAPPING} {changed}"
     context.notes.append(note)
-    context.sidecar.update(
-        cohort="RAD-ChestCT",
-        findings=findings,
-        scored_as=SCORED_AS,
-        mapping={name: list(columns[name]) for name in findings},
-        test_set_note=note,
-    )
+    context.sidecar.update(cohort="RAD-ChestCT", findings=findings, scored_as=SCORED_AS, test_set_note=note)
+    context.sidecar["mapping"] = {name: list(columns[name]) for name in findings}
     rows = context.join(labels[["name", *findings]], scans)
     split = rows["name"].str.slice(0, 3).str.lower().map(_SPLITS)
     return rows.assign(patient=rows["name"], study=rows["name"], split=split, spacing="0.8 0.8 0.8", orientation="IPL")
@@ -76,14 +70,14 @@ def _read_mapping(source: StrPath) -> dict[str, Sequence[str]]:
     if not isinstance(given, dict) or not given:
         raise ManifestError("maps no finding to columns", remedy, source=source)
     require_distinct(map(str, given), source, "findings")
-    spelled, mapping = {column_key(name): name for name in FINDINGS}, dict[str, Sequence[str]]()
+    mapping: dict[str, Sequence[str]] = {}
     for name, value in given.items():
         sources, key = value.split(",") if isinstance(value, str) else value, column_key(name)
         if not isinstance(sources, list) or not all(isinstance(one, str) and one.strip() for one in sources):
             raise ManifestError(f"gives no list of columns for {name!r}", remedy, source=source)
         if not key or key in (*KNOWN_COLUMNS, "name"):
             raise ManifestError(f"a finding cannot be named {name!r}", "Rename it.", source=source)
-        mapping[spelled.get(key, tidy_name(name))] = [one.strip() for one in sources]
+        mapping[spelled_as(name, FINDINGS) or tidy_name(name)] = [one.strip() for one in sources]
     return mapping
 
 

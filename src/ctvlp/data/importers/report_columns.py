@@ -1,8 +1,7 @@
 """Which column of a radiology system's export holds what. Headings are compared by `heading_key`."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from functools import lru_cache
 from pathlib import Path
@@ -39,6 +38,7 @@ _STATUS = (
     f"|{_OF_REPORT}(?:type|kind|version|section|component){_CODE}|observationidentifier|obx3|obx11|obr25"
 )
 _FLAG = "(?:is|has)?(addendum|prelim|preliminary|final)(?:yn|flag|ind|number|seq)?"
+_FLAG_WORDS = {"addendum": ("addended", ""), "final": ("final", "preliminary")}  # for yes and for no
 _VERSION = f"{_OF_REPORT}(?:version|revision|rev)(?:number)?|noteseq|addendum(?:number|seq)|contactdatereal"
 _DOCUMENT = "(?:rad)?(?:report|note|notecsn|document|doc|event|result|addendum)(?:id|key|number)"
 _EVENT = (
@@ -78,9 +78,10 @@ class Status(NamedTuple):
     section: str | None = None
 
 
-@dataclass
 class ReportColumns:
-    """The columns from which reports are assembled.
+    """The columns from which reports are assembled, told apart by heading and content.
+
+    `texts`, and any "line" and "status" in `named`, are the user's choices.
 
     Attributes:
         texts: The section that each column of text holds, in the order in which they are joined.
@@ -93,62 +94,39 @@ class ReportColumns:
         unused: Other columns that hold sentences.
     """
 
-    texts: dict[str, str]
-    lines: dict[str, str]
-    statuses: dict[str, pd.Series]
-    version: str | None
-    time: str | None
-    document: str | None
-    exam: str | None
-    unused: list[str]
+    def __init__(self, table: pd.DataFrame, source: Path, texts: Sequence[str], named: Mapping[str, str]) -> None:
+        def headed(pattern: str) -> list[str]:
+            return [name for name in table if re.fullmatch(pattern, heading_key(name))]
 
-    def describe(self) -> list[str]:
-        roles = {
-            "text": list(self.texts),
-            "line number": list(dict.fromkeys(self.lines.values())),
-            "status": list(self.statuses),
-            "order of versions": [name for name in (self.version, self.time) if name],
-        }
-        return [f"{role}: {' + '.join(names)}" for role, names in roles.items() if names]
+        def numeric(pattern: str) -> str | None:
+            return next((name for name in headed(pattern) if _is_numeric(table[name])), None)
 
+        line, status = named.get("line"), named.get("status")
+        if line and not _is_numeric(table[line]):
+            raise ManifestError(f"the column {line!r} does not hold numbers", "Check --line-column.", source=source)
+        self.texts = {name: section_of(name) or "report" for name in texts} or _text_columns(table, source)
+        self.lines, line = {}, line or numeric(_LINE)
+        for name in self.texts:  # Epic numbers the lines of the narrative and of the impression separately
+            if found := numeric(f"{re.escape(heading_key(name).removesuffix('text'))}line(?:number)?") or line:
+                self.lines[name] = found
+        self.statuses = {}
+        candidates = [name for name in headed(f"{_STATUS}|{_FLAG}") if name not in self.texts]
+        for name in [*candidates, status] if status else candidates:
+            words = _in_words(name, table[name])
+            if any(status_of((word,)) != Status() for word in words.unique()):
+                self.statuses[name] = words
+            elif name == status:
+                cause = f"the column {status!r} holds no status that is known, such as {table[status].iloc[0][:40]!r}"
+                raise ManifestError(cause, "Known are preliminary, final, corrected and addendum.", source=source)
+        self.version = numeric(_VERSION)
+        self.time, self.document, self.exam = (next(iter(headed(one)), None) for one in (_TIME, _DOCUMENT, _EXAM))
 
-def find_columns(
-    table: pd.DataFrame, source: Path, texts: Sequence[str] = (), line: str | None = None, status: str | None = None
-) -> ReportColumns:
-    """Tell the columns apart by heading and content. `texts`, `line` and `status` are the user's choices."""
-
-    def headed(pattern: str) -> list[str]:
-        return [name for name in table if re.fullmatch(pattern, heading_key(name))]
-
-    def numeric(pattern: str) -> list[str]:
-        return [name for name in headed(pattern) if _is_numeric(table[name])]
-
-    if line and not _is_numeric(table[line]):
-        raise ManifestError(f"the column {line!r} does not hold numbers", "Check --line-column.", source=source)
-    sections = {name: section_of(name) or "report" for name in texts} or _text_columns(table, source)
-    shared = [line] if line else numeric(_LINE)
-    lines = {}
-    for name in sections:  # Epic numbers the lines of the narrative and of the impression separately
-        if found := numeric(f"{re.escape(heading_key(name).removesuffix('text'))}line(?:number)?") or shared:
-            lines[name] = found[0]
-    statuses = {name: _in_words(name, table[name]) for name in headed(f"{_STATUS}|{_FLAG}") if name not in sections}
-    if status:
-        statuses[status] = _in_words(status, table[status])
-    statuses = {
-        name: words for name, words in statuses.items() if set(map(status_of, zip(words.unique()))) != {Status()}
-    }
-    if status and status not in statuses:
-        cause = f"the column {status!r} holds no status that is known, such as {table[status].iloc[0][:40]!r}"
-        raise ManifestError(cause, "Known are preliminary, final, corrected, addendum and their like.", source=source)
-
-    unused = [name for name in table if name not in sections and not section_of(name) and _is_prose(table[name])]
-    if unused and not texts and set(sections.values()) & set(DESCRIBING) == {"impression"}:
-        cause = f"has an impression, and sentences under {', '.join(map(repr, unused))} that may be the findings"
-        raise ManifestError(cause, "Name each column of the report with --report-column.", source=source)
-    version, time, document, exam = (
-        next(iter(found), None) for found in (numeric(_VERSION), headed(_TIME), headed(_DOCUMENT), headed(_EXAM))
-    )
-    return ReportColumns(sections, lines, statuses, version, time, document, exam, unused)
+        others = [name for name in table if name not in self.texts and not section_of(name)]
+        self.unused = [name for name in others if _is_prose(table[name])]
+        if self.unused and not texts and set(self.texts.values()) & set(DESCRIBING) == {"impression"}:
+            names = ", ".join(map(repr, self.unused))
+            cause = f"has an impression, and sentences under {names} that may be the findings"
+            raise ManifestError(cause, "Name each column of the report with --report-column.", source=source)
 
 
 def section_of(heading: str) -> str | None:
@@ -171,21 +149,16 @@ def status_of(cells: tuple[str, ...]) -> Status:
 
 def _text_columns(table: pd.DataFrame, source: Path) -> dict[str, str]:
     """The findings, impression and addenda. History and technique are no part of what a model learns from."""
-    found = {
-        name: section_of(name) or "" for name in table if section_of(name) in (*DESCRIBING, "addendum", "preliminary")
-    }
-    found = {name: section for name, section in found.items() if _is_text(table[name])}
-    whole = [name for name, section in found.items() if section == "report"]
-    if plain := columns_headed(whole, ["report"]):
-        stem = "report"
-    elif len(stems := {split_number(name)[0] for name in whole}) > 1:
+    wanted, sections = (*DESCRIBING, "addendum", "preliminary"), {name: section_of(name) or "" for name in table}
+    found = [name for name in table if sections[name] in wanted and _is_text(table[name])]
+    whole = [name for name in found if sections[name] == "report"]
+    stems = {"report"} if columns_headed(whole, ["report"]) else {split_number(name)[0] for name in whole}
+    if len(stems) > 1:
         cause = f"has several columns that may be the report ({', '.join(whole)})"
         raise ManifestError(cause, "Choose with --report-column, repeated to join several.", source=source)
-    else:
-        stem = "".join(stems)
-    kept = [name for name in found if name not in whole or name in plain or split_number(name)[0] == stem]
-    kept.sort(key=lambda name: (SECTIONS.index(found[name]), *split_number(name)))
-    return {name: found[name] for name in kept}
+    kept = [name for name in found if name not in whole or split_number(name)[0] in stems]
+    kept.sort(key=lambda name: (SECTIONS.index(sections[name]), *split_number(name)))
+    return {name: sections[name] for name in kept}
 
 
 def split_number(heading: str) -> tuple[str, int]:
@@ -200,9 +173,7 @@ def _in_words(heading: str, cells: pd.Series) -> pd.Series:
     if flag := re.fullmatch(_FLAG, heading_key(heading)):
         values = finding_values(cells)
         is_set = (values == 1) | cells.str.fullmatch("[1-9][0-9]*").to_numpy(dtype=bool)
-        yes, no = {"addendum": ("addended", ""), "final": ("final", "preliminary")}.get(
-            flag[1], ("preliminary", "final")
-        )
+        yes, no = _FLAG_WORDS.get(flag[1], ("preliminary", "final"))
         return pd.Series("", index=cells.index, dtype=str).mask(values == 0, no).mask(is_set, yes)
     codes = set(cells.unique()) - {""}
     return cells.replace(_HL7_CODES) if codes <= _HL7_CODES.keys() and codes & {"p", "f", "rr"} else cells

@@ -46,7 +46,7 @@ class ReportAssembler:
 
     Args:
         table: An export, with every cell as text.
-        columns: What `find_columns` found in it.
+        columns: Which of its columns holds what.
     """
 
     def __init__(self, table: pd.DataFrame, columns: ReportColumns) -> None:
@@ -58,9 +58,8 @@ class ReportAssembler:
             return table[name].str.strip().tolist() if name else [""] * len(table)
 
         self.columns = columns
-        self.texts = {
-            name: table[name].mask(without_placeholders(table[name]) == "", "").tolist() for name in columns.texts
-        }
+        texts = table[list(columns.texts)]
+        self.texts = texts.mask(texts.apply(without_placeholders) == "", "").to_dict("list")
         self.lines = {name: numbers(columns.lines.get(name)) for name in columns.texts}
         words = zip(*(cells.tolist() for cells in columns.statuses.values()), strict=True)
         self.statuses = list(map(status_of, words)) or [Status()] * len(table)
@@ -113,9 +112,7 @@ class ReportAssembler:
             for key in keys if self.columns.lines else [*keys, int]:
                 pending = [part for one in pending for part in (_grouped(one, key) if self._clash(one) else [one])]
             if any(map(self._clash, pending)):
-                raise NoReport(
-                    "has two texts for one line number, and no status, version or report id tells them apart"
-                )
+                raise NoReport("has two texts for one line number, with the same status, version and report id")
             yield from pending
 
     def _clash(self, rows: list[int]) -> bool:
@@ -144,9 +141,7 @@ class ReportAssembler:
                 lines = pieces[self.statuses[row].section or section, stem]
                 place = self.lines[name][row], part
                 lines[place] = lines.get(place) or text
-        sections = [
-            (section, _joined([lines[place] for place in sorted(lines)])) for (section, _), lines in pieces.items()
-        ]
+        sections = [(section, _joined(lines)) for (section, _), lines in pieces.items()]
         if any(self.statuses[row].section for row in rows):
             sections.sort(key=lambda part: SECTIONS.index(part[0]))
         text = _with_headings([part for part in sections if part[0] not in ("addendum", "preliminary")])
@@ -207,8 +202,9 @@ def _replaces(later: Version, earlier: Version) -> bool:
     return 2 * len(later.text) >= len(earlier.text) and not earlier.is_whole
 
 
-def _joined(pieces: list[str]) -> str:
+def _joined(by_place: dict[tuple[float, ...], str]) -> str:
     """Lines, or the pieces of a text that was cut at a fixed length, in the middle of words too."""
+    pieces = [by_place[place] for place in sorted(by_place)]
     while pieces and not pieces[-1]:
         pieces.pop()
     width = len(pieces[0]) if pieces else 0

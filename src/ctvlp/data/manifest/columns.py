@@ -28,13 +28,8 @@ PATIENT_HEADINGS = (
 )
 """The usual headings of a column of patient ids, the preferred first. They are compared by `heading_key`."""
 ACCESSION_HEADINGS = (
-    "accession",
-    "accession number",
-    "accession id",
-    "acc",
-    "acc number",
-    "exam accession number",
-    "accession numbers",
+    *("accession", "accession number", "accession id", "acc", "acc number"),
+    *("exam accession number", "accession numbers"),
 )
 DATE_HEADINGS = (
     *("date", "study date", "exam date", "scan date", "examination date", "date of exam", "study date time"),
@@ -72,6 +67,12 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]", "", tidy_name(name)).casefold()
 
 
+def spelled_as(name: str, names: Iterable[str]) -> str | None:
+    """The one of `names` that has the `column_key` of `name`, if any."""
+    key = column_key(name)
+    return next((other for other in names if column_key(other) == key), None)
+
+
 def heading_key(name: str) -> str:
     """A looser `column_key`, for other systems' headings: `Accession #`, `AccessionNo.` and `ACCESSION_NBR` agree."""
     return re.sub(r"(?:#|no|nr|nbr|num)\.?$", "number", re.sub(r"[^\w#.]|\.(?!$)", "", column_key(name)))
@@ -87,9 +88,8 @@ def require_distinct(names: Iterable[str], source: StrPath, kind: str = "columns
     seen: dict[str, str] = {}
     for name in names:
         if (key := column_key(name)) in seen:
-            raise ManifestError(
-                f"has two {kind} for one name, {seen[key]!r} and {name!r}", "Rename one.", source=source
-            )
+            cause = f"has two {kind} for one name, {seen[key]!r} and {name!r}"
+            raise ManifestError(cause, "Rename one.", source=source)
         seen[key] = name
 
 

@@ -30,11 +30,9 @@ def table_concepts(manifest: StrPath, min_patients: int | None = None, progress:
     """Mine the text that a new model would train on, in every row that is not marked for validation or testing."""
     table = read_manifest(manifest)
     if "split" in table:
-        table = table[~stated_splits(table["split"], str(manifest))[0].isin(("validation", "test"))]
+        table = table[~stated_splits(table["split"]).isin(("validation", "test"))]
     if "report" not in table or (table := table[table["report"].str.strip() != ""]).empty:
-        raise ManifestError(
-            "has no report to mine", "Fill in a column `report` for the training rows.", source=manifest
-        )
+        raise ManifestError("has no report to mine", "Fill in `report` for the training rows.", source=manifest)
     try:
         texts, patients = map(descriptive_text, table["report"]), identities(table)["patient"]
         found = mine_concepts(texts, patients, min_patients=min_patients or MIN_PATIENTS, progress=progress)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from ctvlp.data.checks.problems import Problem, problem
-from ctvlp.data.manifest.columns import KNOWN_COLUMNS, MISSING, column_key
+from ctvlp.data.checks.problems import Problems, quoted_cells
+from ctvlp.data.manifest.columns import KNOWN_COLUMNS, MISSING, spelled_as
 from ctvlp.reports import Vocabulary
 from ctvlp.reports.words import split_words
 
@@ -37,9 +37,7 @@ def is_finding(name: str, called: Iterable[str] = (), vocabulary: Vocabulary | N
         called: The names that the user, an importer or `ctvlp label` called findings.
         vocabulary: One to consult beside the shipped ones.
     """
-    if column_key(name) in map(column_key, called):
-        return True
-    if (vocabulary is not None and vocabulary.knows(name)) or Vocabulary.default().knows(name):
+    if spelled_as(name, called) or (vocabulary and vocabulary.knows(name)) or Vocabulary.default().knows(name):
         return True
     words = split_words(name)  # a term such as `Nodule` or `Effusion`, which is no finding's full name
     terms = Vocabulary.default().index.find(words)["term"]
@@ -90,31 +88,32 @@ def _columns_of_classes(dataset: "Dataset | DatasetDict", classes: list[str]) ->
     return list(dict.fromkeys(name for name, kind in features if getattr(kind, "names", None) == classes))
 
 
-def read_labels(
-    frame: pd.DataFrame, declared: Sequence[str] | None, source: str
-) -> tuple[dict[str, np.ndarray], list[Problem]]:
+def read_labels(frame: pd.DataFrame, declared: Sequence[str] | None, problems: Problems) -> dict[str, np.ndarray]:
     """The values (1, 0, -1) of the `declared` columns, or else of each column that holds such values."""
     candidates = [name for name in frame.columns if name not in _NOT_FINDINGS and not name.startswith("Unnamed: ")]
-    findings, problems = {}, []
+    labels = {}
     for name in candidates if declared is None else declared:
         values = finding_values(frame[name])
-        strays = np.flatnonzero(values == STRAY)
-        labelled = np.count_nonzero(values >= 0)
-        if len(strays):
-            if declared is None and labelled < len(strays) and not is_finding(name):
-                continue
-            cells = [f"{value[:40]!r} in row {row + 1}" for row, value in frame[name].iloc[strays].items()]
-            cause = f"the column {name!r} holds values other than 1, 0, -1 and blank"
-            remedy = "Correct them, or list the findings in the sidecar or in data.findings."
-            if declared is not None:
-                problems.append(problem("error", "stray-value", source, cause, "Correct or blank them.", cells))
-            elif len(strays) <= max(1, _STRAY_SHARE * labelled):
-                problems.append(problem("warning", "stray-value", source, f"{cause}, read as unknown", remedy, cells))
-            else:
-                problems.append(problem("warning", "stray-value", source, f"{cause}, so is no finding", remedy, cells))
-                continue
-        findings[name] = np.maximum(values, UNKNOWN)
-    return findings, problems
+        strays, labelled = frame[name][values == STRAY], np.count_nonzero(values >= 0)
+        cause = f"the column {name!r} holds values other than 1, 0, -1 and blank"
+        remedy = "Correct them, or list the findings in the sidecar or in data.findings."
+        if declared is not None:
+            problems.error("stray-value", cause, "Correct or blank them.", quoted_cells(strays))
+        elif labelled < len(strays) and not is_finding(name):
+            continue
+        elif len(strays) > max(1, _STRAY_SHARE * labelled):
+            problems.warning("stray-value", f"{cause}, so is no finding", remedy, quoted_cells(strays))
+            continue
+        else:
+            problems.warning("stray-value", f"{cause}, read as unknown", remedy, quoted_cells(strays))
+        labels[name] = np.maximum(values, UNKNOWN)
+    return labels
+
+
+def label_words(column: pd.Series) -> np.ndarray:
+    """Each cell of a finding's column as "present", "absent", "blank" or "uncertain"."""
+    values, blank = finding_values(column), column.str.strip().str.lower().isin(MISSING)
+    return np.select([values == 1, values == 0, blank], ["present", "absent", "blank"], "uncertain")
 
 
 def finding_values(column: pd.Series) -> np.ndarray:

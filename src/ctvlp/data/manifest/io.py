@@ -4,29 +4,30 @@ import json
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from ctvlp.core.files import StrPath, atomic_path, require_free
+from ctvlp.core.files import StrPath, atomic_path
 from ctvlp.data.manifest.columns import (
     KNOWN_COLUMNS,
     PATH_COLUMNS,
     PATIENT_HEADINGS,
     UNSPLIT,
-    column_key,
     columns_headed,
     expanded,
     printable,
     require_distinct,
+    spelled_as,
     tidy_name,
 )
 from ctvlp.data.manifest.identity import identities, without_placeholders, written_paths
 from ctvlp.data.manifest.sidecar import FORMAT_VERSION, checked_sidecar, read_sidecar, sidecar_path
 from ctvlp.data.manifest.splits import drawn_splits
-from ctvlp.data.tables.io import read_table, require_table_suffix, text_frame, write_table
+from ctvlp.data.tables.io import read_table, require_free_table, text_frame, write_table
 from ctvlp.errors import ManifestError, did_you_mean, warn
 
 logger = logging.getLogger(__name__)
@@ -71,8 +72,7 @@ def write_manifest(
         >>> frame = pd.DataFrame({"volume": ["a.nii.gz"], "report": ["No nodule."], "patient": ["007"]})
         >>> write_manifest(frame, "manifest.csv", sidecar={"cohort": "north-hospital"})
     """
-    require_table_suffix(path)
-    require_free(path, overwrite=overwrite)
+    require_free_table(path, overwrite)
     beside = sidecar_path(path)
     content = {"format_version": FORMAT_VERSION, **checked_sidecar(sidecar, beside)} if sidecar else read_sidecar(path)
     frame = frame.reset_index(drop=True)
@@ -140,7 +140,7 @@ def real_path(path: StrPath) -> Path:
 
 
 def known_name(name: str) -> str:
-    return next((known for known in KNOWN_COLUMNS if column_key(known) == column_key(name)), tidy_name(name))
+    return spelled_as(name, KNOWN_COLUMNS) or tidy_name(name)
 
 
 def with_known_names(frame: pd.DataFrame, source: str) -> pd.DataFrame:
@@ -170,16 +170,14 @@ def _absolute(values: pd.Series, folder: Path) -> pd.Series:
     rooted = paths.str.match(_ROOTED) | (paths == "")
     paths = paths.where(rooted, f"{folder.as_posix().rstrip('/')}/" + paths)
     if (untidy := paths.str.contains(r"/\.\.?(?:/|$)|.//|./$") & ~paths.str.contains("://", regex=False)).any():
-        climbed: dict[str, str] = {}
-        paths[untidy] = [_tidy(path, climbed) for path in paths[untidy].tolist()]
+        resolve = cache(os.path.realpath)
+        paths[untidy] = [_tidy(path, resolve) for path in paths[untidy].tolist()]
     return paths
 
 
-def _tidy(path: str, climbed: dict[str, str]) -> str:
+def _tidy(path: str, resolve: Callable[[str], str]) -> str:
     # ".." after a link leads to the parent of the link's target, so that part must be asked of the file system.
     head, up, tail = path.rpartition("/../")
-    if up:
-        if head not in climbed and "\0" not in head:
-            climbed[head] = os.path.realpath(head + up).rstrip("/")
-        path = f"{climbed.get(head, head)}/{tail}"
+    if up and "\0" not in head:
+        path = f"{resolve(head + up).rstrip('/')}/{tail}"
     return os.path.normpath(path).replace(os.sep, "/")

@@ -3,21 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ctvlp.core.files import StrPath, require_free
 from ctvlp.core.progress import Progress
-from ctvlp.data.manifest.columns import KNOWN_COLUMNS, column_key, printable, tidy_name
-from ctvlp.data.manifest.findings import read_labels
+from ctvlp.data.manifest.columns import KNOWN_COLUMNS, printable, spelled_as, tidy_name
+from ctvlp.data.manifest.findings import label_words
 from ctvlp.data.manifest.io import read_manifest, real_path, require_columns, write_manifest
 from ctvlp.data.manifest.sidecar import read_sidecar, sidecar_path
-from ctvlp.data.tables.io import require_table_suffix
+from ctvlp.data.tables.io import require_free_table
 from ctvlp.errors import ManifestError, OutputError, ReportError, did_you_mean, warn
-from ctvlp.labellers import Assertion, Labeller, LabellerSource, RuleLabeller, load_labeller
-from ctvlp.labellers.base import names_a_finding
+from ctvlp.labellers import Assertion, Labeller, LabellerSource, RuleLabeller, load_labeller, names_a_finding
 from ctvlp.reports import MAX_REPORT_LENGTH, Vocabulary, plain_text
 
 STATUS_COLUMN = "report_status"
@@ -35,7 +33,7 @@ class LabelSummary:
     rows: int
     findings: dict[str, dict[str, int]]
     flagged: dict[str, list[int]]
-    labeller: str = ""
+    labeller: str
 
 
 def label_manifest(
@@ -75,80 +73,76 @@ def label_manifest(
     for name, value, choices in (("existing", existing, _EXISTING), ("unmentioned", unmentioned, _UNMENTIONED)):
         if value not in choices:
             raise ManifestError(f"{name} cannot be {value!r}", f"Use {' or '.join(choices)}.")
-    require_table_suffix(out)
-    require_free(out, overwrite=overwrite)
     if vocabulary is not None and labeller not in (None, "rules"):
         raise ReportError("a vocabulary is for the rules alone", "Leave out --vocabulary or --with.")
+    require_free_table(out, overwrite)
     frame, sidecar = read_manifest(manifest), read_sidecar(manifest)
-    _require_separate_sidecar(manifest, out, overwrite)
+    if real_path(out) != real_path(manifest) and real_path(sidecar_path(out)) == real_path(sidecar_path(manifest)):
+        raise OutputError(f"would share {sidecar_path(out)} with {manifest}", "Give it another name.", source=out)
+    require_free(sidecar_path(out), overwrite=overwrite)
     require_columns(frame, ["report"], manifest)
-    is_default = labeller is None
-    labeller = load_labeller(labeller) if vocabulary is None else RuleLabeller(vocabulary)
+    reader = load_labeller(labeller) if vocabulary is None else RuleLabeller(vocabulary)
     if region:
-        labeller = labeller.for_region(region)
-    names = _column_names(frame, findings or labeller.default_findings)
-    unknown = [name for name in names if not labeller.knows(name)]
+        reader = reader.for_region(region)
+    names = _column_names(frame, findings or reader.default_findings)
+    unknown = [name for name in names if not reader.knows(name)]
     taken = [name for name in names if name in frame.columns and (frame[name].str.strip() != "").any()]
     if taken and existing == "refuse":
         remedy = "Pass --existing keep to fill only their blank cells, or --existing replace."
         raise ManifestError(f"already has labels for {', '.join(taken)}", remedy, source=manifest)
 
-    labeller.check(names)
-    labels = _read_reports(frame["report"], names, labeller, _UNMENTIONED[unmentioned], progress)
-    statuses, status_column = labels[STATUS_COLUMN], _status_column(frame)
+    reader.check(names)
+    labels, statuses = _read_reports(frame["report"], names, reader, _UNMENTIONED[unmentioned], progress)
     if not (statuses == _RECOGNISED).any():
         remedy = "Check the `report` column and --region. Other languages need another vocabulary or labeller."
-        who = "the vocabulary" if is_default else labeller.description
+        who = reader.description if labeller else "the vocabulary"
         raise ManifestError(f"has no report that {who} recognises", remedy, source=manifest)
-    _require_mentioned(unknown, frame["report"], labeller, manifest)
-    kept = taken if existing == "keep" else []
-    for name in kept:
-        labels[name] = labels[name].where(frame[name].str.strip().to_numpy() == "", frame[name].to_numpy())
-    numbers = {name: pd.to_numeric(labels[name]).astype("Int8") for name in names if name not in kept}
-    frame = frame.assign(**({name: labels[name] for name in names} | numbers | {status_column: statuses}))
+    _require_mentioned(unknown, frame["report"], reader, manifest)
 
-    sidecar["labeller"] = _provenance(sidecar, names, kept, labeller, unmentioned)
-    if "findings" in sidecar:
-        listed = set(map(column_key, sidecar["findings"]))
-        sidecar["findings"] = [*sidecar["findings"], *(name for name in names if column_key(name) not in listed)]
-    write_manifest(frame, out, sidecar=sidecar, overwrite=overwrite)
-    summary = _summarise(labels, names, out, labeller)
-    for status, rows in summary.flagged.items():
+    if not isinstance(sidecar.get("labeller"), dict):
+        sidecar["labeller"] = {}
+    made = {"by": f"ctvlp label {version('ctvlp')}", **reader.provenance, "unmentioned": unmentioned}
+    columns, counts = {}, {}
+    for name, cells in labels.items():
+        if is_kept := existing == "keep" and name in taken:
+            cells = cells.where(frame[name].str.strip() == "", frame[name])
+        columns[name] = cells if is_kept else pd.to_numeric(cells).astype("Int8")
+        words = label_words(cells)
+        counts[name] = {word: int((words == word).sum()) for word in ("present", "absent", "uncertain", "blank")}
+        sidecar["labeller"][name] = made | {"cells": "those that were blank" if is_kept else "all"}
+        if "findings" in sidecar and not spelled_as(name, sidecar["findings"]):
+            sidecar["findings"].append(name)
+    status_column = _status_column(frame)
+    write_manifest(frame.assign(**columns, **{status_column: statuses}), out, sidecar=sidecar, overwrite=overwrite)
+
+    flagged = {flag: (np.flatnonzero(statuses == flag) + 1).tolist() for flag in _FLAGS if flag in statuses}
+    for flag, rows in flagged.items():
         first = ", ".join(map(str, rows[:5])) + (", ..." if len(rows) > 5 else "")
-        message = f"{len(rows)} of {summary.rows} reports are {status} and were not labelled (row {first})"
+        message = f"{len(rows)} of {len(frame)} reports are {flag} and were not labelled (row {first})"
         warn(f"{message}. The column {status_column} marks them.", source=manifest)
-    return summary
-
-
-def _require_separate_sidecar(manifest: StrPath, out: StrPath, overwrite: bool) -> None:
-    same_table = real_path(out) == real_path(manifest)
-    if not same_table and real_path(sidecar_path(out)) == real_path(sidecar_path(manifest)):
-        raise OutputError(f"would share {sidecar_path(out)} with {manifest}", "Give it another name.", source=out)
-    require_free(sidecar_path(out), overwrite=overwrite)
+    return LabelSummary(str(out), len(frame), counts, flagged, reader.description)
 
 
 def _column_names(frame: pd.DataFrame, findings: Sequence[str]) -> list[str]:
     """The findings, each spelled as its column is if it has one."""
-    spelled = {column_key(name): name for name in frame.columns}
-    reserved = set(map(column_key, (*KNOWN_COLUMNS, STATUS_COLUMN)))
-    names = []
+    names: list[str] = []
     for name in [findings] if isinstance(findings, str) else findings:
         if not isinstance(name, str) or not any(map(str.isalnum, name)) or printable(name) != name:
             raise ReportError(f"{name!r} cannot name a finding", "Give each name in words.")
-        if column_key(name) in reserved:
+        if spelled_as(name, (*KNOWN_COLUMNS, STATUS_COLUMN)):
             raise ManifestError(f"{name!r} is a reserved column of a manifest", "Give the finding another name.")
-        names.append(spelled.setdefault(column_key(name), tidy_name(name)))
+        if not spelled_as(name, names):
+            names.append(spelled_as(name, frame.columns) or tidy_name(name))
     if not names:
         raise ReportError("the vocabulary has no findings", "Add some to it, or name them with --finding.")
-    return list(dict.fromkeys(names))
+    return names
 
 
 def _status_column(frame: pd.DataFrame) -> str:
     """An export's `Report Status` column is kept. One from an earlier labelling is replaced."""
-    for name in frame.columns:
-        if column_key(name) == column_key(STATUS_COLUMN):
-            return name if frame[name].isin([_RECOGNISED, *_FLAGS]).all() else f"ctvlp_{STATUS_COLUMN}"
-    return STATUS_COLUMN
+    if not (name := spelled_as(STATUS_COLUMN, frame.columns)):
+        return STATUS_COLUMN
+    return name if frame[name].isin([_RECOGNISED, *_FLAGS]).all() else f"ctvlp_{STATUS_COLUMN}"
 
 
 def _require_mentioned(unknown: list[str], reports: pd.Series, labeller: Labeller, manifest: StrPath) -> None:
@@ -167,40 +161,14 @@ def _require_mentioned(unknown: list[str], reports: pd.Series, labeller: Labelle
 
 def _read_reports(
     reports: pd.Series, names: list[str], labeller: Labeller, unmentioned: str, progress: Progress | None
-) -> pd.DataFrame:
+) -> tuple[dict[str, pd.Series], np.ndarray]:
+    """Each finding's cells, and each report's status."""
     reports = reports.map(plain_text)
     too_long = reports.str.len() > MAX_REPORT_LENGTH
     assertions = labeller.read(reports.mask(too_long, "").tolist(), names, progress)
     cells = {one: str(one.value) for one in Assertion} | {Assertion.UNMENTIONED: unmentioned, Assertion.UNREAD: ""}
-    labels = pd.DataFrame({name: pd.Series(one).map(cells) for name, one in zip(names, assertions.T, strict=True)})
+    labels = {name: pd.Series(column).map(cells) for name, column in zip(names, assertions.T, strict=True)}
     unread = assertions == Assertion.UNREAD
     if partly := int((unread.any(axis=1) & ~unread.all(axis=1)).sum()):
         warn(f"{partly} of {len(reports)} reports have blanks for findings that they do not cover or assess.")
-    flags = [reports.str.strip() == "", too_long, unread.all(axis=1)]
-    return labels.assign(**{STATUS_COLUMN: np.select(flags, _FLAGS, _RECOGNISED)})
-
-
-def _provenance(
-    sidecar: dict[str, Any], names: list[str], kept: list[str], labeller: Labeller, unmentioned: str
-) -> dict[str, Any]:
-    """For each column that a labeller wrote, now or earlier: how."""
-    earlier = sidecar.get("labeller")
-    made = {"by": f"ctvlp label {version('ctvlp')}", **labeller.provenance, "unmentioned": unmentioned}
-    return (earlier if isinstance(earlier, dict) else {}) | {
-        name: made | {"cells": "those that were blank" if name in kept else "all"} for name in names
-    }
-
-
-def _summarise(labels: pd.DataFrame, names: list[str], out: StrPath, labeller: Labeller) -> LabelSummary:
-    counts = {}
-    values, _ = read_labels(labels, names, str(out))
-    for name in names:
-        blank = int((labels[name].str.strip() == "").sum())
-        present, absent = int((values[name] == 1).sum()), int((values[name] == 0).sum())
-        uncertain = len(labels) - present - absent - blank
-        counts[name] = {"present": present, "absent": absent, "uncertain": uncertain, "blank": blank}
-    flagged: dict[str, list[int]] = {}
-    for row, status in enumerate(labels[STATUS_COLUMN], 1):
-        if status != _RECOGNISED:
-            flagged.setdefault(status, []).append(row)
-    return LabelSummary(str(out), len(labels), counts, flagged, labeller.description)
+    return labels, np.select([reports.str.strip() == "", too_long, unread.all(axis=1)], _FLAGS, _RECOGNISED)

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ctvlp.data.checks.problems import Problem, problem
+from ctvlp.data.checks.problems import Problem, Problems, quoted_cells
 from ctvlp.data.manifest.columns import (
     KNOWN_COLUMNS,
     LABEL_COLUMNS,
     PATIENT_HEADINGS,
     READING_COLUMNS,
     UNSPLIT,
-    column_key,
+    spelled_as,
 )
 from ctvlp.data.manifest.findings import FINDING_CLASSES, is_finding, read_labels
 from ctvlp.data.manifest.identity import (
@@ -35,6 +35,7 @@ from ctvlp.reports import Vocabulary
 logger = logging.getLogger(__name__)
 
 _GROUPED = r"-?[1-9][0-9]?[.,][0-9]{3}"  # such as 1,024, whose separator may mark thousands or decimals
+_ROUNDED = r"[0-9][.,][0-9]+[eE]\+[0-9]+"
 
 
 @dataclass
@@ -65,23 +66,19 @@ def read_cohort(
     stored_run: bool = False,
 ) -> ParsedManifest:
     """One source's part of `gather_studies`, which describes the arguments."""
-    frame, name = source.frame.copy(deep=False), source.name
+    frame, name, problems = source.frame.copy(deep=False), source.name, Problems(source.name)
     require_columns(frame, require, name)
-    frame, declared, problems = _declared_findings(frame, findings, source)
     headings: Sequence[str] = PATIENT_HEADINGS
     if stored_run:
         headings = ("patient",) if "patient" in frame else ("patient id",)
     if (heading := patient_column(frame, headings)) not in (None, "patient"):
         logger.info("%s: the column %r is taken as the patient", name, heading)
-    values, strays = read_labels(frame.drop(columns=heading) if heading and declared is None else frame, declared, name)
-    problems += strays
-    if declared is not None:
-        others = source.sidecar.get("other_labels", ()) if findings is None else ()
-        called = [*called, *(column for column in declared if column not in others)]
-    called = [*called, *_called_findings(source)]
-    found = [column for column in values if stored_run or is_finding(column, called, vocabulary)]
-    values = {column: cells for column, cells in values.items() if column in found or (cells >= 0).any()}
-    frame = frame.drop(columns=list(values))
+
+    frame, labels, listed = _label_columns(frame, source, findings, heading, problems)
+    called = [*called, *listed, *_called_findings(source)]
+    found = [column for column in labels if stored_run or is_finding(column, called, vocabulary)]
+    labels = {column: cells for column, cells in labels.items() if column in found or (cells >= 0).any()}
+    frame = frame.drop(columns=list(labels))
 
     ids = identities(frame, headings)
     for column in ("volume", "report", "split"):
@@ -91,59 +88,59 @@ def read_cohort(
             frame[column] = stripped
     for column in frame.columns.intersection(["class", *READING_COLUMNS]):
         frame[column] = without_placeholders(frame[column])
-    _fix_numbers(frame)
-    problems += _ambiguous_intercepts(frame, name)
+    _fix_numbers(frame, problems)
     for column in LABEL_COLUMNS:
         if column in source.sidecar:
             frame[column] = json.dumps(source.sidecar[column], ensure_ascii=False)
-
     frame = with_absolute_paths(frame, source.folder)
-    if "volume" in require and (blank := row_numbers(frame["volume"] == "")):
-        problems.append(problem("error", "no-volume", name, "some rows have no volume", "Fill or remove them.", blank))
+    if "volume" in require:
+        blank = row_numbers(frame["volume"] == "")
+        problems.error("no-volume", "some rows have no volume", "Fill or remove them.", blank)
 
     named, stated = ((ids[column] != "").to_numpy(dtype=bool) for column in ("patient", "study"))
     one_scan_per_patient = stored_run or source.sidecar.get("one_scan_per_patient", False)
-    if one_scan_per_patient:
-        frame["split"] = frame["split"].mask(frame["split"] == UNSPLIT, "")
-    if (frame["split"] != "").any():
-        frame["split"], unknown = stated_splits(frame["split"], name)
-        problems += unknown
-        drawn_as = pd.Series("", index=frame.index, dtype=str)
+    written = frame["split"].replace(UNSPLIT, "") if one_scan_per_patient else frame["split"]
+    if (written != "").any():
+        frame["split"], drawn_as = stated_splits(written), pd.Series("", index=frame.index, dtype=str)
+        remedy = "Write train, validation or test in every row, or remove the column for a seeded split."
+        problems.error("unknown-split", "some rows name no split", remedy, quoted_cells(written[frame["split"] == ""]))
     else:
         split_seed = source.sidecar.get("split_seed", seed)
         if seed not in (0, split_seed):
             cause = f"the sidecar's split_seed, {split_seed}, decides the split, not the seed {seed}"
-            problems.append(problem("warning", "split-seed", name, cause, "Change it there."))
+            problems.warning("split-seed", cause, "Change it there.")
         logger.info("%s has no split column: patients are split 80/10/10 by seed %d", name, split_seed)
         drawn_as = patients_of(ids)
         splits = seeded_splits(drawn_as, split_seed) if stored_run else splits_as_read(source.frame, seed)
         frame["split"] = drawn_splits(ids, split_seed, one_scan_per_patient) if splits is None else splits
-    problems += _rounded_ids(ids["patient"], name)
+    rounded = ids["patient"][ids["patient"].str.fullmatch(_ROUNDED)].unique()
+    cause = "a spreadsheet seems to have rounded patient ids, which can merge patients"
+    problems.warning("rounded-id", cause, "Export the column as text.", rounded)
     if not one_scan_per_patient:
-        problems += _missing_patients(lacks_patient(ids), frame["split"], source, has_scans="volume" in require)
+        _check_patients(lacks_patient(ids), frame["split"] == UNSPLIT, source, problems, has_scans="volume" in require)
     ids = ids.assign(patient=in_one_spelling(ids["patient"]), study=in_one_spelling(ids["study"]))
     frame["patient"], frame["study"] = patients_of(ids), ids["study"]
     frame["study"] = _studies(frame, ids["scan"])
-    return ParsedManifest(source, frame, values, found, named, stated, drawn_as, problems)
+    return ParsedManifest(source, frame, labels, found, named, stated, drawn_as, problems)
 
 
-def _declared_findings(
-    frame: pd.DataFrame, findings: Sequence[str] | None, source: SourceTable
-) -> tuple[pd.DataFrame, list[str] | None, list[Problem]]:
-    """The label columns that the user or the sidecar lists, renamed to the listed spelling."""
-    names = findings
-    if names is None and "findings" in source.sidecar:
-        names = [*source.sidecar["findings"], *source.sidecar.get("other_labels", ())]
-    if names is None:
-        return frame, None, []
-    spelled = {column_key(column): column for column in frame.columns}
-    columns = {name: spelled.get(column_key(name)) for name in names}
-    renamed = {column: name for name, column in columns.items() if column and column not in KNOWN_COLUMNS}
-    problems = []
-    if findings is None and (absent := [repr(name) for name in names if columns[name] not in renamed]):
+def _label_columns(
+    frame: pd.DataFrame, source: SourceTable, findings: Sequence[str] | None, patient: str | None, problems: Problems
+) -> tuple[pd.DataFrame, dict[str, np.ndarray], list[str]]:
+    """The frame with labels spelled as the user or the sidecar lists them, their values, and the listed findings."""
+    if findings is None and "findings" not in source.sidecar:
+        return frame, read_labels(frame.drop(columns=patient or []), None, problems), []
+    others = source.sidecar.get("other_labels", ()) if findings is None else ()
+    listed = [*source.sidecar["findings"], *others] if findings is None else findings
+    columns = {name: spelled_as(name, frame.columns.difference(KNOWN_COLUMNS)) for name in listed}
+    if findings is None:
+        absent = [repr(name) for name in listed if not columns[name]]
         cause = "the sidecar lists findings that have no column"
-        problems.append(problem("error", "unknown-finding", source.name, cause, "Add or unlist them.", absent))
-    return frame.rename(columns=renamed), list(renamed.values()), problems
+        problems.error("unknown-finding", cause, "Add or unlist them.", absent)
+    renamed = {column: name for name, column in columns.items() if column}
+    frame = frame.rename(columns=renamed)
+    labels = read_labels(frame, list(renamed.values()), problems)
+    return frame, labels, [name for name in labels if name not in others]
 
 
 def _called_findings(source: SourceTable) -> list[str]:
@@ -153,7 +150,7 @@ def _called_findings(source: SourceTable) -> list[str]:
     return [*(written if isinstance(written, dict) else ()), *typed]
 
 
-def _fix_numbers(frame: pd.DataFrame) -> None:
+def _fix_numbers(frame: pd.DataFrame, problems: Problems) -> None:
     """Undo what spreadsheets do to numbers, where only one reading is possible."""
     if "series" in frame:
         frame["series"] = frame["series"].str.replace(r"^([0-9]+)\.0$", r"\1", regex=True)
@@ -161,24 +158,22 @@ def _fix_numbers(frame: pd.DataFrame) -> None:
         values = frame[column].str.replace("−", "-", regex=False)
         grouped = values.str.fullmatch(_GROUPED)
         frame[column] = values.where(grouped, values.str.replace(r"^(-?[0-9]+),([0-9]+)$", r"\1.\2", regex=True))
+        if column == "intercept":
+            cause = "an intercept can be read in two ways"
+            remedy = "Write it without a thousands separator, as -1024; or with a fourth decimal, if it is a fraction."
+            problems.error("ambiguous-number", cause, remedy, quoted_cells(values[grouped]))
     if "spacing" in frame:
-        three = r"^([0-9]+)(?:,([0-9]+))?[ ;x×]+([0-9]+)(?:,([0-9]+))?[ ;x×]+([0-9]+)(?:,([0-9]+))?$"
-        commas = frame["spacing"].str.contains(",", regex=False) & frame["spacing"].str.fullmatch(three)
-        frame["spacing"] = frame["spacing"].mask(commas, frame["spacing"].str.replace(",", ".", regex=False))
+        is_three = frame["spacing"].str.fullmatch("[ ;x×]+".join(["[0-9]+(?:,[0-9]+)?"] * 3))
+        frame["spacing"] = frame["spacing"].mask(is_three, frame["spacing"].str.replace(",", ".", regex=False))
 
 
-def _ambiguous_intercepts(frame: pd.DataFrame, source: str) -> list[Problem]:
-    if "intercept" not in frame or not (grouped := frame["intercept"].str.fullmatch(_GROUPED)).any():
-        return []
-    cells = [f"{value!r} in row {row + 1}" for row, value in frame["intercept"][grouped].items()]
-    remedy = "Write it without a thousands separator, as -1024; or with a fourth decimal, if it is a fraction."
-    return [problem("error", "ambiguous-number", source, "an intercept can be read in two ways", remedy, cells)]
-
-
-def _missing_patients(unnamed: pd.Series, splits: pd.Series, source: SourceTable, *, has_scans: bool) -> list[Problem]:
+def _check_patients(
+    unnamed: pd.Series, unsplit: pd.Series, source: SourceTable, problems: Problems, has_scans: bool
+) -> None:
     """Without patients no split is drawn, and a stated one cannot be checked."""
-    if (unsplit := splits == UNSPLIT).any():
-        cause = "no patients are named" if unsplit.all() else "some rows name no patient"
+    rows = unsplit if unsplit.any() else unnamed
+    cause, cases = ("no patients are named", None) if rows.all() else ("some rows name no patient", row_numbers(rows))
+    if unsplit.any():
         cause += ", so no split is drawn: one person's scans could fall in both train and test"
         header = ", ".join(repr(name[:40]) for name in source.frame.columns[:20])
         remedy = (
@@ -187,20 +182,10 @@ def _missing_patients(unnamed: pd.Series, splits: pd.Series, source: SourceTable
             + '. If every scan is of another patient, write {"one_scan_per_patient": true} in the sidecar, '
             "the .json file of the manifest's name. To evaluate every row, pass --split all."
         )
-        return [problem("warning", UNSPLIT, source.name, cause, remedy, [] if unsplit.all() else row_numbers(unsplit))]
-    if has_scans and unnamed.any():
-        cause = "no patients are named" if unnamed.all() else "some rows name no patient"
+        problems.warning(UNSPLIT, cause, remedy, cases)
+    elif has_scans:
         remedy = "The stated splits cannot be checked for a person who is in two. Fill in a column `patient`."
-        rows = [] if unnamed.all() else row_numbers(unnamed)
-        return [problem("warning", "no-patient", source.name, cause, remedy, rows)]
-    return []
-
-
-def _rounded_ids(patients: pd.Series, source: str) -> list[Problem]:
-    if rounded := patients[patients.str.fullmatch(r"[0-9][.,][0-9]+[eE]\+[0-9]+")].unique().tolist():
-        cause = "a spreadsheet seems to have rounded patient ids, which can merge patients"
-        return [problem("warning", "rounded-id", source, cause, "Export the column as text.", rounded)]
-    return []
+        problems.warning("no-patient", cause, remedy, cases)
 
 
 def _studies(frame: pd.DataFrame, scans: pd.Series) -> pd.Series:

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ctvlp.core.files import StrPath, require_free
+from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Progress
 from ctvlp.core.validation import require_format
-from ctvlp.data.manifest.columns import column_key, require_distinct
-from ctvlp.data.manifest.findings import STRAY, UNKNOWN, finding_values, is_finding, read_labels
-from ctvlp.data.manifest.identity import without_placeholders
+from ctvlp.data.checks.problems import Problems, raise_or_warn
+from ctvlp.data.manifest.columns import column_key, require_distinct, spelled_as
+from ctvlp.data.manifest.findings import STRAY, UNKNOWN, finding_values, is_finding, label_words, read_labels
 from ctvlp.data.manifest.io import read_manifest, real_path, require_columns
 from ctvlp.data.manifest.sidecar import read_sidecar
-from ctvlp.data.tables.io import read_table, require_table_suffix, write_table
+from ctvlp.data.tables.io import read_table, require_free_table, write_table
 from ctvlp.errors import ManifestError, OutputError, did_you_mean, warn
 from ctvlp.labellers import LabellerSource, load_labeller
 from ctvlp.reports import MAX_REPORT_LENGTH, plain_text
@@ -24,7 +24,7 @@ from ctvlp.reports import MAX_REPORT_LENGTH, plain_text
 FORMAT_VERSION = 1
 LABELS = ("present", "uncertain", "absent", "blank")
 _NEEDED = ("finding", "label", "truth", "drawn from")
-_DRAWN_FROM = re.compile(rf"(\d{{1,9}}) of (\d{{1,9}}) reports labelled ({'|'.join(LABELS)})")
+_DRAWN_FROM = rf"^(\d{{1,9}}) of (\d{{1,9}}) reports labelled ({'|'.join(LABELS)})$"
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _LONGEST_CELL = 32_000
 _DRAWS = 20_000
@@ -87,22 +87,23 @@ def write_review_sheet(
     """
     if per_label < 1 or seed < 0:
         raise ManifestError(f"cannot draw {per_label} reports with the seed {seed}", "Give numbers above 0.")
-    require_table_suffix(out)
     if real_path(out) == real_path(manifest):
         raise OutputError("is the manifest itself", "Give the sheet another name.", source=out)
-    require_free(out, overwrite=overwrite)
+    require_free_table(out, overwrite)
     frame, sidecar = read_manifest(manifest), read_sidecar(manifest)
+    require_columns(frame, ["report"], manifest)
     made = sidecar["labeller"] if isinstance(sidecar.get("labeller"), dict) else {}
-    labels = _labels(frame, findings or [name for name in made if name in frame] or sidecar.get("findings"), manifest)
+    findings = findings or [name for name in made if name in frame] or sidecar.get("findings", [])
+    names = _finding_columns(frame, [findings] if isinstance(findings, str) else findings, manifest)
     reader = load_labeller(labeller)
-    others = {how.get("with") for name, how in made.items() if name in labels and isinstance(how, dict)}
+    others = {how.get("with") for name, how in made.items() if name in names and isinstance(how, dict)}
     if others := others - {None, reader.description}:
         message = f"was labelled by {others.pop()}, but the sheet's sentences come from {reader.description}."
         warn(f"{message} Name the same labeller with --with.", source=manifest)
 
     drawn = []
-    for name, label in labels.items():
-        reports = pd.DataFrame({"report": frame["report"], "label": label}).drop_duplicates()
+    for name in names:
+        reports = pd.DataFrame({"report": frame["report"], "label": label_words(frame[name])}).drop_duplicates()
         reports = reports[reports["report"].str.strip() != ""]
         rng = np.random.default_rng([seed, *name.encode()])
         for word in LABELS:
@@ -173,13 +174,10 @@ def estimate(strata: Mapping[str, Stratum]) -> ReviewScore:
             draws = present + rng.binomial(size - reviewed, rng.beta(present + 0.5, reviewed - present + 0.5, _DRAWS))
             counts[label] = np.array([size * present / reviewed, *draws])  # the estimate itself comes first
     found, everyone = counts.get("present", np.zeros(_DRAWS + 1)), sum(counts.values(), np.zeros(_DRAWS + 1))
-    return ReviewScore(
-        reviewed=sum(stratum.reviewed for stratum in strata.values()),
-        precision=_summary(found / strata["present"].size) if "present" in counts else None,
-        recall=_summary((found / everyone.clip(1))[everyone > 0])
-        if len(counts) == len(strata) and everyone[0]
-        else None,
-    )
+    precision = _summary(found / strata["present"].size) if "present" in counts else None
+    has_recall = len(counts) == len(strata) and everyone[0]
+    recall = _summary((found / everyone.clip(1))[everyone > 0]) if has_recall else None
+    return ReviewScore(sum(stratum.reviewed for stratum in strata.values()), precision, recall)
 
 
 def _summary(shares: np.ndarray) -> Estimate:
@@ -187,27 +185,17 @@ def _summary(shares: np.ndarray) -> Estimate:
     return Estimate(float(value), float(min(low, value)), float(max(high, value)))
 
 
-def _labels(frame: pd.DataFrame, names: Sequence[str] | None, source: StrPath) -> dict[str, np.ndarray]:
-    """One of `LABELS` for each row, by finding."""
-    require_columns(frame, ["report"], source)
-    spelled = {column_key(name): name for name in frame.columns}
-    names = [names] if isinstance(names, str) else names
-    if lacking := [name for name in names or () if column_key(name) not in spelled]:
+def _finding_columns(frame: pd.DataFrame, names: Sequence[str], source: StrPath) -> list[str]:
+    """The columns of these findings; with no `names`, of all that the table has."""
+    if lacking := [name for name in names if not spelled_as(name, frame.columns)]:
         remedy = did_you_mean(lacking[0], frame.columns) or "Run `ctvlp label` first."
         raise ManifestError(f"has no column {lacking[0]!r}", remedy, source=source)
-    values, problems = read_labels(frame, [spelled[column_key(name)] for name in names] if names else None, str(source))
-    if names and problems:
-        raise ManifestError(
-            "has a finding with values other than 1, 0, -1 and blank", "Run `ctvlp check`.", source=source
-        )
-    values = values if names else {name: cells for name, cells in values.items() if is_finding(name)}
-    if not values:
+    declared, problems = [str(spelled_as(name, frame.columns)) for name in names], Problems(str(source))
+    columns = [name for name in read_labels(frame, declared or None, problems) if declared or is_finding(name)]
+    raise_or_warn(problems)
+    if not columns:
         raise ManifestError("has no finding columns", "Run `ctvlp label` first, or pass --finding.", source=source)
-    blank = frame[list(values)].apply(without_placeholders) == ""
-    return {
-        name: np.select([cells == 1, cells == 0, blank[name]], ["present", "absent", "blank"], "uncertain")
-        for name, cells in values.items()
-    }
+    return columns
 
 
 def _cell(text: str) -> str:
@@ -229,10 +217,9 @@ def _read_sheet(path: StrPath) -> pd.DataFrame:
     if not is_answer.any():
         raise ManifestError("has no rows", "Write the sheet again.", source=path)
     if "format" in cells:
-        require_format(
-            int(pd.to_numeric(cells["format"], errors="coerce").fillna(1).max()), FORMAT_VERSION, path, ManifestError
-        )
-    origin = cells["drawnfrom"].str.lower().str.extract(f"^{_DRAWN_FROM.pattern}$")
+        newest = int(pd.to_numeric(cells["format"], errors="coerce").fillna(1).max())
+        require_format(newest, FORMAT_VERSION, path, ManifestError)
+    origin = cells["drawnfrom"].str.lower().str.extract(_DRAWN_FROM)
     edited = cells["label"].str.lower() != origin[2]
     truth = finding_values(cells["truth"].replace("(?i)^blank$", "", regex=True))
     finding = cells["finding"].groupby(cells["finding"].map(column_key)).transform("first")

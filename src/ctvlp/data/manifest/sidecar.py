@@ -51,10 +51,9 @@ def read_sidecar(manifest: StrPath) -> dict[str, Any]:
     path = sidecar_path(manifest)
     if path == expanded(manifest) or not os.path.lexists(path):
         return {}
+    text = read_utf8(path)
     try:
-        content = json.loads(read_utf8(path))
-    except ManifestError:
-        raise
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ManifestError(f"is not readable JSON ({error})", "Correct or remove it.", source=path) from None
     if not isinstance(content, dict):
@@ -83,9 +82,8 @@ def checked_sidecar(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
             try:
                 validate(value, _KEYS[key][1])
             except InputError:
-                raise ManifestError(
-                    f"{key!r} cannot be {value!r}", f"It must be {_KEYS[key][0]}.", source=path
-                ) from None
+                remedy = f"It must be {_KEYS[key][0]}."
+                raise ManifestError(f"{key!r} cannot be {value!r}", remedy, source=path) from None
         elif hint := did_you_mean(key, _KEYS, 0.85):
             warn(f"{key!r} is not read. {hint}", source=path)
     return sidecar

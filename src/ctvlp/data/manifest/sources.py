@@ -78,7 +78,7 @@ def _from_dataset(source: Dataset | DatasetDict, name: str) -> SourceTable:
         if known not in KNOWN_COLUMNS:
             typed[known] = values, feature
         if isinstance(feature, ClassLabel):
-            text[known] = text_column(pa.chunked_array([[*feature.names, ""]]).take(_class_index(values, feature)))
+            text[known] = text_column(pa.array(feature.names).take(pc.if_else(pc.less(values, 0), None, values)))
         elif (isinstance(feature, Value) and "binary" not in feature.dtype) or (
             known in KNOWN_COLUMNS and isinstance(feature, List | LargeList | dict)
         ):
@@ -90,19 +90,12 @@ def _from_dataset(source: Dataset | DatasetDict, name: str) -> SourceTable:
     return SourceTable(name, frame, Path.cwd(), typed=typed)
 
 
-def _class_index(values: pa.ChunkedArray, feature: ClassLabel) -> pa.ChunkedArray:
-    return pc.if_else(pc.less(values.fill_null(-1), 0), feature.num_classes, values)
-
-
-def _files(images: pa.ChunkedArray, name: str) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
+def _files(images: pa.ChunkedArray, name: str) -> tuple[pa.Array, pa.ChunkedArray]:
     """The path of each image, or a description where the dataset embeds it; and the embedded bytes."""
-    embedded = pc.struct_field(images, "bytes")
-    paths = []
-    for row, (path, inside) in enumerate(
-        zip(pc.struct_field(images, "path").to_pylist(), embedded.is_valid().to_pylist(), strict=True), 1
-    ):
-        if inside:
-            paths.append(f"embedded://{name}/row {row}/{Path(path or 'scan').name}")
-        else:
-            paths.append(path.rpartition("::")[2] if path and path.startswith("gzip://") else path or "")
-    return pa.chunked_array([pa.array(paths, pa.large_string())]), embedded
+    embedded, paths = pc.struct_field(images, "bytes"), pc.struct_field(images, "path").fill_null("").to_pylist()
+    for row, is_embedded in enumerate(embedded.is_valid().to_pylist()):
+        if is_embedded:
+            paths[row] = f"embedded://{name}/row {row + 1}/{Path(paths[row] or 'scan').name}"
+        elif paths[row].startswith("gzip://"):
+            paths[row] = paths[row].rpartition("::")[2]
+    return pa.array(paths, pa.large_string()), embedded

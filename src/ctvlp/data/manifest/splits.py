@@ -1,12 +1,12 @@
 """Assigning patients to splits, and finding what lies in two."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 
-from ctvlp.data.checks.problems import Problem, problem
 from ctvlp.data.manifest.columns import UNSPLIT
 from ctvlp.data.manifest.identity import lacks_patient, loose_ids, patients_of
 
@@ -45,15 +45,9 @@ def drawn_splits(ids: pd.DataFrame, seed: int, one_scan_per_patient: bool) -> pd
     return splits if one_scan_per_patient else splits.mask(lacks_patient(ids), UNSPLIT)
 
 
-def stated_splits(values: pd.Series, source: str) -> tuple[pd.Series, list[Problem]]:
+def stated_splits(values: pd.Series) -> pd.Series:
     """The split column in its proper spellings, and "" where it names none."""
-    codes, spellings = pd.factorize(values)
-    proper = pd.Series([_SPELLINGS.get(spelling.lower(), "") for spelling in spellings], dtype=str)
-    splits = proper.take(codes).set_axis(values.index)
-    cells = [f"{value!r} in row {row + 1}" for row, value in values[splits == ""].items()]
-    remedy = "Write train, validation or test in every row, or remove the column for a seeded split."
-    unknown = problem("error", "unknown-split", source, "some rows name no split", remedy, cells)
-    return splits, [unknown] if cells else []
+    return values.str.lower().map(_SPELLINGS).fillna("").astype(str)
 
 
 def disagreeing(keys: pd.Series, values: pd.Series) -> np.ndarray:
@@ -72,13 +66,14 @@ def conflicts(
 ) -> list[str]:
     """Each key that has several values, as "name (value and value)". `names` and `shown` replace them there."""
     rows = disagreeing(keys, values)
-    found: dict[object, tuple[dict[str, None], dict[str, None]]] = {}
+    names_of, values_of = defaultdict(list), defaultdict(list)
     columns = keys, keys if names is None else names, values if shown is None else shown
     for key, name, value in zip(*(column[rows].tolist() for column in columns), strict=True):
-        key_names, key_values = found.setdefault(key, ({}, {}))
-        key_names[name] = key_values[value] = None
-    return [f"{_few(key_names, ' = ')} ({_few(key_values, ' and ')})" for key_names, key_values in found.values()]
+        names_of[key].append(name)
+        values_of[key].append(value)
+    return [f"{_first_few(names_of[key], ' = ')} ({_first_few(values_of[key], ' and ')})" for key in names_of]
 
 
-def _few(items: dict[str, None], joint: str) -> str:
-    return joint.join(list(items)[:3] + ["..."] * (len(items) > 3))
+def _first_few(items: list[str], separator: str) -> str:
+    distinct = list(dict.fromkeys(items))
+    return separator.join(distinct[:3] + ["..."] * (len(distinct) > 3))

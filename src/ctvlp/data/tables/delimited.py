@@ -4,8 +4,8 @@ import csv
 import io
 import json
 import re
-from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from bs4.dammit import UnicodeDammit
 from ctvlp.data.manifest.columns import heading_key
 from ctvlp.errors import ManifestError
 
-Columns = tuple[list[str], list[pa.ChunkedArray]]
+Columns = tuple[list[str], list[pa.Array | pa.ChunkedArray]]
 """A header, and the text beneath each of its names."""
 
 HEADER_SEARCH_ROWS = 30
@@ -35,7 +35,7 @@ def read_utf8(path: Path) -> bytes:
         line = text.count("\n", 0, text.index("\0")) + 1
         remedy = "Remove it; or, if this is not a text file, give the file its true suffix."
         raise ManifestError(f"line {line} holds a NUL character", remedy, source=path)
-    return (re.sub(r"\r\r?\n|\r", "\n", text) if "\r" in text else text).encode()
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").encode()
 
 
 def find_header(rows: Sequence[Sequence[str]], expect: Collection[str]) -> tuple[int, int]:
@@ -51,6 +51,8 @@ def find_header(rows: Sequence[Sequence[str]], expect: Collection[str]) -> tuple
 
 def read_delimited(path: Path, expect: Collection[str]) -> Columns:
     data = read_utf8(path)
+    if not data.strip():
+        return [], []
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     sample = data[:_SAMPLE_BYTES].decode(errors="ignore")
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
@@ -59,26 +61,25 @@ def read_delimited(path: Path, expect: Collection[str]) -> Columns:
     lines = io.StringIO(sample)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     rows = [(row, lines.tell()) for row in islice(reader, HEADER_SEARCH_ROWS)]
-    if not rows:
-        return [], []
     header, end = rows[find_header([row for row, _ in rows], expect)[0]]
     start = len(sample[:end].encode())
 
     spaced = re.search(f'{re.escape(delimiter)} +"[^"]', sample)  # Arrow would keep such quotes as text
     # Arrow is many times faster, but would let an unclosed quote swallow rows, and cannot say which line is wrong.
     if data.count(b'"', start) % 2 == 0 and not spaced:
-        try:
-            return header, _parse_quickly(pa.py_buffer(data)[start:], delimiter, len(header))
-        except pa.ArrowInvalid:
-            pass
+        types = {str(index): pa.large_string() for index in range(len(header))}
+        with suppress(pa.ArrowInvalid):
+            return header, pyarrow.csv.read_csv(
+                pa.BufferReader(pa.py_buffer(data)[start:]),
+                pyarrow.csv.ReadOptions(column_names=list(types), block_size=1 << 24),
+                pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+                pyarrow.csv.ConvertOptions(column_types=types, check_utf8=False),
+            ).columns
     return header, _parse_strictly(data[start:].decode(), delimiter, len(header), path, sample.count("\n", 0, end))
 
 
-def columns_of(rows: Sequence[Sequence[str]], width: int) -> list[pa.ChunkedArray]:
-    return [
-        pa.chunked_array([pa.array([row[index] if index < len(row) else "" for row in rows], pa.large_string())])
-        for index in range(width)
-    ]
+def columns_of(rows: Sequence[Sequence[str]], width: int) -> list[pa.Array]:
+    return [pa.array([row[at] if at < len(row) else "" for row in rows], pa.large_string()) for at in range(width)]
 
 
 def _fit(sample: str, delimiter: str, expect: Collection[str]) -> tuple[int, bool, float, int]:
@@ -89,37 +90,23 @@ def _fit(sample: str, delimiter: str, expect: Collection[str]) -> tuple[int, boo
         return 0, False, 0, 0
     index, hits = find_header(rows, expect)
     width = len(rows[index])
-    return hits, width > 1, Counter(map(len, rows[index:]))[width] / len(rows), width
+    return hits, width > 1, sum(len(row) == width for row in rows[index:]) / len(rows), width
 
 
-def _parse_quickly(body: pa.Buffer, delimiter: str, width: int) -> list[pa.ChunkedArray]:
-    names = [str(index) for index in range(width)]
-    return pyarrow.csv.read_csv(
-        pa.BufferReader(body),
-        pyarrow.csv.ReadOptions(column_names=names, block_size=1 << 24),
-        pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False),
-    ).columns
-
-
-def _parse_strictly(body: str, delimiter: str, width: int, path: Path, lines_above: int) -> list[pa.ChunkedArray]:
+def _parse_strictly(body: str, delimiter: str, width: int, path: Path, lines_above: int) -> list[pa.Array]:
     reader = csv.reader(io.StringIO(body), delimiter=delimiter, strict=True, skipinitialspace=True)
     rows, line = [], lines_above + 1
     try:
         for row in reader:
             if any(map(str.strip, row)):
                 if len(row) < width or any(map(str.strip, row[width:])):
-                    raise ManifestError(
-                        f"line {line} has {len(row)} cells where the header has {width} ({row[0][:60]!r}, ...)",
-                        f"Give every row all its cells, and quote text that holds {delimiter!r} or a line break.",
-                        source=path,
-                    )
+                    cause = f"line {line} has {len(row)} cells where the header has {width} ({row[0][:60]!r}, ...)"
+                    remedy = f"Give every row all its cells, and quote text that holds {delimiter!r} or a line break."
+                    raise ManifestError(cause, remedy, source=path)
                 rows.append(row)
             line = lines_above + reader.line_num + 1
     except csv.Error:
-        raise ManifestError(
-            f"the row on line {line} has a quote that is not closed where its cell ends",
-            'Close it, and double the quotes within a cell (""). If the file was cut short, copy it again.',
-            source=path,
-        ) from None
+        cause = f"the row on line {line} has a quote that is not closed where its cell ends"
+        remedy = 'Close it, and double the quotes within a cell (""). If the file was cut short, copy it again.'
+        raise ManifestError(cause, remedy, source=path) from None
     return columns_of(rows, width)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from ctvlp.core.files import StrPath, atomic_path
+from ctvlp.core.files import StrPath, atomic_path, require_free
 from ctvlp.data.manifest.columns import KNOWN_COLUMNS, expanded, tidy_name
 from ctvlp.data.tables.delimited import Columns, columns_of, read_delimited, read_utf8
 from ctvlp.data.tables.workbooks import read_workbook, write_workbook
@@ -50,15 +50,12 @@ def read_table(path: StrPath, *, expect: Collection[str] = KNOWN_COLUMNS, join_s
             header, columns = _read_json_lines(path)
         else:
             header, columns = read_delimited(path, expect)
-            header, columns = (
-                _unescape_formulas(pa.array(header, pa.string())).to_pylist(),
-                list(map(_unescape_formulas, columns)),
-            )
+            header = _unescape_formulas(pa.array(header, pa.string())).to_pylist()
+            columns = list(map(_unescape_formulas, columns))
         return _frame(header, columns, path)
     except OSError as error:
-        raise ManifestError(
-            f"cannot be read ({error.strerror or error})", f"Give the path of a {_FORMATS} file.", source=path
-        ) from None
+        remedy = f"Give the path of a {_FORMATS} file."
+        raise ManifestError(f"cannot be read ({error.strerror or error})", remedy, source=path) from None
     except (UnicodeError, RecursionError) as error:
         cause = "is nested too deeply" if isinstance(error, RecursionError) else "holds bytes that are no text"
         raise ManifestError(cause, "Export it again, with text or a number in each cell.", source=path) from None
@@ -93,24 +90,30 @@ def require_table_suffix(path: StrPath) -> None:
         raise OutputError("is not a table's name", f"End it in one of {', '.join(_WRITTEN_SUFFIXES)}.", source=path)
 
 
+def require_free_table(path: StrPath, overwrite: bool) -> None:
+    """Refuse, before the work, a path that `write_table` would."""
+    require_table_suffix(path)
+    require_free(path, overwrite=overwrite)
+
+
 def text_frame(frame: pd.DataFrame) -> pd.DataFrame:
     """Any frame as one of text, with "" for what is missing."""
     columns = []
     for _, values in frame.items():
         try:
-            columns.append(text_column(pa.chunked_array(pa.table({"": pa.array(values, from_pandas=True)})[0])))
+            columns.append(text_column(pa.array(values, from_pandas=True)))
         except (pa.ArrowException, OverflowError):
             columns.append(pa.array(map(_cell_text, values), pa.large_string()))
     return pa.table(columns, names=[str(name) for name in frame.columns]).to_pandas()
 
 
-def text_column(column: pa.ChunkedArray) -> pa.ChunkedArray:
+def text_column(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     if pa.types.is_floating(column.type):  # integer ids turn into floats beside one blank; Arrow would print 1e+10
-        return pa.chunked_array([pa.array(map(_cell_text, column.to_numpy()), pa.large_string())])
+        return pa.array(map(_cell_text, column.to_numpy(zero_copy_only=False)), pa.large_string())
     try:
         return column.cast(pa.large_string()).fill_null("")
     except pa.ArrowException:
-        return pa.chunked_array([pa.array(map(_cell_text, column.to_pylist()), pa.large_string())])
+        return pa.array(map(_cell_text, column.to_pylist()), pa.large_string())
 
 
 def _cell_text(value: Any) -> str:
@@ -166,8 +169,8 @@ def _read_parquet(path: Path) -> Columns:
 def _read_json_lines(path: Path) -> Columns:
     data, remedy = read_utf8(path), "Write one JSON object a line, with a key for each column."
     records: list[Any] = []
-    whole = data[:1024].lstrip().startswith(b"[")
-    for number, line in enumerate([data] if whole else data.split(b"\n"), 1):
+    is_array = data[:1024].lstrip().startswith(b"[")
+    for number, line in enumerate([data] if is_array else data.split(b"\n"), 1):
         if line.strip():
             try:
                 value = json.loads(line)
@@ -176,7 +179,7 @@ def _read_json_lines(path: Path) -> Columns:
                 raise ManifestError(cause, remedy, source=path) from None
             except ValueError:
                 raise ManifestError(f"line {number} holds too long a number", "Quote it.", source=path) from None
-            found = value if whole else [value]
+            found = value if is_array else [value]
             if not all(isinstance(record, dict) for record in found):
                 raise ManifestError(f"line {number} is not a JSON object", remedy, source=path)
             records += found

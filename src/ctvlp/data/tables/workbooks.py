@@ -5,9 +5,8 @@ import re
 import zipfile
 from collections.abc import Collection
 from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import pandas as pd
@@ -20,16 +19,13 @@ _MOST_ROWS = 1_048_575
 _LARGEST_EXACT = 1e15  # Excel keeps 15 digits
 
 
-@dataclass
-class _Sheet:
-    """Rows and columns count from 1, as in Excel."""
-
-    rows: dict[int, list[str]]
-    """The rows that are not empty."""
-    merged: list[tuple[int, int, int]] = field(default_factory=list)
-    """The first column, first row and last row of each merged range."""
-    formulas: list[tuple[int, str, str | None]] = field(default_factory=list)
-    """The row, address and stored result of each formula."""
+class _Sheet(NamedTuple):
+    rows: list[list[str]]
+    """The header, and the rows beneath it that are not empty."""
+    expected: int
+    """How many expected names the header holds."""
+    results: dict[str, str | None]
+    """The stored result of each formula in those rows, by its cell's address."""
 
 
 def read_workbook(path: Path, expect: Collection[str], join_sheets: bool) -> Columns:
@@ -38,29 +34,23 @@ def read_workbook(path: Path, expect: Collection[str], join_sheets: bool) -> Col
 
     try:
         with path.open("rb") as file, closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
-            sheets = {sheet.title: _read_sheet(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"}
+            sheets = {one.title: _read_sheet(one, expect) for one in book.worksheets if one.sheet_state == "visible"}
         with zipfile.ZipFile(path) as archive:
             settings = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/workbook.xml"))
     except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
         raise ManifestError(f"is not a readable workbook ({error})", "Save it again as .xlsx.", source=path) from None
-    headers = {title: find_header(list(sheet.rows.values()), expect) for title, sheet in sheets.items() if sheet.rows}
-    if not headers:
+    if not (sheets := {title: sheet for title, sheet in sheets.items() if sheet.rows}):
         return [], []
-    chosen = max(headers, key=lambda title: headers[title][1])
-    tables = {}
-    for title, (index, hits) in headers.items():
-        if hits or not headers[chosen][1]:
-            start = list(sheets[title].rows)[index]
-            tables[title] = start, _rows_from(sheets[title], start)
-    header = tables[chosen][1][0]
-    read = [title for title, (_, rows) in tables.items() if title == chosen or (join_sheets and rows[0] == header)]
-    if others := [title for title in tables if title not in read]:
-        warn(
-            f"only the sheet {' and '.join(map(repr, read))} was read, not {', '.join(map(repr, others))}.", source=path
-        )
+    chosen = max(sheets.values(), key=lambda sheet: sheet.expected)
+    header = chosen.rows[0]
+    read = [title for title, sheet in sheets.items() if sheet is chosen or (join_sheets and sheet.rows[0] == header)]
+    if others := [title for title in sheets if title not in read and (sheets[title].expected or not chosen.expected)]:
+        message = f"only the sheet {' and '.join(map(repr, read))} was read, not {', '.join(map(repr, others))}."
+        warn(message, source=path)
+    body = []
     for title in read:
-        _require_results(sheets[title], tables[title][0], b'fullCalcOnLoad="1"' in settings, path)
-    body = [row for title in read for row in tables[title][1][1:]]
+        _require_results(sheets[title].results, b'fullCalcOnLoad="1"' in settings, path)
+        body += sheets[title].rows[1:]
     width = max(map(len, [header, *body]))
     return header + [""] * (width - len(header)), columns_of(body, width)
 
@@ -85,50 +75,44 @@ def write_workbook(text: pd.DataFrame, numbers: Collection[str], partial: Path, 
     book.save(partial)
 
 
-def _read_sheet(worksheet: Any) -> _Sheet:
+def _read_sheet(worksheet: Any, expect: Collection[str]) -> _Sheet:
+    """Each row of a merged range gets its value, unless the row is otherwise empty. Rows count from 1, as in Excel."""
     from openpyxl.utils import range_boundaries
 
     worksheet.reset_dimensions()  # some programs record too small an extent
-    rows = enumerate(([_text(cell) for cell in row] for row in worksheet.iter_rows()), 1)
-    sheet = _Sheet({number: row for number, row in rows if any(row)})
+    every_row = enumerate(([_text(cell) for cell in row] for row in worksheet.iter_rows()), 1)
+    if not (rows := {number: row for number, row in every_row if any(row)}):
+        return _Sheet([], 0, {})
+    index, expected = find_header(list(rows.values()), expect)
+    top = header = list(rows)[index]
+    end, number, results = max(rows), 0, {}
     # openpyxl's streaming reader shows neither merged ranges nor which values come from formulas.
     with worksheet._get_source() as source:
-        number = 0
         for _, element in ElementTree.iterparse(source):
-            if element.tag.endswith("}mergeCell"):
-                column, first, _, last = range_boundaries(element.get("ref"))
-                sheet.merged += [(column, first, last)] if column and first else []
-            elif element.tag.endswith("}row"):
+            if element.tag.endswith("}row"):
                 number = int(element.get("r") or number + 1)
-                for cell in element.iterfind("{*}c/{*}f/.."):
+                for cell in element.iterfind("{*}c/{*}f/..") if number >= top else ():
                     result = cell.findtext("{*}v")
                     is_stored = result or (result == "" and cell.get("t") == "str") or cell.get("t") == "inlineStr"
-                    sheet.formulas.append((number, cell.get("r", f"row {number}"), result or "" if is_stored else None))
+                    results[cell.get("r", f"row {number}")] = result or "" if is_stored else None
                 element.clear()
-    return sheet
+            elif element.tag.endswith("}mergeCell") and all(bounds := range_boundaries(element.get("ref"))):
+                column, first, _, last = bounds
+                if value := "".join(rows.get(first, [])[column - 1 : column]):
+                    for row in filter(None, map(rows.get, range(first + 1, min(last, end) + 1))):
+                        row += [""] * (column - len(row))
+                        row[column - 1] = value
+                if first == top and last in rows:  # a header of two rows has its plain names merged over both
+                    header = max(header, last)
+    return _Sheet([row for number, row in rows.items() if number >= header], expected, results)
 
 
-def _require_results(sheet: _Sheet, header_row: int, awaits_calculation: bool, path: Path) -> None:
+def _require_results(results: dict[str, str | None], awaits_calculation: bool, path: Path) -> None:
     """Programs that write formulas cannot calculate them. openpyxl stores no result, and XlsxWriter stores 0."""
-    results = {address: result for row, address, result in sheet.formulas if row >= header_row}
     placeholder = "0" if awaits_calculation and set(results.values()) == {"0"} else None
     if missing := [address for address, result in results.items() if result == placeholder]:
         cause = f"has formulas with no stored result ({len(missing):,}, the first in {missing[0]})"
         raise ManifestError(cause, "Open it in Excel or LibreOffice, let it recalculate, and save it.", source=path)
-
-
-def _rows_from(sheet: _Sheet, start: int) -> list[list[str]]:
-    """The header and the rows beneath. Each row of a merged range gets its value, unless the row is otherwise empty."""
-    end = max(sheet.rows)
-    for column, first, last in sheet.merged:
-        value = "".join(sheet.rows.get(first, [])[column - 1 : column])
-        for number in range(first + 1, min(last, end) + 1 if value else 0):
-            if row := sheet.rows.get(number):
-                row += [""] * (column - len(row))
-                row[column - 1] = value
-    # A header of two rows has its plain names merged over both.
-    start = max([start, *(last for _, first, last in sheet.merged if first == start and last in sheet.rows)])
-    return [row for number, row in sheet.rows.items() if number >= start]
 
 
 def _text(cell: Any) -> str:
