@@ -61,6 +61,11 @@ def test_a_short_text_is_never_taken_for_another_encoding(tmp_path_factory, enco
     assert read_utf8(path).decode() == text
 
 
+def test_an_empty_file_is_not_logged_as_undecodable(tmp_path, caplog):
+    (tmp_path / "report.txt").touch()
+    assert read_utf8(tmp_path / "report.txt") == b"" and not caplog.text
+
+
 def test_a_header_of_unknown_names_is_found_beneath_a_title(tmp_path):
     assert read(tmp_path, "Export\nName;Text\nx;a, b, c\n") == [{"Name": "x", "Text": "a, b, c"}]
 

@@ -65,8 +65,8 @@ class LanguageLabeller(Labeller):
 
     Attributes:
         name: The model's name, with no path or address in it.
-        identity: What changes whenever the model does.
-        keeps_unread: Whether asking again would be in vain, so that unreadable answers are cached too.
+        identity: The cache's key, which changes whenever the model does.
+        keeps_unread: Whether unreadable answers are cached too, since asking again would give the same answer.
     """
 
     name: str

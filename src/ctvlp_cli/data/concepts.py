@@ -37,16 +37,10 @@ def concepts(
     if as_json:
         print_json({"patients": found.patients, "concepts": rows})
         return
-    cells = (
-        (
-            row["name"],
-            row["patients"] or "",
-            "; ".join(row["synonyms"]),
-            ", ".join(row["qualifiers"]),
-            "" if row["is_taught"] else "yes",
-        )
-        for row in rows
-    )
+    cells = []
+    for row in rows:
+        wordings = "; ".join(row["synonyms"]), ", ".join(row["qualifiers"])
+        cells.append((row["name"], row["patients"] or "", *wordings, "" if row["is_taught"] else "yes"))
     print_table(("Concept", "Patients", "Also written", "Side, lobe and size", "In nearly all"), cells)
     if found.patients:
         note(f"{len(rows)} concepts, from the reports of {found.patients} patients. Treat them as patients' text.")

@@ -111,7 +111,7 @@ class ImportContext:
         return self.drop(rows, rank < rank.groupby(rows["patient"]).transform("max"), "its patient is in a later split")
 
     def hold_out(self, rows: pd.DataFrame, share: float) -> pd.DataFrame:
-        """Move a share of the training patients to validation, by a hash of their id: they stay as a download grows."""
+        """Move a share of the training patients to validation, by a hash of their id, whatever else is downloaded."""
         if not 0 <= share < 1:
             raise ManifestError(f"the validation share cannot be {share}", "Give a fraction, such as 0.05.")
         codes, patients = pd.factorize(rows["patient"])

@@ -23,6 +23,7 @@ SECTIONS = {
     "impressions": "Impressions_EN",
 }
 _PARTS = {"train": "train", "valid": "valid(?:ation)?"}
+_NAME = r"(?-i:train|valid)_\d+_[a-z]+_\d+"
 _METADATA = ("XYSpacing", "ZSpacing", "RescaleSlope", "RescaleIntercept", "ImageOrientationPatient")
 _TABLES = (
     "radiology_text_reports/train_reports.csv",
@@ -67,7 +68,7 @@ def read(
     parts = [part for part in _PARTS if scans["name"].str.startswith(part).any()]
     if not parts:
         return scans
-    rows = context.join(pd.concat([_reports(context, part, columns) for part in parts]), scans)
+    rows = context.join(pd.concat([_labelled_reports(context, part, columns) for part in parts]), scans)
     if not keep_non_chest:
         other = is_in(rows["name"], _not_chests(context, parts))
         if tested := int(rows["name"][other].str.startswith("valid").sum()):
@@ -79,7 +80,6 @@ def read(
     rows = _with_geometry(context, rows)
     if edition is None:
         _refuse_if_fixed(rows[~rows["fixed"]])
-    rows = _with_labels(context, rows, parts)
 
     rows["study"] = rows["name"].str.replace(r"_\d+$", "", regex=True)
     rows["patient"] = rows["study"].str.replace(r"_[^_]+$", "", regex=True)
@@ -89,7 +89,8 @@ def read(
     if blank := int((rows["report"] == "").sum()):
         context.notes.append(f"{blank} volume(s) have an empty report.")
     context.notes.append(f"Reports are {' + '.join(columns)}. The dataset's valid part is the test split.")
-    context.sidecar.update(cohort="CT-RATE", report_sections=columns)
+    findings = [name for name in CT_RATE_FINDINGS if name in rows]
+    context.sidecar.update(cohort="CT-RATE", findings=findings, report_sections=columns)
     return context.hold_out(rows.drop(columns="fixed"), validation)
 
 
@@ -105,9 +106,7 @@ def _section_columns(sections: Sequence[str]) -> list[str]:
 
 def _scans(context: ImportContext, edition: str | None) -> pd.DataFrame:
     """One file for each name, the fixed one if there are two, with its organ mask."""
-    files = context.scans(
-        rf"(?-i:train|valid)_\d+_[a-z]+_\d+{NIFTI}", "train_fixed/train_1/train_1_a/train_1_a_1.nii.gz"
-    )
+    files = context.scans(_NAME + NIFTI, "train_fixed/train_1/train_1_a/train_1_a_1.nii.gz")
     inside = files["volume"].str.slice(len(context.root.as_posix()))
     is_mask = inside.str.contains(r"/(?:ts_[^/]*|[^/]*segmentation[^/]*)/")
     masks = files[inside.str.contains("/ts_total/", regex=False)].drop_duplicates("name")
@@ -134,7 +133,7 @@ def _listed_scans(context: HubContext, edition: str | None) -> pd.DataFrame:
     if edition == "original":
         raise ManifestError("only the fixed edition is read from the Hub", "Leave out --edition.")
     names = pd.concat([_reports(context, part, [SECTIONS["findings"]])["name"] for part in _PARTS]).drop_duplicates()
-    names = names[names.str.fullmatch(r"(?:train|valid)_\d+_[a-z]+_\d+")]
+    names = names[names.str.fullmatch(_NAME)]
     files = names.str.replace(r"^((([a-z]+)_\d+)_[a-z]+)_\d+$", r"\3_fixed/\2/\1/", regex=True) + names + ".nii.gz"
     top = context.repo._replace(file="dataset")
     context.sidecar["organ_labels"] = "v2"
@@ -157,6 +156,15 @@ def _reports(context: ImportContext, part: str, columns: list[str]) -> pd.DataFr
     return pd.DataFrame({"name": table["name"], "report": first})
 
 
+def _labelled_reports(context: ImportContext, part: str, columns: list[str]) -> pd.DataFrame:
+    rows = _reports(context, part, columns)
+    if not (path := context.find(rf"{_PARTS[part]}_predicted_labels\.csv")):
+        context.notes.append(f"multi_abnormality_labels/{part}_predicted_labels.csv is missing: no labels for {part}.")
+        return rows
+    labels = _table(path, optional=CT_RATE_FINDINGS).filter(["name", *CT_RATE_FINDINGS])
+    return rows.merge(labels.drop_duplicates("name"), on="name", how="left")
+
+
 def _not_chests(context: ImportContext, parts: list[str]) -> list[str]:
     lines = []
     for part in parts:
@@ -165,20 +173,6 @@ def _not_chests(context: ImportContext, parts: list[str]) -> list[str]:
         else:
             warn(f"{context.root}: metadata/no_chest_{part}.txt is missing, so scans that are not chests stay in.")
     return base_names(pd.Series(lines, dtype=str)).tolist()
-
-
-def _with_labels(context: ImportContext, rows: pd.DataFrame, parts: list[str]) -> pd.DataFrame:
-    tables = []
-    for part in parts:
-        if path := context.find(rf"{_PARTS[part]}_predicted_labels\.csv"):
-            tables.append(_table(path, optional=CT_RATE_FINDINGS))
-        else:
-            context.notes.append(f"multi_abnormality_labels/{part}_predicted_labels.csv is missing: no {part} labels.")
-    findings = [name for name in CT_RATE_FINDINGS if any(name in table for table in tables)]
-    context.sidecar["findings"] = findings
-    if not findings:
-        return rows
-    return rows.merge(pd.concat(tables)[["name", *findings]].drop_duplicates("name"), on="name", how="left")
 
 
 def _with_geometry(context: ImportContext, rows: pd.DataFrame) -> pd.DataFrame:

@@ -80,7 +80,7 @@ def read(
 
 
 def _reports_in_root(context: ImportContext) -> Path | None:
-    """The root's one table, or else its text files. A manifest from an earlier import has a sidecar, and is not it."""
+    """The root's one table, or else its text files. A table with a sidecar is an earlier import's manifest."""
     tables = [context.root / name for name in context.folders()[0][1] if name.lower().endswith(TABLE_SUFFIXES)]
     tables = [path for path in tables if not path.with_suffix(".json").exists()]
     if len(tables) > 1:

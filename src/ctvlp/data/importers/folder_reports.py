@@ -41,7 +41,7 @@ _TEXT_HEADINGS = ("report", "report text", "text", "note text", "findings", "nar
 
 
 def read_report_files(folder: Path, context: ImportContext) -> pd.DataFrame:
-    """A row for each .txt file. One called report.txt goes by its folder's name."""
+    """A row for each .txt file. One called report.txt takes its folder's name."""
     rows, listing = [], context if folder == context.root else ImportContext(folder, left_out=context.left_out)
     for path in map(Path, listing.files(r".*\.txt")):
         name = path.relative_to(folder).with_suffix("")
@@ -126,11 +126,11 @@ def _patient_column(table: pd.DataFrame) -> str | None:
 
 def _fill_down(table: pd.DataFrame, key: str, line: str, texts: Collection[str]) -> bool:
     """Where only a report's first line has its id and other facts, copy them down in place. False if there is none."""
-    goes_on = (table[key].str.strip() == "") & (pd.to_numeric(table[line], errors="coerce").diff() == 1)
-    if not goes_on.any():
+    continues = (table[key].str.strip() == "") & (pd.to_numeric(table[line], errors="coerce").diff() == 1)
+    if not continues.any():
         return False
     for name in table.columns.difference(list(texts)):
-        table[name] = table[name].mask(goes_on & (table[name] == "")).ffill()
+        table[name] = table[name].mask(continues & (table[name] == "")).ffill()
     return True
 
 
@@ -211,7 +211,7 @@ def pair(
     """For each scan, the index of its report or the reason why it has none; and the reports that fit some scan.
 
     Args:
-        scans: The paths that each scan goes by. One matches a report's if either ends in the other,
+        scans: The paths that may name each scan. One matches a report's if either ends in the other,
             or with `loose`, if both end alike.
         owners: Scans of one owner may share a report. A name that fits two owners, or two reports, pairs nothing.
     """

@@ -27,7 +27,7 @@ _WIDE_CUT = 250
 
 
 class NoReport(Exception):
-    """A study's rows do not make one report. The message says why, of the scan."""
+    """A study's rows do not make one report. The message is the reason why its scan is left out."""
 
 
 class Version(NamedTuple):
@@ -37,12 +37,12 @@ class Version(NamedTuple):
     stage: Stage | None
     is_addendum: bool
     is_whole: bool
-    """Whether it is plainly a report by itself: it has a heading for findings, or fills several columns."""
+    """Whether it is a complete report: it has a heading for findings, or fills several columns."""
     rows: list[int]
 
 
 class ReportAssembler:
-    """Assembles reports from a table. Nothing depends on the order of its rows, but that of undated addenda.
+    """Assembles reports from a table. The order of its rows matters only for undated addenda.
 
     Args:
         table: An export, with every cell as text.
@@ -105,7 +105,7 @@ class ReportAssembler:
         return report._replace(text="\n\n".join([report.text, *added]), rows=[*report.rows, *rows])
 
     def _split(self, rows: Sequence[int]) -> Iterable[list[int]]:
-        """The rows of each version. Ids and times may differ by line, so they only part rows that clash."""
+        """The rows of each version. Ids and times may differ by line, so they separate only rows that clash."""
         for group in _grouped(rows, lambda row: (*self.statuses[row][:2], self.versions[row])):
             keys: list[Callable[[int], Hashable]] = [self.documents.__getitem__, self.times[0].__getitem__]
             pending = [group]

@@ -14,7 +14,7 @@ MASK_COLUMNS = ("organ_mask", "segmentation")
 PATH_COLUMNS = ("volume", *MASK_COLUMNS)
 READING_COLUMNS = ("series", "slope", "intercept", "spacing", "orientation", "intensity")
 LABEL_COLUMNS = ("organ_labels", "segmentation_labels")
-"""What the masks' values mean, as JSON. They come from the sidecar and travel in each row."""
+"""What the masks' values mean, as JSON. They are copied from the sidecar into each row."""
 KNOWN_COLUMNS = ("report", "patient", "study", "split", "class", *PATH_COLUMNS, *READING_COLUMNS, *LABEL_COLUMNS)
 SPLITS = ("train", "validation", "test")
 UNSPLIT = "unsplit"
@@ -45,7 +45,7 @@ FLOAT_ID = r"[0-9]+[.,]0+|[0-9][.,][0-9]+[eE]\+?[0-9]{1,2}"
 
 
 def bytes_column(column: str) -> str:
-    """Where the file itself lies, for a `datasets` dataset that embeds what a path column would point to."""
+    """The column that holds a path column's files as bytes, for a `datasets` dataset that embeds them."""
     return f"{column}_bytes"
 
 
@@ -63,7 +63,7 @@ def tidy_name(name: object) -> str:
 
 
 def column_key(name: str) -> str:
-    """What two spellings of one column's name share: case, spaces, hyphens and underscores do not count."""
+    """A key that is equal for two spellings of one name: case, spaces, hyphens and underscores do not count."""
     return re.sub(r"[\s_-]", "", tidy_name(name)).casefold()
 
 

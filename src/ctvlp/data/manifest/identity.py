@@ -31,7 +31,7 @@ def in_one_spelling(ids: pd.Series) -> pd.Series:
 
 
 def loose_ids(ids: pd.Series) -> pd.Series:
-    """What ids share that may be one person's: case, punctuation and zeros in front do not count."""
+    """A key that is equal for ids that may be one person's: case, punctuation and zeros in front do not count."""
     codes, distinct = pd.factorize(plain_ids(ids))
     keys = pc.utf8_lower(pc.utf8_normalize(pa.array(distinct, pa.large_string()), "NFKC"))
     for pattern, replacement in _LOOSENINGS:
@@ -98,9 +98,7 @@ def known_patients(ids: pd.Series) -> pd.Series:
 def lacks_patient(ids: pd.DataFrame) -> pd.Series:
     """Whether a row of `identities` names no patient, and no other row of its study does."""
     blank = known_patients(ids["patient"]) == ""
-    if not blank.any():
-        return blank
-    return blank & ((ids["study"] == "") | blank.groupby(ids["study"]).transform("all"))
+    return blank & ((ids["study"] == "") | blank.groupby(ids["study"], sort=False).transform("all"))
 
 
 def patients_of(ids: pd.DataFrame) -> pd.Series:

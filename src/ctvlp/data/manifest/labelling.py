@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from ctvlp.core.files import StrPath, require_free
 from ctvlp.core.progress import Progress
+from ctvlp.core.validation import validate
 from ctvlp.data.manifest.columns import KNOWN_COLUMNS, printable, spelled_as, tidy_name
 from ctvlp.data.manifest.findings import label_words
 from ctvlp.data.manifest.io import read_manifest, real_path, require_columns, write_manifest
@@ -21,8 +23,6 @@ from ctvlp.reports import MAX_REPORT_LENGTH, Vocabulary, plain_text
 STATUS_COLUMN = "report_status"
 _RECOGNISED = "recognised"
 _FLAGS = ("empty", "too long", "unrecognised")
-_EXISTING = ("refuse", "keep", "replace")
-_UNMENTIONED = {"absent": "0", "unknown": ""}
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,8 @@ def label_manifest(
         >>> label_manifest("manifest.csv", "labelled.csv", findings=["Emphysema"]).findings
         {'Emphysema': {'present': 12, 'absent': 85, 'uncertain': 3, 'blank': 0}}
     """
-    for name, value, choices in (("existing", existing, _EXISTING), ("unmentioned", unmentioned, _UNMENTIONED)):
-        if value not in choices:
-            raise ManifestError(f"{name} cannot be {value!r}", f"Use {' or '.join(choices)}.")
+    validate(existing, Literal["refuse", "keep", "replace"], name="existing", error=ManifestError)
+    validate(unmentioned, Literal["absent", "unknown"], name="unmentioned", error=ManifestError)
     if vocabulary is not None and labeller not in (None, "rules"):
         raise ReportError("a vocabulary is for the rules alone", "Leave out --vocabulary or --with.")
     require_free_table(out, overwrite)
@@ -92,7 +91,7 @@ def label_manifest(
         raise ManifestError(f"already has labels for {', '.join(taken)}", remedy, source=manifest)
 
     reader.check(names)
-    labels, statuses = _read_reports(frame["report"], names, reader, _UNMENTIONED[unmentioned], progress)
+    labels, statuses = _read_reports(frame["report"], names, reader, unmentioned, progress)
     if not (statuses == _RECOGNISED).any():
         remedy = "Check the `report` column and --region. Other languages need another vocabulary or labeller."
         who = reader.description if labeller else "the vocabulary"
@@ -166,7 +165,8 @@ def _read_reports(
     reports = reports.map(plain_text)
     too_long = reports.str.len() > MAX_REPORT_LENGTH
     assertions = labeller.read(reports.mask(too_long, "").tolist(), names, progress)
-    cells = {one: str(one.value) for one in Assertion} | {Assertion.UNMENTIONED: unmentioned, Assertion.UNREAD: ""}
+    cells = {one: str(one.value) for one in Assertion} | {Assertion.UNREAD: ""}
+    cells[Assertion.UNMENTIONED] = "0" if unmentioned == "absent" else ""
     labels = {name: pd.Series(column).map(cells) for name, column in zip(names, assertions.T, strict=True)}
     unread = assertions == Assertion.UNREAD
     if partly := int((unread.any(axis=1) & ~unread.all(axis=1)).sum()):

@@ -13,7 +13,7 @@ from ctvlp.core.progress import Progress
 from ctvlp.core.validation import require_format
 from ctvlp.data.checks.problems import Problems, raise_or_warn
 from ctvlp.data.manifest.columns import column_key, require_distinct, spelled_as
-from ctvlp.data.manifest.findings import STRAY, UNKNOWN, finding_values, is_finding, label_words, read_labels
+from ctvlp.data.manifest.findings import STRAY, finding_values, is_finding, label_words, read_labels
 from ctvlp.data.manifest.io import read_manifest, real_path, require_columns
 from ctvlp.data.manifest.sidecar import read_sidecar
 from ctvlp.data.tables.io import read_table, require_free_table, write_table
@@ -136,26 +136,23 @@ def score_review_sheet(sheet: StrPath) -> dict[str, ReviewScore]:
         >>> score_review_sheet("review.xlsx")["Emphysema"].precision
         Estimate(value=0.95, low=0.8, high=0.99)
     """
-    rows = _read_sheet(sheet)
-    if skipped := int((rows["truth"] == UNKNOWN).sum()):
-        if skipped == len(rows):
-            remedy = "Write present or absent there, in the rows whose label is right too."
-            raise ManifestError("has no answer in its column `truth`", remedy, source=sheet)
+    rows, scores = _read_sheet(sheet), {}
+    if not rows["reviewed"].any():
+        remedy = "Write present or absent there, in the rows whose label is right too."
+        raise ManifestError("has no answer in its column `truth`", remedy, source=sheet)
+    if skipped := int((~rows["reviewed"]).sum()):
         message = f"{skipped} of {len(rows)} rows have no truth and are left out."
         warn(f"{message} Answer where the label is right too, or the scores are too low.", source=sheet)
-    scores = {}
     for name, sample in rows.groupby("finding", sort=False):
-        strata = {
-            str(label): Stratum(int(part["size"].iloc[0]), sum(part["truth"] != UNKNOWN), sum(part["truth"] == 1))
-            for label, part in sample.groupby("label")
-        }
-        total, counted = int(sample["total"].iloc[0]), sum(stratum.size for stratum in strata.values())
-        is_mixed = sample["total"].nunique() > 1 or sample.groupby("label")["size"].nunique().max() > 1
-        if is_mixed or counted > total or any(stratum.reviewed > stratum.size for stratum in strata.values()):
+        counts = sample.groupby(["label", "size", "total"], as_index=False)[["reviewed", "present"]].sum()
+        deleted = counts["total"].iloc[0] - counts["size"].sum()  # the reports of labels that have no row left
+        is_mixed = counts["total"].nunique() > 1 or not counts["label"].is_unique
+        if is_mixed or deleted < 0 or (counts["reviewed"] > counts["size"]).any():
             remedy = "Score each sheet by itself, and leave the column `drawn from` as it was written."
             raise ManifestError(f"has rows for {name!r} that are not from one sample", remedy, source=sheet)
-        if counted < total:  # every row of some label was deleted
-            strata["deleted"] = Stratum(total - counted, 0, 0)
+        strata = {row.label: Stratum(row.size, row.reviewed, row.present) for row in counts.itertuples()}
+        if deleted:
+            strata["deleted"] = Stratum(deleted, 0, 0)
         scores[str(name)] = estimate(strata)
         if scores[str(name)].reviewed and not all(stratum.reviewed for stratum in strata.values()):
             warn(f"The recall of {name!r} needs an answer in some rows of each label.", source=sheet)
@@ -205,7 +202,7 @@ def _cell(text: str) -> str:
 
 
 def _read_sheet(path: StrPath) -> pd.DataFrame:
-    """The columns `finding`, `label`, `truth` (1, 0 or -1), and the `size` of the label's stratum among a `total`."""
+    """The columns `finding`, `label`, `reviewed`, `present`, and the `size` of the label's stratum among a `total`."""
     table = read_table(path, expect=_NEEDED)
     require_distinct(table.columns, path)
     cells = {column_key(name): table[name].str.split().str.join(" ") for name in table.columns}
@@ -237,4 +234,6 @@ def _read_sheet(path: StrPath) -> pd.DataFrame:
             cause = f"row {row + 1} beneath the header has {cells[column_key(column)][row][:40]!r} under `{column}`"
             raise ManifestError(cause, remedy, source=path)
     sizes = {"size": origin[0].astype(int), "total": origin[1].astype(int)}
-    return pd.DataFrame({"finding": finding, "label": origin[2], "truth": truth, **sizes})
+    return pd.DataFrame(
+        {"finding": finding, "label": origin[2], **sizes, "reviewed": truth >= 0, "present": truth == 1}
+    )

@@ -52,13 +52,8 @@ def stated_splits(values: pd.Series) -> pd.Series:
 
 def disagreeing(keys: pd.Series, values: pd.Series) -> np.ndarray:
     """Whether each row shares its key with a row that has another value. Blank keys and values do not count."""
-    usable = ((keys != "") & (values != "")).to_numpy(dtype=bool)
-    key, value = pd.factorize(keys)[0], pd.factorize(values)[0]
-    last = np.zeros(len(key), dtype=value.dtype)
-    last[key[usable]] = value[usable]
-    mixed = np.zeros(len(key), dtype=bool)
-    mixed[key[usable & (last[key] != value)]] = True
-    return mixed[key] & usable
+    usable = (keys != "") & (values != "")
+    return (usable & (values.where(usable).groupby(keys, sort=False).transform("nunique") > 1)).to_numpy()
 
 
 def conflicts(

@@ -30,6 +30,8 @@ def read_utf8(path: Path) -> bytes:
         data = path.read_bytes()
     except OSError as error:
         raise ManifestError(f"cannot be read ({error.strerror})", "Check its permissions.", source=path) from None
+    if not data:  # UnicodeDammit would log that characters were replaced
+        return data
     text = UnicodeDammit(data, [json.detect_encoding(data), "Windows-1252"]).unicode_markup or ""
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
