@@ -87,9 +87,9 @@ def read_report_table(
         columns = ReportColumns(table.drop(columns=key), path, texts, named)
     if not (accession or columns.statuses):
         columns.time = None  # rows of one id with two dates may then be two studies
-    roles = {"id": [key], "patient": [patient], "date": [date], "text": list(columns.texts)}
-    roles |= {"line number": list(dict.fromkeys(columns.lines.values())), "status": list(columns.statuses)}
-    roles |= {"order of versions": [columns.version, columns.time]}
+    roles: dict[str, Collection[str | None]] = {"id": [key], "patient": [patient], "date": [date]}
+    roles |= {"text": columns.texts, "line number": dict.fromkeys(columns.lines.values())}
+    roles |= {"status": columns.statuses, "order of versions": [columns.version, columns.time]}
     used = [f"{role}: {' + '.join(filter(None, names))}" for role, names in roles.items() if any(names)]
     context.notes.append(f"Columns of {path.name}: {'; '.join(used)}.")
     if not columns.texts:
