@@ -88,7 +88,7 @@ class Labels:
 class DicomFrame:
     """One image. Positions and directions are in DICOM's LPS mm, and empty if the file gives none.
 
-    `index` is its place in an enhanced multi-frame file, and None for any other file.
+    `index` is its place in an enhanced multi-frame file. For any other file it is not given, and becomes 0.
     """
 
     def __init__(self, pixels: Pixels, labels: Labels, fields: "_Fields", index: int | None = None) -> None:
