@@ -108,6 +108,7 @@ def test_a_column_that_is_no_finding_is_measured_outside_the_macro(measure, tmp_
     assert found["zero_shot"]["findings"]["Hepatomegaly"]["notes"]  # never learned, and still in the macro
     assert found["zero_shot"]["macro"]["auroc"] == pytest.approx(sum(known.values()) / 2)
     assert found["other_labels"]["macro_all"]["auroc"] == pytest.approx((sum(known.values()) + stat) / 3)
+    assert f"| Stat | 3 | 3 | {stat:.3f} |" in (tmp_path / "out/tables.md").read_text()
 
 
 def test_scans_that_prepare_refused_are_counted(cli, measure, phantom_manifest, tmp_path):

@@ -38,7 +38,7 @@ from ctvlp.volumes.io.reading import read_volume
 from ctvlp.volumes.spatial.grid import Geometry
 
 Models = StrPath | Sequence[Any] | Mapping[str, Any] | Any
-Tables = list[tuple[str | None, StrPath | pd.DataFrame]]
+Tables = list[tuple[str, StrPath | pd.DataFrame]]
 """Each table of scores or embeddings, after the name that it was given, if any."""
 DEFAULT_SCALE = 1 / 0.07
 
@@ -92,9 +92,7 @@ class ModelEntrant:
             predictions.notes.append(f"{self.name} was in memory, so training since it was saved goes unnoticed.")
         if cohort.options.dtype is None:  # `publish` checks that the figures belong to its model
             predictions.facts["weights"] = model_identity(model, self.processor)["weights"]
-        evaluator = self.evaluator(predictions, model, self.processor, cohort, cohort.options, stages)
-        evaluator.unfinished = unfinished
-        evaluator.predict()
+        self.evaluator(predictions, model, self.processor, cohort, cohort.options, stages, unfinished).predict()
         return predictions
 
 
@@ -226,29 +224,39 @@ Entrant = ModelEntrant | EncoderEntrant
 def entrants_of(models: Any, options: Options) -> tuple[list[Entrant], Tables]:
     """Sort what `evaluate` was given into systems to run, and tables to read."""
     if isinstance(models, Mapping):
-        named = list(models.items())
+        named = [(str(name), one) for name, one in models.items()]
     else:
         is_many = isinstance(models, Sequence) and not isinstance(models, str) and not _is_pair(models)
-        named = [(None, one) for one in (models if is_many else [models])]
-    tables = [(name, one) for name, one in named if _is_table(one)] + [(None, path) for path in options.predictions]
-    named = [(name, one) for name, one in named if not _is_table(one)]
-    if not named and not tables:
+        named = [("", one) for one in (models if is_many else [models])]
+    tables = [(name, one) for name, one in named if _is_table(one)] + [("", path) for path in options.predictions]
+    entrants = [_entrant(name, one) for name, one in named if not _is_table(one)]
+    if not entrants and not tables:
         raise InputError("there is nothing to evaluate", "Give a model, or --predictions FILE.")
-    parts = [_parts(one) for _, one in named]
-    names = [Path(folder).absolute().name if folder else type(model).__name__ for folder, model, _ in parts]
-    paths = [str(folder) for folder, model, _ in parts if model is None]
-    if isinstance(models, Mapping):
-        names = [str(name) for name, _ in named]
-    elif len(set(paths)) < len(paths):
-        raise InputError("a model is given twice", "Name each once.")
-    elif len(set(names)) < len(names):
-        may_show_paths = options.show_patients and len(paths) == len(names)
-        names = paths if may_show_paths else [f"{name} ({number})" for number, name in enumerate(names, 1)]
-    entrants: list[Entrant] = [
-        EncoderEntrant(name, model) if hasattr(model, "encode_scans") else ModelEntrant(name, folder, model, processor)
-        for name, (folder, model, processor) in zip(names, parts, strict=True)
-    ]
+    if len({entrant.name for entrant in entrants}) < len(entrants):
+        paths = [str(one) for _, one in named if isinstance(one, str | os.PathLike) and not _is_table(one)]
+        if len(set(paths)) < len(paths):
+            raise InputError("a model is given twice", "Name each once.")
+        may_show_paths = options.show_patients and len(paths) == len(entrants)
+        for index, entrant in enumerate(entrants):
+            entrant.name = paths[index] if may_show_paths else f"{entrant.name} ({index + 1})"
     return entrants, tables
+
+
+def _entrant(name: str, given: Any) -> Entrant:
+    """Without a `name`, it is called after its folder, or else its class."""
+    if isinstance(given, str | os.PathLike):
+        return ModelEntrant(name or Path(given).absolute().name, given, None, None)
+    if hasattr(given, "encode_scans"):
+        return EncoderEntrant(name or type(given).__name__, given)
+    model, processor = given if _is_pair(given) else (given, None)
+    if not _is_model(model):  # a pipeline
+        model, processor = getattr(given, "model", None), getattr(given, "processor", None)
+    if not _is_model(model):
+        remedy = "Give a folder, a ctvlp model or pipeline, a table, or an object with encode_scans and encode_texts."
+        raise ModelError(f"a {type(given).__name__} cannot be evaluated", remedy)
+    folder = model.name_or_path
+    name = name or (Path(folder).absolute().name if folder else type(model).__name__)
+    return ModelEntrant(name, folder, model, processor)
 
 
 def _is_table(given: Any) -> bool:
@@ -264,20 +272,6 @@ def _is_model(given: Any) -> bool:
 def _is_pair(given: Any) -> bool:
     is_two = isinstance(given, tuple) and len(given) == 2
     return is_two and _is_model(given[0]) and hasattr(given[1], "feature_extractor") and not hasattr(given[1], "model")
-
-
-def _parts(given: Any) -> tuple[StrPath | None, Any, Any]:
-    """Its folder, its loaded model and its processor, as far as it has them."""
-    if isinstance(given, str | os.PathLike):
-        return given, None, None
-    if hasattr(given, "encode_scans"):
-        return None, given, None
-    held: Any = getattr(given, "model", None), getattr(given, "processor", None)  # by a pipeline
-    model, processor = given if _is_pair(given) else (given, None) if _is_model(given) else held
-    if not _is_model(model):
-        remedy = "Give a folder, a ctvlp model or pipeline, a table, or an object with encode_scans and encode_texts."
-        raise ModelError(f"a {type(given).__name__} cannot be evaluated", remedy)
-    return model.name_or_path or None, model, processor
 
 
 def _keys(rows: Dataset) -> list[str]:

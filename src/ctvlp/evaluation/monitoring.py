@@ -26,16 +26,10 @@ logger = logging.getLogger(__name__)
 ZERO_SHOT_AUROC = "zero_shot_auroc"
 
 
-def report_labels(processor: ContrastiveProcessor, rows: Dataset) -> dict[str, np.ndarray]:
-    """For each of the processor's findings, 1, 0 or -1 for each row, read from its whole report."""
-    labels = as_labels(processor.assertions(rows["report"][:]), processor.settings.unmentioned_is_absent)
-    return dict(zip(processor.settings.findings, np.array(labels).T, strict=True))
-
-
 class ZeroShotMetrics:
     """`compute_metrics` for any method: macro zero-shot AUROC on `rows`, from the embeddings that evaluation makes.
 
-    The trainer's `label_names` must be ``["study_ids"]``, which `watch_zero_shot` sees to. The truth is the rows'
+    The trainer's `label_names` must be ``["study_ids"]``, which `watch_zero_shot` sets. The truth is the rows'
     finding columns, or without any, what their reports say of the model's findings. `named_auroc`, `described_auroc`
     and `unseen_auroc` split the figure by what training said of each finding.
 
@@ -57,7 +51,8 @@ class ZeroShotMetrics:
         truth = {name: np.array(rows[name][:]) for name in finding_names(rows)}
         if not truth and processor.settings.findings:
             logger.info("The validation rows have no finding columns, so zero-shot AUROC is against their reports.")
-            truth = report_labels(processor, rows)
+            labels = as_labels(processor.assertions(rows["report"][:]), processor.settings.unmentioned_is_absent)
+            truth = dict(zip(processor.settings.findings, np.array(labels).T, strict=True))
         self.truth = {name: values for name, values in truth.items() if has_both_classes(values)}
 
     def __call__(self, prediction: Any) -> dict[str, float]:
@@ -73,7 +68,7 @@ class ZeroShotMetrics:
         rows, firsts = np.unique(given, return_index=True)
         image_embeds = prediction.predictions[-1][firsts]
         scores = image_embeds @ ZeroShotScorer(self.embedder).directions(list(self.truth)).numpy().T
-        each = {name: auroc(truth[rows], own) for (name, truth), own in zip(self.truth.items(), scores.T, strict=True)}
+        each = {name: auroc(truth[rows], scores[:, column]) for column, (name, truth) in enumerate(self.truth.items())}
         support = label_support(self.embedder.model.config, self.embedder.processor, list(each))
         figures = {ZERO_SHOT_AUROC: macro(each.values())}
         for kind in [kind for kind in dict.fromkeys(support.values()) if kind != "unknown"]:

@@ -4,7 +4,7 @@ import json
 import re
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from ctvlp.data.tables.delimited import read_utf8
 from ctvlp.data.tables.io import read_table, text_frame, write_table
 from ctvlp.errors import ManifestError
 from ctvlp.evaluation.cohort import Cohort
-from ctvlp.evaluation.predictions import CLASSES_SUFFIX, Predictions, find_column, sources_of
+from ctvlp.evaluation.predictions import CLASSES_SUFFIX, Predictions, Spelling, find_column, sources_of
 from ctvlp.evaluation.text import export_pairs
 from ctvlp.inference.drafts import DRAFT_MARK
 from ctvlp.inference.names import class_key
@@ -69,9 +69,7 @@ def _table_of(system: Predictions, cohort: Cohort) -> pd.DataFrame:
     return pd.concat(parts, axis=1).assign(notes=cohort.scan_notes or "")
 
 
-def read_predictions(
-    source: StrPath | pd.DataFrame, cohort: Cohort, taken: Sequence[str], name: str | None = None
-) -> list[Predictions]:
+def read_predictions(name: str, source: StrPath | pd.DataFrame, cohort: Cohort, taken: list[str]) -> list[Predictions]:
     """The system in a table, VLM3D's JSON or CT-CLIP's output; or each `model` and `seed`. Names avoid `taken`."""
     path = Path("table") if isinstance(source, pd.DataFrame) else Path(source).expanduser()
     stem = path.stem
@@ -180,9 +178,7 @@ def _vectors(table: pd.DataFrame, name: str, path: Path) -> np.ndarray | None:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
 
 
-def _column(
-    table: pd.DataFrame, names: Sequence[str], path: Path, key: Callable[[str], str] = column_key
-) -> str | None:
+def _column(table: pd.DataFrame, names: Sequence[str], path: Path, key: Spelling = column_key) -> str | None:
     return next(filter(None, (find_column(table.columns, name, path, key) for name in names)), None)
 
 

@@ -27,6 +27,7 @@ OTHER_LABELS = "other_labels"
 Sources = dict[str, list[str]]
 """For each finding, the labels whose highest score stands for it."""
 Thresholds = Mapping[str, float]
+Spelling = Callable[[str], str]
 
 
 @dataclass
@@ -130,11 +131,9 @@ class Predictions:
     def add_classes(self, task: str, cohort: Cohort, values: pd.DataFrame, are_logits: bool) -> None:
         """`values` has a column for each of the system's classes. Beside findings, the task takes a suffix."""
         given = values.to_numpy(np.float64)[: len(cohort.rows)]
-        scores = pd.DataFrame(softmax(given, axis=1) if are_logits else given, columns=values.columns)
-        spelled = {class_key(name): name for name in cohort.classes}
-        scores = scores.rename(
-            columns=lambda name: name if spelled.get(class_key(name)) in scores else spelled.get(class_key(name), name)
-        )
+        spelled = {class_key(name): name for name in cohort.classes if name not in values}  # as in the manifest
+        columns = [spelled.get(class_key(name), name) for name in values]
+        scores = pd.DataFrame(softmax(given, axis=1) if are_logits else given, columns=columns)
         if lacking := [name for name in cohort.classes if name not in scores and (cohort.table["class"] == name).any()]:
             self.warn(f"{self.name} never answers {', '.join(lacking)}, so those scans count as errors.")
         names = [*scores.columns, *lacking]
@@ -143,9 +142,7 @@ class Predictions:
         self.scored[key] = Scored(names, cohort.class_truth(names), filled, exclusive=True)
 
 
-def find_column(
-    columns: Iterable[str], name: str, source: StrPath | None, key: Callable[[str], str] = column_key
-) -> str | None:
+def find_column(columns: Iterable[str], name: str, source: StrPath | None, key: Spelling = column_key) -> str | None:
     """The column that is spelled like `name`, if any. Two of them are refused."""
     found = [column for column in columns if key(column) == key(name)]
     if len(found) > 1:

@@ -109,8 +109,7 @@ def _run(
         with barrier():
             files: list[Predictions] = []
             for name, source in tables:
-                taken = [entrant.name for entrant in entrants] + [system.name for system in files]
-                files += read_predictions(source, cohort, taken, name)
+                files += read_predictions(name, source, cohort, [one.name for one in (*entrants, *files)])
         systems = [entrant.predict(cohort, device, stages, unfinished) for entrant in entrants]
         for system, entrant in zip(systems, entrants, strict=True):
             note_overlap(system, entrant.record, cohort)

@@ -1,4 +1,4 @@
-"""The record of whom a model was trained on. It stays in the run's folder, and is never published."""
+"""The record of the patients that a model was trained on. It stays in the run's folder, unpublished."""
 
 import hashlib
 import json
@@ -27,7 +27,7 @@ _DIGEST_SETS = ("patients", "unprefixed", "scans", "contents", "folders")
 
 @dataclass
 class Record:
-    """Digests of ids and paths. They keep names out of sight, but a short id can be guessed from its digest."""
+    """Digests of ids and paths. They hide names, but a short id can be guessed from its digest."""
 
     patients: set[str]
     unprefixed: set[str]
@@ -36,7 +36,7 @@ class Record:
     is_complete: bool
     """False if training started from a model that has no record."""
     contents: set[str] = field(default_factory=set)
-    """They know a scan that has been moved or copied."""
+    """They recognise a scan that has been moved or copied."""
     folders: set[str] = field(default_factory=set)
     origin: str = ""
     """A digest of the training reports and labels, and of how the model that it started from was made."""

@@ -1,7 +1,7 @@
 """Scores for findings or classes: their figures under either protocol, among matched pairs, by group and by organ."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -72,10 +72,8 @@ class Scored:
 
     def metrics(self, sample: Sample) -> Metrics:
         """Under `findings.NAME` and `macro`."""
-        truth, answers = self.truth[sample.rows], self.answers()[sample.rows]
-        rankings = list(map(Ranking, truth.T, self.ranked[sample.rows].T))
-        is_present, is_absent = truth == 1, truth == 0
-        tallies = np.concatenate([is_present, is_absent, is_present * answers, is_absent * answers], axis=1).T
+        rankings = list(map(Ranking, self.truth[sample.rows].T, self.ranked[sample.rows].T))
+        tallies = np.concatenate(self._tallies(sample), axis=1).T
 
         def statistic(weights: Floats) -> Metrics:
             present, absent, hits, alarms = np.split(tallies @ weights, 4)
@@ -97,25 +95,25 @@ class Scored:
 
     def at_half(self, sample: Sample) -> dict[str, float | None]:
         """The macro F1 and the CRG at a threshold of 0.5, as the VLM3D challenge and Merlin answer."""
-        truth, calls = self.truth[sample.rows], self.scores[sample.rows] >= DEFAULT_THRESHOLD
-        present, absent = (truth == 1).sum(0), (truth == 0).sum(0)
-        hits, alarms = ((calls & (truth == label)).sum(0) for label in (1, 0))
+        present, absent, hits, alarms = np.sum(replace(self, thresholds={})._tallies(sample), axis=1)
         f1 = _from_counts(present, absent, hits, alarms, False)["f1"][(present > 0) & (absent > 0)]
         score = crg(hits.sum(), alarms.sum(), (present - hits).sum(), absent.sum())
         return {"f1": float(f1.mean()) if len(f1) else None, "crg": score}
 
     def counts(self, sample: Sample) -> dict[str, Any]:
         findings: dict[str, Any] = {}
-        truths, answers = self.truth[sample.rows], self.answers()[sample.rows]
-        for name, truth, calls in zip(self.names, truths.T, answers.T, strict=True):
-            findings[name] = {"present": int((truth == 1).sum()), "absent": int((truth == 0).sum())}
+        totals = np.sum(self._tallies(sample), axis=1).astype(int).T.tolist()
+        for name, (present, absent, hits, alarms) in zip(self.names, totals, strict=True):
+            findings[name] = {"present": present, "absent": absent}
             if not self.exclusive:
-                findings[name] |= {
-                    "threshold": self.thresholds.get(name, DEFAULT_THRESHOLD),
-                    "missed": int(((truth == 1) & (calls == 0)).sum()),
-                    "false_alarms": int(((truth == 0) & (calls == 1)).sum()),
-                }
+                threshold = self.thresholds.get(name, DEFAULT_THRESHOLD)
+                findings[name] |= {"threshold": threshold, "missed": present - hits, "false_alarms": alarms}
         return {"findings": findings}
+
+    def _tallies(self, sample: Sample) -> list[Floats]:
+        """Four arrays (rows, names): present, absent, true positive and false positive."""
+        truth, answers = self.truth[sample.rows], self.answers()[sample.rows]
+        return [truth == 1, truth == 0, (truth == 1) * answers, (truth == 0) * answers]
 
 
 class MatchedPairs:

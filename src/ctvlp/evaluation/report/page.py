@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
-import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
@@ -24,21 +23,6 @@ TILE = 160
 WINDOWS = ((-1350, 150), (-160, 240))
 """In HU: lung, and soft tissue."""
 _ANY_SCAN = {"depth": 96, "height": TILE, "width": TILE}
-
-
-class Case(NamedTuple):
-    title: str
-    detail: str
-    name: str
-    image: str | None
-    report: str
-
-
-class Draft(NamedTuple):
-    name: str
-    true: str
-    written: str
-    scores: pd.Series
 
 
 def render_report(results: Results, systems: Sequence[Predictions], cohort: Cohort) -> str:
@@ -66,7 +50,7 @@ def render_report(results: Results, systems: Sequence[Predictions], cohort: Coho
     )
 
 
-def worst_errors(system: Predictions, cohort: Cohort) -> list[Case]:
+def worst_errors(system: Predictions, cohort: Cohort) -> list[dict[str, Any]]:
     """At most one for each scan."""
     cache, cases = VolumeCache(system.grid or CTVolumeProcessor(_ANY_SCAN)), {}
     for row, title, detail in _errors(system):
@@ -78,13 +62,13 @@ def worst_errors(system: Predictions, cohort: Cohort) -> list[Case]:
             except InputError:  # predictions can be scored without their scans
                 image = None
             detail += f". Note: {cohort.scan_notes[row]}" if cohort.scan_notes and cohort.scan_notes[row] else ""
-            cases[row] = Case(title, detail, _name(cohort, row), image, cohort.table["report"][row])
+            cases[row] = _about(cohort, row) | {"title": title, "detail": detail, "image": image}
         if len(cases) == ERRORS_SHOWN:
             break
     return list(cases.values())
 
 
-def drafts(system: Predictions, cohort: Cohort) -> list[Draft]:
+def drafts(system: Predictions, cohort: Cohort) -> list[dict[str, Any]]:
     """Reports at even steps from the worst to the best, so that none is cherry-picked."""
     if system.reports is None:
         return []
@@ -92,7 +76,8 @@ def drafts(system: Predictions, cohort: Cohort) -> list[Draft]:
     ranked = scores.sort_values(["clinical_f1", "rouge_l"], kind="stable")
     shown = ranked.iloc[np.unique(np.linspace(0, len(ranked) - 1, REPORTS_SHOWN).round().astype(int))]
     return [
-        Draft(_name(cohort, cohort.reported[pair]), system.references[pair], system.reports[pair], values.dropna())
+        _about(cohort, cohort.reported[pair])
+        | {"report": system.references[pair], "written": system.reports[pair], "scores": values.dropna()}
         for pair, values in shown.iterrows()
     ]
 
@@ -120,7 +105,8 @@ def _errors(system: Predictions) -> Iterator[tuple[int, str, str]]:
             yield int(line.row), f"Dice {line.dice:.2f}: {line.label}", detail
 
 
-def _name(cohort: Cohort, row: int) -> str:
+def _about(cohort: Cohort, row: int) -> dict[str, Any]:
+    """A scan's `name` and its `report`."""
     line = cohort.table.iloc[row]
-    accession = line.get("accession") and f"accession {line['accession']}"
-    return " · ".join(filter(None, [line["patient"], accession, PurePath(line["volume"]).name]))
+    ids = [line["patient"], line.get("accession") and f"accession {line['accession']}", PurePath(line["volume"]).name]
+    return {"name": " · ".join(filter(None, ids)), "report": line["report"]}

@@ -79,9 +79,11 @@ def segmentation_table(
         warn(f"Not scored on rows whose segmentation_labels do not name them: {', '.join(lacking)}.")
 
     def compare(row: Row, result: Result) -> None:
-        truth = _true_mask(row, result.value, labels_in(row) or labels)
-        ids = _true_ids(labels, row).items()
-        result.value = [[labels[label], *_compared(truth, true, result.value, label)] for label, true in ids]
+        predicted, result.value = result.value, []
+        truth = _true_mask(row, predicted, labels_in(row) or labels)
+        for label, true_id in _true_ids(labels, row).items():
+            volumes = *millilitres(truth, [true_id]), *millilitres(predicted, [label])
+            result.value.append([labels[label], dice(truth.array == true_id, predicted.array == label), *volumes])
 
     def run(scans: Sequence[FullFovScan]) -> list[Volume]:
         return list(map(segmenter.segment, scans))
@@ -99,13 +101,8 @@ def segmentation_table(
     return pd.DataFrame(lines, columns=COLUMNS)
 
 
-def _compared(truth: Volume, true_id: int, predicted: Volume, predicted_id: int) -> Sequence[float]:
-    overlap = dice(truth.array == true_id, predicted.array == predicted_id)
-    return overlap, *millilitres(truth, [true_id]), *millilitres(predicted, [predicted_id])
-
-
 def _true_ids(labels: Mapping[int, str], row: Row) -> dict[int, int]:
-    """The id that each of the model's has in the row's mask. Where both have names, those decide."""
+    """For each of the model's labels, its id in the row's mask. Where both have names, those decide."""
     if not (named := labels_in(row)):
         return {label: label for label in labels}
     by_name = {words_of(name): label for label, name in named.items()}
