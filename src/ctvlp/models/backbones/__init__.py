@@ -2,10 +2,9 @@
 
 from ctvlp.core.registry import Registry
 from ctvlp.models.backbones.base import FeatureInfo, VisionBackbone, VisionConfig, VisionFeatures
-from ctvlp.models.backbones.i3d import I3D, I3DConfig
 from ctvlp.models.backbones.monai_networks import MonaiBackbone, MonaiConfig
 from ctvlp.models.backbones.primus import Primus, PrimusConfig
-from ctvlp.models.backbones.resnet import ResNet3D, ResNet3DConfig
+from ctvlp.models.backbones.resnet import I3D, I3DConfig, ResNet3D, ResNet3DConfig
 from ctvlp.models.backbones.vit import ViT3D, ViT3DConfig
 
 BACKBONES: Registry[type[VisionBackbone]] = Registry("vision tower")
@@ -33,11 +32,8 @@ def backbone_class(model_type: str) -> type[VisionBackbone]:
     return BACKBONES.find(model_type, source="model.vision_config.model_type")
 
 
-register_backbone(ResNet3D)
-register_backbone(ViT3D)
-register_backbone(Primus)
-register_backbone(I3D)
-register_backbone(MonaiBackbone)
+for _backbone in (ResNet3D, ViT3D, Primus, I3D, MonaiBackbone):
+    register_backbone(_backbone)
 
 __all__ = [
     "BACKBONES",

@@ -89,7 +89,7 @@ class VisionFeatures(NamedTuple):
 
 
 class VisionStates(NamedTuple):
-    """A tower's features, with what `output_hidden_states` and `output_attentions` show of the way there."""
+    """A tower's features, with what `output_hidden_states` and `output_attentions` return."""
 
     features: VisionFeatures
     hidden_states: tuple[Tensor, ...]  # each (batch, positions, channels)

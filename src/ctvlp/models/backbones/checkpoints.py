@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional as F
@@ -36,16 +35,11 @@ class Checkpoint:
     @classmethod
     def read(cls, source: str) -> Self:
         """Read a repo id, a model folder or a .safetensors file."""
-        try:
+        remedy = "Give a repo id, a folder with model.safetensors, or a .safetensors file. Pickles are never loaded."
+        with reading(source, remedy):
             if Path(source).is_file():
                 return cls(source, load_file(source), {})
             weights = load_file(cached_file(source, "model.safetensors"))
-        except (OSError, TypeError, ValueError, SafetensorError) as error:
-            raise ModelError(
-                f"no safetensors weights could be read for the vision tower ({str(error).splitlines()[0]})",
-                "Give a repo id, a folder with model.safetensors, or a .safetensors file. Pickles are never loaded.",
-                source=source,
-            ) from error
         return cls(source, weights, _read_json(source, "preprocessor_config.json") | _read_json(source, "config.json"))
 
     def renamed(self, rules: Sequence[tuple[str, str]]) -> dict[str, Tensor]:

@@ -62,11 +62,8 @@ def _efficientnet(network: Any) -> Stages:
 
 def _resnet(network: Any) -> Stages:
     first = [*([] if network.no_max_pool else [network.maxpool]), *network.layer1]
-    return [
-        [network.conv1, network.bn1, network.act],
-        first,
-        *map(list, (network.layer2, network.layer3, network.layer4)),
-    ]
+    later = map(list, (network.layer2, network.layer3, network.layer4))
+    return [[network.conv1, network.bn1, network.act], first, *later]
 
 
 def _segresnet(network: Any) -> Stages:
@@ -140,23 +137,30 @@ class MonaiBackbone(VisionBackbone):
     config_class = MonaiConfig
 
     def __init__(self, config: MonaiConfig) -> None:
+        from monai.networks import nets  # takes seconds to import
+
         super().__init__(config)
         if config.network not in NETWORKS:
             remedy = f"{did_you_mean(config.network, NETWORKS)} Use one of {', '.join(NETWORKS)}.".lstrip()
             raise ModelError(f"cannot be {config.network!r}", remedy, source="model.vision_config.network")
         self._order, self._mirrored = _axes(config.orientation)
-        # Not on the meta device, where loading would put it: some constructors read the values of tensors.
-        with torch.device("cpu"):
-            try:
-                self.network = self._built()
+        given, fixed = config.arguments, {"spatial_dims": 3, self.family.channels: config.num_channels}
+        for name, value in (fixed | {"pretrained": False}).items():
+            if given.get(name, value) != value:
+                remedy = "Leave it out. Channels follow from processor.window, and weights come from towers.vision."
+                raise ModelError(f"cannot be {given[name]!r}", remedy, source=f"model.vision_config.arguments.{name}")
+        try:
+            # Not on the meta device, where loading would put it: some constructors read the values of tensors.
+            with torch.device("cpu"):
+                self.network = getattr(nets, config.network)(**self.family.defaults | copy.deepcopy(given) | fixed)
+                for name in self.family.head:
+                    setattr(self.network, name, None)
                 probe = torch.empty(1, config.num_channels, *[_PROBE_SIZE] * 3, device="meta")
                 maps = list(self._run(copy.deepcopy(self.network).to("meta").eval(), probe))
-            except (TypeError, ValueError, LookupError, RuntimeError, AssertionError) as error:
-                if isinstance(error, ModelError):
-                    raise
-                cause = f"do not make a 3D {config.network} ({str(error).strip().splitlines()[0]})"
-                remedy = f"See MONAI's documentation of monai.networks.nets.{config.network}."
-                raise ModelError(cause, remedy, source="model.vision_config.arguments") from error
+        except (TypeError, ValueError, LookupError, RuntimeError, AssertionError) as error:
+            cause = f"do not make a 3D {config.network} ({str(error).strip().splitlines()[0]})"
+            remedy = f"See MONAI's documentation of monai.networks.nets.{config.network}."
+            raise ModelError(cause, remedy, source="model.vision_config.arguments") from error
         self.feature_info = [
             FeatureInfo(one.shape[1], tuple(round(_PROBE_SIZE / size) for size in one.shape[2:])) for one in maps
         ]
@@ -165,19 +169,6 @@ class MonaiBackbone(VisionBackbone):
     @property
     def family(self) -> Family:
         return NETWORKS[self.config.network]
-
-    def _built(self) -> nn.Module:
-        from monai.networks import nets  # takes seconds to import
-
-        given, fixed = self.config.arguments, {"spatial_dims": 3, self.family.channels: self.config.num_channels}
-        for name, value in (fixed | {"pretrained": False}).items():
-            if given.get(name, value) != value:
-                remedy = "Leave it out. Channels follow from processor.window, and weights come from towers.vision."
-                raise ModelError(f"cannot be {given[name]!r}", remedy, source=f"model.vision_config.arguments.{name}")
-        network = getattr(nets, self.config.network)(**self.family.defaults | copy.deepcopy(given) | fixed)
-        for name in self.family.head:
-            setattr(network, name, None)
-        return network
 
     def forward_stages(self, volumes: Tensor) -> Iterator[Tensor]:
         sizes, volumes = volumes.shape[2:], pad_to_multiple(volumes, self.feature_info[-1].stride)

@@ -1,17 +1,27 @@
-"""A 3D ResNet as a vision tower. Its weights' names, shapes and seeded starting values are those of MONAI's."""
+"""Two ResNets as vision towers: a 3D one, and the inflated one (I3D) of Merlin."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import field
 from typing import Any
 
 from torch import Tensor, nn
 
 from ctvlp.errors import ModelError
-from ctvlp.models.backbones.base import FeatureInfo, VisionBackbone, VisionConfig
+from ctvlp.models.backbones.base import (
+    FeatureInfo,
+    VisionBackbone,
+    VisionConfig,
+    VisionFeatures,
+    VisionStates,
+    as_tokens,
+)
 from ctvlp.models.backbones.checkpoints import Checkpoint, inflate
 from ctvlp.models.backbones.layers import BatchNorm3d, Conv3d, channels_last
 from ctvlp.models.initialization import initialize, standard_init
 
 EXPANSION = 4
+_IN_PLANE = (3, 4)
 _BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
 
 # timm, torchvision and MONAI share one naming. These rules bring transformers' and our own to it.
@@ -84,7 +94,26 @@ class Bottleneck(nn.Module):
         return self.bn3(self.conv3(branch)).add_(self.downsample(features)).relu_()
 
 
+def _stage(block: type[nn.Module], inputs: int, outputs: int, count: int, stride: int) -> nn.Sequential:
+    return nn.Sequential(block(inputs, outputs, stride), *(block(outputs, outputs, 1) for _ in range(count - 1)))
+
+
+def _run_stages(
+    tower: VisionBackbone, stem: Callable[[Tensor], Tensor], pool: nn.Module, stages: Iterable[Any], volumes: Tensor
+) -> Iterator[Tensor]:
+    """The map of the stem, and of each group of blocks."""
+    features = tower.run(stem, volumes)
+    yield features
+    features = pool(features)
+    for stage in stages:
+        for block in stage:
+            features = tower.run(block, features)
+        yield features
+
+
 class ResNet3D(VisionBackbone):
+    """Its weights' names, shapes and seeded starting values are those of MONAI's ResNet."""
+
     config_class = ResNet3DConfig
 
     def __init__(self, config: ResNet3DConfig) -> None:
@@ -100,8 +129,7 @@ class ResNet3D(VisionBackbone):
         infos = [FeatureInfo(width, (stride,) * 3)]
         for index, count in enumerate(_BLOCKS[config.depth]):
             outputs = expansion * int(64 * 2**index * config.width)
-            first = block(infos[-1].channels, outputs, stride=2 if index else 1)
-            stage = nn.Sequential(first, *(block(outputs, outputs, 1) for _ in range(count - 1)))
+            stage = _stage(block, infos[-1].channels, outputs, count, stride=2 if index else 1)
             self.network.add_module(f"layer{index + 1}", stage)
             infos.append(FeatureInfo(outputs, (stride * 2 ** (index + config.max_pool),) * 3))
         self.feature_info = infos
@@ -109,14 +137,8 @@ class ResNet3D(VisionBackbone):
             initialize(layer)
 
     def forward_stages(self, volumes: Tensor) -> Iterator[Tensor]:
-        network = self.network
-        features = self.run(self._stem, volumes)
-        yield features
-        features = network.maxpool(features)
-        for stage in (network.layer1, network.layer2, network.layer3, network.layer4):
-            for block in stage:
-                features = self.run(block, features)
-            yield features
+        stages = (self.network.layer1, self.network.layer2, self.network.layer3, self.network.layer4)
+        return _run_stages(self, self._stem, self.network.maxpool, stages, volumes)
 
     def _stem(self, volumes: Tensor) -> Tensor:
         return self.network.bn1(channels_last(self.network.conv1(channels_last(volumes)))).relu_()
@@ -147,3 +169,62 @@ class ResNet3D(VisionBackbone):
             for name, tensor in weights.items()
             if name in expected
         }
+
+
+class I3DConfig(VisionConfig):
+    """An inflated bottleneck ResNet, by default Merlin's ResNet-152. Its stem does not stride across slices.
+
+    Args:
+        depths: The blocks of each stage.
+        embedding_size: The stem's channels. The first stage has four times as many, and each later one doubles them.
+
+    Example:
+        >>> config = T3DConfig(vision_config=I3DConfig(depths=[3, 4, 6, 3]))
+    """
+
+    model_type = "ct_i3d"
+
+    depths: list[int] = field(default_factory=lambda: [3, 8, 36, 3])
+    embedding_size: int = 64
+
+
+class I3D(VisionBackbone):
+    """The stages are the stem and each group of blocks.
+
+    Inside, rows run to the patient's front and columns to their right, as Merlin was trained. Mirroring the kernels
+    would not do, since a stride would then pick the other half of the voxels. The maps are mirrored back.
+    """
+
+    config_class = I3DConfig
+
+    def __init__(self, config: I3DConfig) -> None:
+        super().__init__(config)
+        width = config.embedding_size
+        self.conv1 = Conv3d(config.num_channels, width, (3, 7, 7), (1, 2, 2), padding=(1, 3, 3), bias=False)
+        self.bn1 = BatchNorm3d(width)
+        self.pool = nn.MaxPool3d(3, stride=2, padding=1)
+        self.stages = nn.ModuleList()
+        infos = [FeatureInfo(width, (1, 2, 2))]
+        for index, depth in enumerate(config.depths):
+            outputs = EXPANSION * width * 2**index
+            self.stages.append(_stage(Bottleneck, infos[-1].channels, outputs, depth, stride=2 if index else 1))
+            infos.append(FeatureInfo(outputs, tuple(2 * step for step in infos[-1].stride)))
+        self.feature_info = infos
+
+    def forward_stages(self, volumes: Tensor) -> Iterator[Tensor]:
+        return (features.flip(_IN_PLANE) for features in self._mirrored_stages(volumes))
+
+    def forward_features(self, volumes: Tensor) -> VisionFeatures:
+        """Only the last map is mirrored back. Copying the early ones would cost most of a GB a scan."""
+        features = deque(self._mirrored_stages(volumes), maxlen=1).pop().flip(_IN_PLANE)
+        return VisionFeatures(features, features.mean((2, 3, 4)))
+
+    def forward_states(self, volumes: Tensor, output_attentions: bool = False) -> VisionStates:
+        stages = tuple(self.forward_stages(volumes))
+        return VisionStates(VisionFeatures(stages[-1], stages[-1].mean((2, 3, 4))), tuple(map(as_tokens, stages)))
+
+    def _mirrored_stages(self, volumes: Tensor) -> Iterator[Tensor]:
+        return _run_stages(self, self._stem, self.pool, self.stages, volumes.flip(_IN_PLANE))
+
+    def _stem(self, volumes: Tensor) -> Tensor:
+        return self.bn1(channels_last(self.conv1(channels_last(volumes)))).relu_()

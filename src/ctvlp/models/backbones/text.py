@@ -88,9 +88,10 @@ def _unpadded_bert(bert: Any, input_ids: Tensor, mask: Tensor) -> Tensor:
 
     states = bert.embeddings(input_ids[mask][None], position_ids=real[None] % mask.shape[1])[0]
     for layer in bert.encoder.layer:
-        own = layer.attention.self
-        parts = (padded(project(states)) for project in (own.query, own.key, own.value))
-        query, key, value = (part.unflatten(2, (own.num_attention_heads, -1)).transpose(1, 2) for part in parts)
+        attention = layer.attention.self
+        heads = attention.num_attention_heads, -1
+        parts = (padded(project(states)) for project in (attention.query, attention.key, attention.value))
+        query, key, value = (part.unflatten(2, heads).transpose(1, 2) for part in parts)
         mixed = F.scaled_dot_product_attention(query, key, value, mask[:, None, None])
         mixed = mixed.transpose(1, 2).reshape(mask.numel(), -1).index_select(0, real)
         states = layer.feed_forward_chunk(layer.attention.output(mixed, states))

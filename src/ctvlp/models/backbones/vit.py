@@ -160,10 +160,8 @@ class ViT3D(VisionBackbone):
         elif kernel.shape == (shape[0], math.prod(shape[1:])):  # MONAI's "perceptron" patches
             weights["patches.weight"] = kernel.view(shape)
         elif saved := checkpoint.ctvlp_settings(ViT3DConfig.model_type):
-            grid = [
-                math.ceil(size / patch) for size, patch in zip(saved["volume_size"], saved["patch_size"], strict=True)
-            ]
-            weights["positions"] = _regrid(positions, grid, self.grid)
+            sizes = zip(saved["volume_size"], saved["patch_size"], strict=True)
+            weights["positions"] = _regrid(positions, [math.ceil(size / patch) for size, patch in sizes], self.grid)
         for index in range(len(self.blocks)):
             _convert_block(weights, f"blocks.{index}.", positions.shape[-1])
         dropped = [
