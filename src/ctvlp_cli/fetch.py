@@ -29,9 +29,8 @@ def fetch(
     """Download everything that recipes need, to carry to a machine with no network."""
     from ctvlp.training import fetching
 
-    held = fetching.fetch(
-        recipes or (), out, preset=preset, assignments=assignments or (), models=models or (), stages=progress_bar
-    )
+    resolved = fetching.load_recipes(recipes or (), preset, assignments or ())
+    held = fetching.fetch(resolved, models or (), out, progress_bar)
     if as_json:
         print_json({"bundle": out, "models": held})
     else:

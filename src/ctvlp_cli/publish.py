@@ -29,18 +29,8 @@ def publish(
     as_json: JsonFlag = False,
 ) -> None:
     """Upload a model's weights, config, processor and card to the Hub, so that it loads by repo id."""
-    if local and (public or dry_run or revision != "main"):
-        raise typer.BadParameter("--public, --dry-run and --revision are for uploads, and --local uploads nothing.")
     from ctvlp import hub
 
-    if local:
-        snapshot = hub.publish_locally(
-            model, repo_id, metrics=metrics, dataset=dataset, overwrite=overwrite, with_concepts=with_concepts
-        )
-        result = {"repo_id": repo_id, "revision": snapshot.name, "snapshot": snapshot}
-        message = f"{repo_id} is in the local Hub cache. With HF_HUB_OFFLINE=1, from_pretrained and pipeline find it."
-        print_json(result) if as_json else print(message)
-        return
     sent = hub.publish(
         model,
         repo_id,
@@ -52,10 +42,13 @@ def publish(
         dry_run=dry_run,
         with_concepts=with_concepts,
         accept_memorisation=accept_memorisation,
+        local=local,
     )
     if as_json:
         print_json(sent)
-        return
-    print_table(("File", "Size"), [(name, decimal(size)) for name, size in sent["files"].items()])
-    repo = f"the {'private' if sent['private'] else 'public'} repo {repo_id}"
-    print(f"These would go to {repo}. Nothing was sent." if dry_run else f"Uploaded to {repo}: {sent['revision']}.")
+    elif local:
+        print(f"{repo_id} is in the local Hub cache. With HF_HUB_OFFLINE=1, from_pretrained and pipeline find it.")
+    else:
+        print_table(("File", "Size"), [(name, decimal(size)) for name, size in sent["files"].items()])
+        to = f"to the {'private' if sent['private'] else 'public'} repo {repo_id}"
+        print(f"These would go {to}. Nothing was sent." if dry_run else f"Uploaded {to}: {sent['revision']}.")

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from transformers import BertTokenizer
 
-from ctvlp.hub import base_models
 from ctvlp.hub.cards import named, new_card
-from ctvlp.hub.terms import COHORTS, UNKNOWN, Source
+from ctvlp.hub.terms import COHORTS, UNKNOWN, Source, base_models
 from ctvlp.training import load_recipe
 from ctvlp.training.assembly import build_processor
 from ctvlp.volumes.processor import SETTING_TYPES

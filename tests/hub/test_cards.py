@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard
 import ctvlp
 from ctvlp.core.formatting import as_text
 from ctvlp.data.manifest.io import read_manifest, write_manifest
-from ctvlp.hub import publish, publish_locally, terms
+from ctvlp.hub import publish, terms
 from ctvlp.hub.cards import new_card, public_recipe
 from tests import tiny
 from tests.heads import tiny_classifier, tiny_reporter
@@ -145,7 +145,7 @@ def test_a_language_model_in_a_folder_passes_on_its_terms(cli, trained, phantom_
         == 0
     )
     assert ModelCard.load(tmp_path / "run" / "README.md").data.license == "llama2"
-    snapshot = publish_locally(tmp_path / "run", "me/reporter")
+    snapshot = publish(tmp_path / "run", "me/reporter", local=True)["snapshot"]
     assert not [path.name for path in snapshot.iterdir() if b"SECRET" in path.read_bytes()]
 
 
@@ -185,6 +185,13 @@ def test_a_base_models_terms(front_matter, licence, tmp_path):
     if front_matter:
         (tmp_path / "README.md").write_bytes(f"---\n{front_matter}\n---\n".replace("\n", "\r\n").encode())
     assert terms.model_sources("text model", tmp_path) == [terms.Source("text model", "a local copy", licence)]
+
+
+def test_the_hub_is_not_asked_for_the_card_of_a_local_file(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("tower.safetensors").touch()
+    assert terms.model_sources("vision model", "tower.safetensors") == [terms.Source("vision model", "a local copy")]
+    assert not hub.requests
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from transformers import BertConfig
 from ctvlp import InputError
 from ctvlp.conversion import RELEASES, convert
 from ctvlp.data.cache.downloads import HubPath
-from ctvlp.hub import write_bundle
+from ctvlp.hub.bundles import WHOLE_MODEL, write_bundle
 from ctvlp.models.backbones.text import load_text_config, load_text_encoder
 from ctvlp.models.pretrained import load_tokenizer
 from ctvlp_cli.checks import require_model
@@ -20,7 +20,7 @@ from ctvlp_cli.checks import require_model
 REPO = RELEASES.find("merlin").tokenizer_id
 DOWNLOADS = {
     "prepare": lambda folder: HubPath(REPO, "main", "config.json").download(folder),
-    "fetch": lambda folder: write_bundle([REPO], folder),
+    "fetch": lambda folder: write_bundle({REPO: WHOLE_MODEL}, folder),
     "convert": lambda folder: convert("merlin", folder),
     "train": lambda folder: load_text_config(REPO),
 }

@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoModel, AutoProcessor, pipeline
 
 import ctvlp
-from ctvlp.hub import publish_locally
+from ctvlp.hub import publish
 from tests import tiny
 
 
@@ -21,10 +21,10 @@ def test_it_loads_by_name_offline_with_the_same_outputs(cli, trained, phantoms, 
 def test_another_model_replaces_it_only_when_asked(cli, trained, tmp_path):
     tiny.model().save_pretrained(tmp_path / "other")
     tiny.processor().save_pretrained(tmp_path / "other")
-    first = publish_locally(trained, "ctvlp/t3d")
-    assert publish_locally(trained, "ctvlp/t3d") == first
+    first = publish(trained, "ctvlp/t3d", local=True)["snapshot"]
+    assert publish(trained, "ctvlp/t3d", local=True)["snapshot"] == first
     assert "--overwrite" in cli("publish", tmp_path / "other", "ctvlp/t3d", "--local").stderr
-    assert publish_locally(tmp_path / "other", "ctvlp/t3d", overwrite=True) != first
+    assert publish(tmp_path / "other", "ctvlp/t3d", overwrite=True, local=True)["snapshot"] != first
     assert cli("publish", trained, "../up", "--local").code == 2
 
 

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import ModelCard
 from transformers import AutoConfig
 
-from ctvlp.hub import publish_locally
+from ctvlp.hub import publish
 from tests.hub.planned import REPORTERS, ROOT, planned_files
 from tests.stored.outputs import FOLDER, scan
 
@@ -33,7 +33,7 @@ def test_a_cards_snippet_runs_on_a_model_of_its_type(name, tmp_path, monkeypatch
     assert card.data.datasets == ["ibrahimhamamci/CT-RATE"]
     assert "**Non-commercial use only.**" in card.text
     model_type = AutoConfig.from_pretrained(ROOT / "hub_configs" / "repos" / name).model_type
-    publish_locally(FOLDER / model_type, f"ctvlp/{name}")
+    publish(FOLDER / model_type, f"ctvlp/{name}", local=True)
     monkeypatch.chdir(tmp_path)
     nib.save(nib.Nifti1Image(scan().array, scan().affine), "scan.nii.gz")
     exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], scope := {})

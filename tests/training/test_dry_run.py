@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from ctvlp.core.files import locked
 from tests.heads import tiny_classifier, tiny_reporter, tiny_segmenter
 
 pytestmark = pytest.mark.filterwarnings("ignore::ctvlp.InputWarning")
@@ -37,6 +38,12 @@ def test_it_refuses_what_the_run_would(train, table, tmp_path):
     assert ran.code == 2 and "gone.nii.gz" in ran.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["manifest.csv"]
     assert train("--dry-run", "--json", data__skip_bad_scans="true").json["skipped_scans"] == 1
+
+
+def test_it_refuses_a_folder_that_another_run_holds(train, tmp_path):
+    with locked(tmp_path / "out"):
+        ran = train("--dry-run")
+    assert ran.code == 2 and "another run is writing" in ran.stderr
 
 
 @pytest.mark.parametrize("recipe", ["t3d", "classifier-probe", "segmenter", "reporter"])

@@ -13,9 +13,9 @@ from transformers import AutoModel, AutoProcessor, Trainer, TrainingArguments
 
 import ctvlp
 from ctvlp.data import finding_names
+from ctvlp.training import load_recipe
+from ctvlp.training.job import job_for
 from ctvlp.training.loop.trainer import StudyTrainer
-from ctvlp.training.recipes import DataSettings
-from ctvlp.training.studies import training_studies
 from tests import tiny
 
 
@@ -175,9 +175,8 @@ def test_gradient_accumulation_warns_that_it_adds_no_negatives(train):
 
 
 def test_a_fraction_is_whole_patients_and_part_of_every_larger_one(phantom_manifest):
-    third, most = (
-        set(training_studies([phantom_manifest], DataSettings(fraction=f), 0)["train"]["patient"]) for f in (0.3, 0.8)
-    )
+    jobs = (job_for(load_recipe("t3d", None, [f"data.fraction={share}"]), None) for share in (0.3, 0.8))
+    third, most = (set(job.studies([phantom_manifest], 0)["train"]["patient"]) for job in jobs)
     assert (len(third), len(most)) == (7, 17)
     assert third < most
 

@@ -1,6 +1,6 @@
 """COLIPRI, as the `colipri` package 0.1.3 runs it."""
 
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +33,8 @@ def primus_settings(weights: Weights, tower: str) -> dict[str, Any]:
 
 
 def primus_rules(tower: str) -> list[Rule]:
-    patches, ours, theirs = (
-        f"{tower}.down_projection.proj",
-        r"vision_model\.blocks\.(\d+)\.",
-        tower + r".eva.blocks.\1.",
-    )
+    patches = f"{tower}.down_projection.proj"
+    ours, theirs = r"vision_model\.blocks\.(\d+)\.", tower + r".eva.blocks.\1."
     return [
         # Their kernel runs to the right, the front and the head; `pixel_values` to the head, the back and the left.
         Rule(r"vision_model\.patches\.weight", f"{patches}.weight", lambda kernel: kernel.transpose(2, 4).flip(3, 4)),
@@ -52,7 +49,7 @@ def primus_rules(tower: str) -> list[Rule]:
 
 def pool_rules(ours: str, theirs: str) -> list[Rule]:
     return [
-        Rule(rf"{ours}\.{part}\.(.+)", rf"{theirs}.attn.in_proj_\1", _third(index))
+        Rule(rf"{ours}\.{part}\.(.+)", rf"{theirs}.attn.in_proj_\1", partial(_third, index))
         for index, part in enumerate(("query", "key", "value"))
     ]
 
@@ -70,9 +67,9 @@ def _config(weights: Weights, text: dict[str, Any]) -> ColipriConfig:
     )
 
 
-def _third(index: int) -> Callable[[Tensor], Tensor]:
+def _third(index: int, stacked: Tensor) -> Tensor:
     """`nn.MultiheadAttention` stacks its query, key and value maps."""
-    return lambda stacked: stacked.unflatten(0, (3, -1))[index].clone()
+    return stacked.unflatten(0, (3, -1))[index].clone()
 
 
 def _tokenizer(folder: Path) -> PreTrainedTokenizerBase:

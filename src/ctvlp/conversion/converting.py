@@ -18,12 +18,12 @@ from ctvlp.conversion.organic3d import ORGANIC3D
 from ctvlp.conversion.release import Release, Weights
 from ctvlp.core.files import StrPath, atomic_path, require_free
 from ctvlp.core.registry import Registry
-from ctvlp.data.cache.downloads import Failure, retried
+from ctvlp.data.cache.downloads import retried
 from ctvlp.data.cache.store import cache_directory
 from ctvlp.errors import ModelError, OutputError
-from ctvlp.hub.bundles import sha256
+from ctvlp.hub.bundles import Selection, sha256
 from ctvlp.hub.cards import new_card
-from ctvlp.hub.repos import CARD_FILE
+from ctvlp.hub.repos import CARD_FILE, hub_errors
 from ctvlp.models import ContrastiveModel
 from ctvlp.models.backbones.text import token_limit
 from ctvlp.models.pretrained import is_on_hub
@@ -73,8 +73,9 @@ def convert(
         raise ModelError(f"cannot be {region!r}", f"For {name}, give {' or '.join(covered)}.", source="region")
     if weights is not None and not Path(weights).is_file():
         raise ModelError("is not a file", f"Give the makers' {release.filename}.", source=weights)
-    text_tokenizer, text_config = _read_tokenizer(release, str(tokenizer or release.tokenizer_id), name)
-    is_makers = str(tokenizer or release.tokenizer_id) == release.tokenizer_id or _is_copy(text_tokenizer, release)
+    tokenizer = str(tokenizer or release.tokenizer_id)
+    text_tokenizer, text_config = _read_tokenizer(release, tokenizer, name)
+    is_makers = tokenizer == release.tokenizer_id or _is_copy(text_tokenizer, release)
     if not (is_makers or force):
         cause = f"is not the tokenizer of {release.tokenizer_id}, and with another the scores mean nothing"
         remedy = "Leave out --tokenizer, or give a copy of theirs. If the weights were trained with it, add --force."
@@ -88,9 +89,7 @@ def convert(
     known, rows = len(text_tokenizer), model.config.text_config.vocab_size
     if known > rows or (known < _LEAST_SHARE * rows and not force):
         cause = f"has {known} tokens, and the weights know {rows}"
-        raise ModelError(
-            cause, f"Give the tokenizer of {release.tokenizer_id}.", source=tokenizer or release.tokenizer_id
-        )
+        raise ModelError(cause, f"Give the tokenizer of {release.tokenizer_id}.", source=tokenizer)
     text_tokenizer.model_max_length = release.max_text_length(tensors)
     limit = token_limit(text_tokenizer, model.config.text_config)
     grid = CTVolumeProcessor(**release.volume_settings)
@@ -134,9 +133,9 @@ def default_model() -> str:
     return str(folder)
 
 
-def hub_files(names: Iterable[str]) -> dict[str, tuple[str | None, Sequence[str]]]:
+def hub_files(names: Iterable[str]) -> dict[str, Selection]:
     """What converting these models downloads: for each repo id, a revision and patterns of file names."""
-    files: dict[str, tuple[str | None, Sequence[str]]] = {}
+    files: dict[str, Selection] = {}
     for release in map(RELEASES.find, names):
         files[release.repo_id] = None, [release.filename, *release.other_files]
         files[release.tokenizer_id] = release.tokenizer_revision, _TOKENIZER_FILES
@@ -185,13 +184,9 @@ def _read_tokenizer(release: Release, source: str, name: str) -> tuple[PreTraine
 def _download(repo_id: str, revision: str | None, patterns: Sequence[str], name: str, option: str) -> Path:
     """The folder in the Hub cache that holds a repo's matching files."""
     logger.info("Fetching %s…", repo_id)
-    try:
+    remedy = (
+        f"Check the connection. Without one, run `ctvlp fetch {name} --out BUNDLE` on another machine, "
+        f"or give a copy to `ctvlp convert {name} {option}`."
+    )
+    with hub_errors(ModelError, repo_id, failed=remedy):
         return Path(retried(lambda: snapshot_download(repo_id, revision=revision, allow_patterns=list(patterns))))
-    except (OSError, ValueError, RuntimeError, HTTPError) as error:
-        remedy = (
-            f"Check the connection. Without one, run `ctvlp fetch {name} --out BUNDLE` on another machine, "
-            f"or give a copy to `ctvlp convert {name} {option}`."
-        )
-        failure = Failure.of(error)
-        cause = failure.cause if failure.status else failure.cause.partition(". ")[0]
-        raise ModelError(f"cannot be downloaded ({cause})", failure.remedy(remedy), source=repo_id) from error

@@ -48,9 +48,8 @@ class Weights:
         except UnpicklingError as error:
             raise self.misfit("is no file of tensors alone, and nothing else is ever unpickled") from error
         except Exception as error:  # a damaged file fails in a dozen ways
-            raise self.misfit(
-                f"cannot be read as weights ({str(error).partition('.')[0] or 'it ends early'})"
-            ) from error
+            cause = str(error).partition(".")[0] or "it ends early"
+            raise self.misfit(f"cannot be read as weights ({cause})") from error
         if not isinstance(loaded, Mapping):
             raise self.misfit("holds no state dict")
         if stray := [name for name, item in loaded.items() if not (isinstance(name, str) and torch.is_tensor(item))]:

@@ -1,8 +1,14 @@
 """Cards, publishing, and bundles for machines with no network."""
 
-from ctvlp.hub.bundles import write_bundle
-from ctvlp.hub.cards import write_run_card
-from ctvlp.hub.terms import base_models
-from ctvlp.hub.uploading import GuardedUploads, publish, publish_locally
+from functools import partial
 
-__all__ = ["GuardedUploads", "base_models", "publish", "publish_locally", "write_bundle", "write_run_card"]
+from ctvlp.hub.uploading import publish
+
+publish_locally = partial(publish, local=True)
+
+
+class GuardedUploads:
+    """Empty: `train` does the upload, and its trainer is never asked to push."""
+
+
+__all__ = ["publish"]

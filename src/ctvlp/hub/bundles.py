@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from huggingface_hub import HfApi, hf_hub_download
 from typing_extensions import TypedDict
@@ -34,6 +34,7 @@ _CONVERTER = "SFconvertbot"
 
 Selection = tuple[str | None, Sequence[str]]
 """A revision, or None for the newest, and the patterns of the files to take from it."""
+WHOLE_MODEL: Selection = None, WEIGHTS + SETTINGS
 
 
 class _Entry(TypedDict):
@@ -42,41 +43,33 @@ class _Entry(TypedDict):
     sha256: dict[str, str]
 
 
-class _Download(NamedTuple):
-    revision: str
-    files: dict[str, Path]
-
-
 def write_bundle(
-    repo_ids: Sequence[str],
-    out: StrPath,
-    *,
-    wordnet: bool = False,
-    stages: Stages = unwatched,
-    only: Mapping[str, Selection] | None = None,
+    repos: Mapping[str, Selection], out: StrPath, *, wordnet: bool = False, stages: Stages = unwatched
 ) -> dict[str, Any]:
     """Put models into a new bundle, or add those that an existing one lacks. Returns each model's revision and size.
 
     They come by way of the Hub cache, so after a failure only the unfinished files start again. With `wordnet`,
-    this machine's copy of METEOR's synonyms goes along. `only` names the repos of which to take just a `Selection`.
+    this machine's copy of METEOR's synonyms goes along.
     """
-    require_writable(out)
-    out, only = Path(out), only or {}
+    require_writable(out := Path(out))
     with locked(out):
-        held, downloads, pending = _read_index(out), {}, list(repo_ids)
+        models, downloads, pending = _read_index(out), {}, list(repos.items())
         while pending:
-            name = pending.pop(0)
-            if name not in downloads and not _is_complete(out, name, held.get(name), needs_weights=name not in only):
-                downloads[name] = _download(name, stages, only.get(name))
-                pending += [] if name in only else _read_on_loading(downloads[name])
+            name, selection = pending.pop(0)
+            if not (name in downloads or _is_complete(out, name, models.get(name), selection)):
+                models[name], downloads[name] = _download(name, selection, stages)
+                config = json.loads(path.read_bytes()) if (path := downloads[name].get("config.json")) else {}
+                if config.get("adapter_only"):  # such a reporter reads its language model by name
+                    pending.append((config["language_model_id"], WHOLE_MODEL))
         with nullcontext(out) if (out / INDEX_FILE).exists() else atomic_path(out) as folder:
             folder.mkdir(exist_ok=True)
             if wordnet and not (folder / _WORDNET).exists() and not copy_wordnet(folder / _WORDNET):
                 warn(f"WordNet was not found, so METEOR will have no synonyms. {HOW_TO_GET_WORDNET} Then fetch again.")
-            return _add(folder, held, downloads)
+            _add(folder, models, downloads)
+    return {name: {"revision": entry["revision"], "bytes": entry["bytes"]} for name, entry in models.items()}
 
 
-def _read_index(out: Path) -> dict[str, Any]:
+def _read_index(out: Path) -> dict[str, _Entry]:
     if not (path := out / INDEX_FILE).is_file():
         require_free(out)
         return {}
@@ -89,25 +82,26 @@ def _read_index(out: Path) -> dict[str, Any]:
     return validate(models, dict[str, _Entry], path, name="models", error=OutputError)
 
 
-def _is_complete(out: Path, repo_id: str, entry: Mapping[str, Any] | None, needs_weights: bool) -> bool:
-    if entry is None or (needs_weights and not any(matches(name, WEIGHTS) for name in entry["sha256"])):
+def _is_complete(out: Path, repo_id: str, entry: _Entry | None, selection: Selection) -> bool:
+    if entry is None or (selection == WHOLE_MODEL and not any(matches(name, WEIGHTS) for name in entry["sha256"])):
         return False
     files = [_snapshot(out, repo_id, entry) / name for name in entry["sha256"]]
     return all(map(Path.is_file, files)) and sum(path.stat().st_size for path in files) == entry["bytes"]
 
 
-def _snapshot(out: Path, repo_id: str, entry: Mapping[str, Any]) -> Path:
+def _snapshot(out: Path, repo_id: str, entry: _Entry) -> Path:
     return cached_repo(out, repo_id) / "snapshots" / entry["revision"]
 
 
-def _download(repo_id: str, stages: Stages, only: Selection | None) -> _Download:
-    pinned, patterns = only or (None, WEIGHTS + SETTINGS)
+def _download(repo_id: str, selection: Selection, stages: Stages) -> tuple[_Entry, dict[str, Path]]:
+    """The model's entry for the index, and its files in the Hub cache."""
+    pinned, patterns = selection
     with hub_errors(ModelError, repo_id, failed="Check the connection, and run the command again."):
         api = HfApi(library_name="ctvlp")
         revision = str(retried(partial(api.model_info, repo_id, revision=pinned)).sha)
         names = retried(partial(api.list_repo_files, repo_id, revision=revision))
         wanted = {name: revision for name in names if matches(name, (*patterns, *_TERMS))}
-        if not only and not any(matches(name, WEIGHTS) for name in names):
+        if selection == WHOLE_MODEL and not any(matches(name, WEIGHTS) for name in names):
             wanted |= _converted_weights(api, repo_id, revision)
         files: dict[str, Path] = {}
         with stages(f"Fetching {repo_id}") as progress:
@@ -115,13 +109,8 @@ def _download(repo_id: str, stages: Stages, only: Selection | None) -> _Download
                 progress(len(files), len(wanted))
                 files[name] = Path(retried(partial(hf_hub_download, repo_id, name, revision=commit)))
             progress(len(files), len(wanted))
-    return _Download(revision, files)
-
-
-def _read_on_loading(download: _Download) -> list[str]:
-    """A reporter that was saved as an adapter reads its language model by name."""
-    config = json.loads(download.files["config.json"].read_bytes()) if "config.json" in download.files else {}
-    return [config["language_model_id"]] if config.get("adapter_only") else []
+    size, sums = sum(path.stat().st_size for path in files.values()), {name: sha256(files[name]) for name in files}
+    return _Entry(revision=revision, bytes=size, sha256=sums), files
 
 
 def _converted_weights(api: HfApi, repo_id: str, revision: str) -> dict[str, str]:
@@ -136,22 +125,17 @@ def _converted_weights(api: HfApi, repo_id: str, revision: str) -> dict[str, str
     raise no_safetensors(repo_id)
 
 
-def _add(out: Path, held: dict[str, Any], downloads: Mapping[str, _Download]) -> dict[str, Any]:
-    models = dict(held)
-    for repo_id, download in downloads.items():
-        sums = {name: sha256(path) for name, path in download.files.items()}
-        size = sum(path.stat().st_size for path in download.files.values())
-        models[repo_id] = {"revision": download.revision, "bytes": size, "sha256": sums}
-        for name, path in download.files.items():
+def _add(out: Path, models: Mapping[str, _Entry], downloads: Mapping[str, Mapping[str, Path]]) -> None:
+    for repo_id, files in downloads.items():
+        for name, path in files.items():
             with atomic_path(_snapshot(out, repo_id, models[repo_id]) / name, overwrite=True) as staged:
                 _link_or_copy(path.resolve(), staged)
-        _write(cached_repo(out, repo_id) / "refs" / "main", download.revision)
+        _write(cached_repo(out, repo_id) / "refs" / "main", models[repo_id]["revision"])
     listed = {path.relative_to(out): sha256(path) for path in sorted((out / _WORDNET).glob("*"))}
     for repo_id, entry in models.items():
         listed |= {_snapshot(Path(), repo_id, entry) / name: digest for name, digest in entry["sha256"].items()}
     _write(out / CHECKSUM_FILE, "".join(f"{digest}  {path.as_posix()}\n" for path, digest in listed.items()))
     _write(out / INDEX_FILE, json.dumps({"format_version": FORMAT_VERSION, "models": models}, indent=2))
-    return {name: {"revision": entry["revision"], "bytes": entry["bytes"]} for name, entry in models.items()}
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

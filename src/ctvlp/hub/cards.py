@@ -3,21 +3,20 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import yaml
 from datasets import DatasetDict
-from huggingface_hub import EvalResult
 from jinja2 import Environment
 
 from ctvlp.core.files import StrPath
 from ctvlp.core.formatting import as_text, markdown_table
 from ctvlp.hub import terms
-from ctvlp.hub.repos import CARD_FILE, FORMAT_VERSION, METADATA_KEY, Card, find_card
-from ctvlp.hub.results import validation_results, with_results
+from ctvlp.hub.repos import FORMAT_VERSION, METADATA_KEY, Card, find_card
+from ctvlp.hub.results import Result, with_results
 from ctvlp.hub.terms import Source, base_models
-from ctvlp.inference import load_config, load_processor
 from ctvlp.inference.support import default_labels, taught_findings
 from ctvlp.inference.task import task_of
 from ctvlp.models.base.adapters import find_adapter
@@ -32,43 +31,7 @@ _CHOICES = ("lr_scheduler_type", "optim", "bf16", "eval_strategy", "save_strateg
 """Settings whose text is one of a few fixed words."""
 
 
-def write_run_card(
-    folder: StrPath,
-    *,
-    recipe: Mapping[str, Any],
-    studies: DatasetDict,
-    manifests: Sequence[StrPath],
-    metrics: Mapping[str, Any],
-    start: StrPath | None = None,
-    local_towers: Mapping[str, str] | None = None,
-    notice: str = "",
-) -> None:
-    """Write README.md beside a saved model. It holds no path, report or id.
-
-    Args:
-        recipe: The resolved recipe, as a dict.
-        metrics: What `Trainer.evaluate` returned.
-        start: The checkpoint that the run began from, whose licence terms carry on.
-        local_towers: Folders that hold copies of the recipe's towers.
-        notice: Markdown that goes first.
-    """
-    config, processor = load_config(folder), load_processor(folder)
-    data = terms.data_sources(manifests)
-    sources = [*data, *(terms.model_sources("earlier model", start) if start is not None else ())]
-    copies = local_towers or {}
-    towers = {role: name or copies.get(role) for role, name in recipe["towers"].items()}  # a job may blank a folder
-    for role, name in terms.base_models({**recipe, "towers": towers}).items():
-        sources += terms.model_sources(f"{role} model", name, copies.get(role))
-    counts = {
-        split: (len(rows), len(set(rows["study"][:])), len(set(rows["patient"][:]))) for split, rows in studies.items()
-    }
-    dataset = " + ".join(dict.fromkeys(source.name for source in data))
-    results = validation_results(metrics, task_of(config), dataset)
-    card = new_card(config, processor, sources, recipe=recipe, counts=counts, results=results, notice=notice)
-    (Path(folder) / CARD_FILE).write_text(str(card), encoding="utf-8")
-
-
-def card_to_publish(source: StrPath, config: Any, processor: Any, repo_id: str, results: Sequence[EvalResult]) -> Card:
+def card_to_publish(source: StrPath, config: Any, processor: Any, repo_id: str, results: Sequence[Result]) -> Card:
     """The model's card, with any edits, under its new name. One from Trainer or peft is replaced."""
     card = Card.read(path) if (path := find_card(source)) and not find_adapter(source) else None
     if card is None or "generated_from_trainer" in (card.metadata.get("tags") or ()):
@@ -85,13 +48,12 @@ def new_card(
     config: Any,
     processor: Any,
     sources: Sequence[Source],
-    *,
     recipe: Mapping[str, Any] | None = None,
-    counts: Mapping[str, Sequence[int]] | None = None,
-    results: Sequence[EvalResult] = (),
+    studies: DatasetDict | None = None,
+    results: Sequence[Result] = (),
     notice: str = "",
 ) -> Card:
-    """`counts` holds each split's scans, studies and patients. `notice` is Markdown that goes first."""
+    """A card that holds no path, report or id. `recipe` is resolved, and `notice` is Markdown that goes first."""
     encoder = getattr(config, "encoder_config", config)
     method, untrained = encoder.model_type, getattr(encoder, "untrained_terms", [])
     task = task_of(config)
@@ -101,9 +63,14 @@ def new_card(
     shown = public_recipe(recipe, [config.to_dict(), processor.to_dict()]) if recipe else None
     recipe_text = yaml.safe_dump(shown, sort_keys=False, allow_unicode=True, default_flow_style=None) if shown else ""
     is_method = hasattr(processor, "concepts")
-    labels = json.dumps(
-        (default_labels(config, processor) if is_method else findings)[:2] or ["Emphysema"], ensure_ascii=False
-    )
+    labels = (default_labels(config, processor) if is_method else findings)[:2] or ["Emphysema"]
+    arguments = f", candidate_labels={json.dumps(labels, ensure_ascii=False)}"
+    counts = {
+        split: (len(rows), len(set(rows["study"][:])), len(set(rows["patient"][:])))
+        for split, rows in (studies or {}).items()
+    }
+    claims = [one for one in paper.get("claims", ()) if getattr(encoder, one["setting"])]
+    concepts = processor.concepts.statements if getattr(config, "loss_terms", {}).get("concepts") else ()
 
     environment = Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"text": as_text, "span": _span}
@@ -111,29 +78,23 @@ def new_card(
         title=title,
         notice=notice,
         paper=paper,
-        claims=[
-            one["text"]
-            for one in paper.get("claims", ())
-            if getattr(encoder, one["setting"]) and one.get("term") not in untrained
-        ],
+        claims=[one["text"] for one in claims if one.get("term") not in untrained],
         untrained=untrained,
         has_shared_space=getattr(config, "has_shared_space", True),
         unassessed=getattr(config, "unassessed_findings", ()),
         task=task,
         grid=_grid(processor.feature_extractor),
         checkpoint=UNPUBLISHED,
-        arguments=f", candidate_labels={labels}" if "prompts" in task.pipeline.options else "",
+        arguments=arguments if "prompts" in task.pipeline.options else "",
         counts=counts,
-        splits=markdown_table(_SPLIT_COLUMNS, [(split, *row) for split, row in (counts or {}).items()]),
+        splits=markdown_table(_SPLIT_COLUMNS, [(split, *row) for split, row in counts.items()]),
         terms=markdown_table(("Role", "Source", "Terms"), [(part.role, part.name, part.terms) for part in sources]),
         recipe=recipe_text,
         fence="`" * max([3, *(len(run) + 1 for run in re.findall("`+", recipe_text))]),
         withheld=WITHHELD,
         training_stats=config.trained_on,
         taught=taught_findings(config, processor) if is_method else [],
-        concepts=len({at for at, _ in processor.concepts.statements})
-        if getattr(config, "loss_terms", {}).get("concepts")
-        else 0,
+        concepts=len({at for at, _ in concepts}),
         sources=sources,
     )
     return with_results(Card(_metadata(config, method, sources), text), title, results)
@@ -143,6 +104,7 @@ def _metadata(config: Any, method: str, sources: Sequence[Source]) -> dict[str, 
     def on_hub(is_data: bool) -> list[str]:
         return list(dict.fromkeys(s.repo_id for s in sources if s.repo_id and (s.role == terms.DATA) == is_data))
 
+    listed = [{name: value for name, value in asdict(source).items() if value is not None} for source in sources]
     metadata = {
         "library_name": "ctvlp",
         "pipeline_tag": task_of(config).hub_task,
@@ -151,7 +113,7 @@ def _metadata(config: Any, method: str, sources: Sequence[Source]) -> dict[str, 
         "tags": ["ct", "radiology", "medical", "vision-language", method.replace("_", "-")],
         "datasets": on_hub(is_data=True),
         "base_model": on_hub(is_data=False),
-        METADATA_KEY: {"format_version": FORMAT_VERSION, "sources": [source.to_dict() for source in sources]},
+        METADATA_KEY: {"format_version": FORMAT_VERSION, "sources": listed},
     }
     return {key: value for key, value in metadata.items() if value}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import yaml
-from huggingface_hub import CardData, RepoCard, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import CardData, RepoCard
 from huggingface_hub.errors import HTTPError, OfflineModeIsEnabled
 
 from ctvlp.core.files import StrPath
@@ -17,7 +17,7 @@ from ctvlp.data.cache.downloads import Failure
 from ctvlp.errors import InputError, ModelError
 from ctvlp.models.base.auto_map import SHIM_FILE
 from ctvlp.models.contrastive.corpus import LEARNED_FILE
-from ctvlp.models.pretrained import is_on_hub
+from ctvlp.models.pretrained import find_file, is_on_hub
 
 CARD_FILE = "README.md"
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
@@ -79,12 +79,5 @@ class Card:
 
 def find_card(source: StrPath) -> Path | None:
     """The README.md of a folder or a repo. None if there is none, or if the Hub cannot be reached."""
-    if not is_on_hub(source):
-        path = Path(source) / CARD_FILE
-        return path if path.is_file() else None
-    if cached := try_to_load_from_cache(str(source), CARD_FILE):
-        return Path(cached) if isinstance(cached, str) else None
-    try:
-        return Path(hf_hub_download(str(source), CARD_FILE))
-    except (HTTPError, OSError, ValueError):
-        return None
+    found = find_file(source, CARD_FILE, local_files_only=True)
+    return found or (find_file(source, CARD_FILE) if is_on_hub(source) else None)

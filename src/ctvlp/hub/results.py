@@ -4,12 +4,8 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
 from pathlib import Path
 from typing import Any
-
-from huggingface_hub import EvalResult
-from huggingface_hub.repocard_data import eval_results_to_model_index, model_index_to_eval_results
 
 from ctvlp.core.files import StrPath
 from ctvlp.core.formatting import markdown_table
@@ -17,26 +13,28 @@ from ctvlp.core.validation import require_format, validate
 from ctvlp.errors import InputError
 from ctvlp.evaluation.run import FORMAT_VERSION as METRICS_FORMAT
 from ctvlp.hub.repos import Card
-from ctvlp.hub.terms import COHORTS, PHANTOMS, UNNAMED_DATA
+from ctvlp.hub.terms import COHORTS, PHANTOMS, UNNAMED_DATA, Source
 from ctvlp.inference.task import Task
+
+Result = dict[str, Any]
+"""An entry of a `model-index`: a `task`, a `dataset`, and the `metrics` on it."""
 
 _TIMINGS = re.compile(r"runtime|per_second|_time$")
 _START, _END = "<!-- results -->", "<!-- end of results -->"
 
 
-def validation_results(metrics: Mapping[str, Any], task: Task, dataset: str) -> list[EvalResult]:
+def validation_results(metrics: Mapping[str, Any], task: Task, data: Sequence[Source]) -> list[Result]:
     """From what `Trainer.evaluate` returned."""
     figures = {
         name.removeprefix("eval_"): value
         for name, value in _figures(metrics)
         if name.startswith("eval_") and not _TIMINGS.search(name)
     }
-    return _results(task.hub_task, dataset, "validation", figures)
+    dataset = " + ".join(dict.fromkeys(source.name for source in data))
+    return [_result(task.hub_task, dataset, "validation", figures, {})] if figures else []
 
 
-def evaluation_results(
-    path: StrPath, model: StrPath, task: Task, dataset: str | None, weights: str
-) -> list[EvalResult]:
+def evaluation_results(path: StrPath, model: StrPath, task: Task, dataset: str | None, weights: str) -> list[Result]:
     """The headline figures of a metrics.json, or of the folder that holds one. `weights` is the model's digest."""
     path = Path(path) / "metrics.json" if Path(path).is_dir() else Path(path)
     metrics = _read_metrics(path, model)
@@ -48,28 +46,24 @@ def evaluation_results(
         "findings_labelled_by_ctvlp": len(data.get("labelled_by_ctvlp") or ()),
     }
     counts = {name: count for name, count in facts.items() if count and isinstance(count, int)}
-    results = []
+    by_task: dict[str, dict[str, float]] = {}
     for key, shown in task.card_metrics.items():
-        figures = {name: value for name, value in _figures(metrics.get(key)) if re.fullmatch(shown, name)}
-        if figures:
-            hub_task = "image-text-retrieval" if key == "retrieval" else task.hub_task
-            results += _results(hub_task, dataset, str(data.get("split", "test")), figures, counts)
-    if not results:
+        if figures := {name: value for name, value in _figures(metrics.get(key)) if re.fullmatch(shown, name)}:
+            by_task.setdefault("image-text-retrieval" if key == "retrieval" else task.hub_task, {}).update(figures)
+    if not by_task:
         raise InputError(f"holds no results of a {task.name} model", "Give this model's metrics.json.", source=path)
     if metrics.get("weights", weights) != weights:
         raise InputError("holds the results of other weights", f"Run `ctvlp evaluate` on {model}.", source=path)
-    return results
+    split = str(data.get("split", "test"))
+    return [_result(hub_task, dataset, split, figures, counts) for hub_task, figures in by_task.items()]
 
 
-def with_results(card: Card, name: str, added: Sequence[EvalResult] = ()) -> Card:
+def with_results(card: Card, name: str, added: Sequence[Result]) -> Card:
     """The card with its `model-index` under `name`, and its table. New results replace those on the same data."""
     try:
-        index = card.metadata.get("model-index")
-        earlier = model_index_to_eval_results(index)[1] if index else []
-        # Grouped here, since the library would merge two datasets whose names have one slug.
-        groups = {key: list(run) for given in (earlier, added) for key, run in groupby(given, _identity)}.values()
-        results = [eval_results_to_model_index(name, group)[0]["results"][0] for group in groups]
-        table = f"{_START}\n{_table([result for group in groups for result in group])}\n{_END}"
+        earlier = [result for entry in card.metadata.get("model-index") or () for result in entry["results"]]
+        results = list({_identity(result): result for result in (*earlier, *added)}.values())
+        table = f"{_START}\n{_table(results)}\n{_END}"
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError("the card's model-index is not in the Hub's form", "Correct or remove it.") from error
     head, start, rest = card.text.partition(_START)
@@ -106,25 +100,25 @@ def _figures(tree: Any, prefix: str = "") -> Iterator[tuple[str, float]]:
         yield from _figures(value, f"{prefix}{key}.")
 
 
-def _results(task: str, dataset: str, split: str, figures: Mapping[str, float], counts: Any = None) -> list[EvalResult]:
+def _result(task: str, dataset: str, split: str, figures: Mapping[str, float], counts: Mapping[str, int]) -> Result:
     repo_id = COHORTS[dataset].repo_id if dataset in COHORTS else None
     slug = re.sub(r"[^a-z0-9]+", "-", dataset.lower()).strip("-") or "undisclosed-data"
-    where: dict[str, Any] = {"dataset_split": split, "dataset_args": counts or None}
-    return [
-        EvalResult(task, repo_id or slug, dataset, name, round(value, 4), **where) for name, value in figures.items()
-    ]
+    data = {"name": dataset, "type": repo_id or slug, "split": split, **({"args": dict(counts)} if counts else {})}
+    metrics = [{"type": name, "value": round(value, 4)} for name, value in figures.items()]
+    return {"task": {"type": task}, "dataset": data, "metrics": metrics}
 
 
-def _identity(result: EvalResult) -> tuple[str | None, ...]:
-    return result.task_type, result.dataset_name, result.dataset_split, result.dataset_config
+def _identity(result: Result) -> tuple[str | None, ...]:
+    return result["task"]["type"], *(result["dataset"].get(key) for key in ("name", "split", "config"))
 
 
-def _table(results: Sequence[EvalResult]) -> str:
+def _table(results: Sequence[Result]) -> str:
     if not results:
         return "None are recorded. `ctvlp publish --metrics metrics.json` adds those of `ctvlp evaluate`."
     rows = []
     for result in results:
-        facts = (f"{key.replace('_', ' ')}: {count:.0f}" for key, count in _figures(result.dataset_args))
-        data = "; ".join([str(result.dataset_name), *facts])
-        rows.append((result.task_type, data, result.dataset_split or "", result.metric_type, result.metric_value))
+        task, name, split, _ = _identity(result)
+        facts = (f"{key.replace('_', ' ')}: {count:.0f}" for key, count in _figures(result["dataset"].get("args")))
+        data = "; ".join([str(name), *facts])
+        rows += [(task, data, split or "", metric["type"], metric["value"]) for metric in result["metrics"]]
     return markdown_table(("Task", "Data", "Split", "Metric", "Value"), rows)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from ctvlp.core.files import StrPath
@@ -47,9 +47,6 @@ class Source:
     def is_non_commercial(self) -> bool:
         return bool(re.search(r"non-?commercial|\bby[- ]nc\b", self.licence, re.IGNORECASE))
 
-    def to_dict(self) -> dict[str, str]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
-
 
 COHORTS = {
     "CT-RATE": Source(DATA, "CT-RATE", "cc-by-nc-sa-4.0", "ibrahimhamamci/CT-RATE"),
@@ -83,13 +80,23 @@ def base_models(recipe: Mapping[str, Any]) -> dict[str, str]:
     return {role: name for role, name in (recipe["towers"] | used).items() if name and isinstance(name, str)}
 
 
+def base_sources(recipe: Mapping[str, Any], start: StrPath | None, copies: Mapping[str, str]) -> list[Source]:
+    """The model that a run began from, and its `base_models`. `copies` are the folders that its towers came from."""
+    sources = [] if start is None else model_sources("earlier model", start)
+    towers = {role: name or copies.get(role) for role, name in recipe["towers"].items()}  # a job may blank a folder
+    for role, name in base_models({**recipe, "towers": towers}).items():
+        sources += model_sources(f"{role} model", name, copies.get(role))
+    return sources
+
+
 def model_sources(role: str, name: StrPath, copy: StrPath | None = None) -> list[Source]:
     """A model with the licence on its card, after whatever that card inherited. `copy` is where it was read from."""
     try:
         metadata = Card.read(path).metadata if (path := find_card(copy or name)) else {}
-        inherited = recorded_sources(metadata, name)
-    except ModelError as error:  # a finished run must not be lost over another model's card
-        warn(f"{error} Its licence terms count as unknown.")
+        listed = metadata.get(METADATA_KEY, {}).get("sources", [])
+        inherited = [Source(**{key: str(value) for key, value in entry.items()}) for entry in listed]
+    except (ModelError, TypeError, AttributeError) as error:  # a run must not be lost over another model's card
+        warn(f"has an unreadable card, so its licence terms count as unknown: {error}", source=name)
         metadata, inherited = {}, []
     stated = metadata.get("license") or (NONE if inherited else UNKNOWN)
     if inherited and stated == licence_metadata(inherited).get("license"):
@@ -98,15 +105,6 @@ def model_sources(role: str, name: StrPath, copy: StrPath | None = None) -> list
     if is_on_hub(name):
         return [*inherited, Source(role, str(name), licence, str(name))]
     return inherited if inherited and licence == NONE else [*inherited, Source(role, "a local copy", licence)]
-
-
-def recorded_sources(metadata: Mapping[str, Any], source: StrPath) -> list[Source]:
-    try:
-        listed = metadata.get(METADATA_KEY, {}).get("sources", [])
-        return [Source(**{key: str(value) for key, value in entry.items()}) for entry in listed]
-    except (TypeError, AttributeError) as error:
-        remedy = "Give each of ctvlp.sources a role, a name and a licence."
-        raise ModelError("its card's list of sources is damaged", remedy, source=source) from error
 
 
 def licence_metadata(sources: Iterable[Source]) -> dict[str, str]:

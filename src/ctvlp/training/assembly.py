@@ -100,9 +100,8 @@ def build_resumed(
     config.update(_run_settings(recipe, config))
     processor = load_processor(checkpoint, **_only(recipe.processor, _LOCAL_PATHS))
     # Saving sorts the loss terms by name, and their order decides the random draws.
-    stated = (
-        recipe.model if start is None else merge(load_config(start).to_dict(), recipe.user_settings.get("model", {}))
-    )
+    user_model = recipe.user_settings.get("model", {})
+    stated = recipe.model if start is None else merge(load_config(start).to_dict(), user_model)
     for holder in (config, processor.settings):
         holder.loss_terms = _only(holder.loss_terms, [*stated.get("loss_terms", ()), *holder.loss_terms])
     # Scans are read as at the first step, not for the regions that training has recorded since.
@@ -121,9 +120,8 @@ def _continued(
     config, saved = load_config(source, ContrastiveModel), load_processor(source)
     if config.model_type != recipe.method:
         remedy = "Continue it with that method's recipe, or borrow its vision tower with --set towers.vision=MODEL."
-        raise ModelError(
-            f"is a {config.model_type} model, and the recipe trains {recipe.method}", remedy, source=source
-        )
+        cause = f"is a {config.model_type} model, and the recipe trains {recipe.method}"
+        raise ModelError(cause, remedy, source=source)
     user_model, user_processor = recipe.user_settings.get("model", {}), recipe.user_settings.get("processor", {})
     kept = dict(vars(saved.settings))
     spellings = {column_key(name): name for name in (*findings, *kept["findings"])}

@@ -1,8 +1,7 @@
 """`ctvlp prepare`."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,15 +24,6 @@ from ctvlp.training.recipes import ADAPT_PRESET, DataSettings, Recipe
 from ctvlp.training.studies import all_studies, findings_to_train
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass
-class _Target:
-    """What one model reads. `prepare_reports` is None if it computes nothing from them ahead."""
-
-    cache: VolumeCache
-    fill: Fill
-    prepare_reports: Any = None
 
 
 def prepare_cache(
@@ -75,14 +65,15 @@ def prepare_cache(
         raise InputError(f"there is no shard {number}/{shares}", f"Count from 1/{shares} to {shares}/{shares}.")
     if export is not None and (out is not None or shares > 1 or len(recipes) > 1):
         raise InputError("--export takes one recipe, and neither --out nor --shard", "Export in a separate run.")
+    if export is not None:
+        require_writable(export)
     for one in recipes:
-        _require_grid(one, exports=export is not None)
+        if isinstance(one, Recipe):
+            _require_grid(one, exports=export is not None)
     # A prepared folder keeps every finding, whichever this recipe trains on.
     settings = recipes[0].data if isinstance(recipes[0], Recipe) and out is None else DataSettings()
     studies = all_studies(data, settings, require=("volume",), need_split=False)
-    if export is not None:
-        require_writable(export)
-    targets = [_target(one, studies) for one in recipes]
+    caches, fills, report_steps = zip(*(_preparation(one, studies) for one in recipes), strict=True)
     every = concatenate_datasets(list(studies.values()))
     share = every if shares == 1 else every.select(range(min(number - 1, len(every)), len(every), shares))
     failed: dict[str, str] = {}
@@ -93,61 +84,54 @@ def prepare_cache(
                 failed[failure.path] = failure.message
                 logger.error("Error: %s", failure.message)
 
-    result: dict[str, Any] = {"cache": str(targets[0].cache.directory), "written": 0, "reused": 0}
-    if out is None:
-        if address := next(filter(is_on_hub, every["volume"][:]), None):
-            scan_of({"volume": address})  # raises, with the remedy
-        fills = [partial(target.fill, must_store=True) for target in targets]
-    else:
-        folder = PreparedFolder.open(out, [target.fill for target in targets])
-        result["cache"], fills = str(folder.path), [partial(folder.fill)]
-    for fill in fills:
+    folder = None if out is None else PreparedFolder.open(out, fills)
+    if folder is None and (address := next(filter(is_on_hub, every["volume"][:]), None)):
+        scan_of({"volume": address})  # raises, with the remedy
+    result: dict[str, Any] = {"cache": str(folder.path if folder else caches[0].directory), "written": 0, "reused": 0}
+    for fill in [folder.fill] if folder else [partial(fill, must_store=True) for fill in fills]:
         with stages("Reading scans") as progress:
             report = fill(share, workers=workers, progress=progress)
         result["written"] += report.written
         result["reused"] += report.reused
         note(report.failures)
-    if out is not None:
+    if folder:
         pending = folder.finish(every, _sidecar(data, every), overwrite=overwrite)
         is_written = not pending and folder.manifest.exists()
         result |= {"manifest": str(folder.manifest) if is_written else None, "pending": pending}
     if export is not None:
         with stages("Exporting") as progress:
             options = {"origins": origins(data), "overwrite": overwrite, "workers": workers, "progress": progress}
-            note(export_int8(studies, targets[0].cache, export, **options).failures)  # type: ignore[arg-type]
-    for target in () if scans_only or shares > 1 else targets:
+            note(export_int8(studies, caches[0], export, **options).failures)  # type: ignore[arg-type]
+    for prepare_reports in () if scans_only or shares > 1 else filter(None, report_steps):
         for split, rows in studies.items():
-            if split != "test" and target.prepare_reports and any(rows["report"][:]):
+            if split != "test" and any(rows["report"][:]):
                 with stages(f"Preparing {split} reports") as progress:
-                    target.prepare_reports(rows, progress=progress)
+                    prepare_reports(rows, progress=progress)
     return result | {"failures": [{"volume": path, "message": message} for path, message in failed.items()]}
 
 
-def _require_grid(recipe: Recipe | StrPath, *, exports: bool) -> None:
-    if isinstance(recipe, Recipe) and recipe.method in HEADS and (exports or "size" not in recipe.processor):
+def _require_grid(recipe: Recipe, *, exports: bool) -> None:
+    if recipe.method in HEADS and (exports or "size" not in recipe.processor):
         cause = f"a {recipe.classes.config.recipe} has no grid of its own to {'export' if exports else 'prepare'}"
         raise RecipeError(cause, "Run `ctvlp prepare` with its pretrained model's recipe: MODEL/recipe.yaml.")
-    if (
-        isinstance(recipe, Recipe)
-        and recipe.preset == ADAPT_PRESET
-        and "size" not in recipe.user_settings.get("processor", {})
-    ):
+    if recipe.preset == ADAPT_PRESET and "size" not in recipe.user_settings.get("processor", {}):
         cause = f"the {ADAPT_PRESET} preset takes its grid from the model that it starts from"
         raise RecipeError(cause, "Give that model's folder in place of the recipe: `ctvlp prepare MODEL --data ...`.")
 
 
-def _target(recipe: Recipe | StrPath, studies: DatasetDict) -> _Target:
+def _preparation(recipe: Recipe | StrPath, studies: DatasetDict) -> tuple[VolumeCache, Fill, Callable[..., Any] | None]:
+    """A model's cache, the function that fills it, and any function that computes columns from the reports."""
     if not isinstance(recipe, Recipe):
         saved = load_processor(recipe)
         cache = VolumeCache(saved.feature_extractor)
-        return _Target(cache, partial(saved.fill_cache, cache=cache))
+        return cache, partial(saved.fill_cache, cache=cache), None
     cache = VolumeCache(build_grid(recipe))
     if recipe.method in HEADS:  # one that reads text needs its language model to be built, and caches only scans
         head = recipe.classes.processor
         fill = fill_cache if head.needs_report else head(cache.volume_processor).fill_cache
-        return _Target(cache, partial(fill, cache=cache))
+        return cache, partial(fill, cache=cache), None
     config, processor = plan_model(recipe, findings_to_train(studies, recipe.data))
-    return _Target(cache, partial(processor.fill_cache, cache=cache), partial(processor.prepare, config=config))
+    return cache, partial(processor.fill_cache, cache=cache), partial(processor.prepare, config=config)
 
 
 def _sidecar(data: Sequence[StrPath], rows: Dataset) -> dict[str, Any]:

@@ -3,42 +3,29 @@
 import math
 import shutil
 import sys
-import tempfile
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import DatasetDict
-from transformers import IntervalStrategy, TrainerCallback
+from rich.filesize import decimal
+from transformers import IntervalStrategy
 from transformers.trainer_utils import SaveStrategy
 
-from ctvlp.core.distributed import all_gather_object, is_main_process, main_first, on_main
-from ctvlp.core.files import PARTIAL_PREFIX, StrPath, writing
+from ctvlp.core.distributed import all_gather_object, main_first, on_main
+from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Stages, unwatched
 from ctvlp.errors import warn
 from ctvlp.training.checkpoints import saving
-from ctvlp.training.folder import RunFolder
-from ctvlp.training.identity import identify
+from ctvlp.training.folder import RunFolder, staging_folder
 from ctvlp.training.job import TrainingJob
-from ctvlp.training.loop.arguments import StudyArguments, global_batch_size
+from ctvlp.training.loop.arguments import StudyArguments, global_batch_size, training_arguments
 from ctvlp.training.recipes import Recipe
-from ctvlp.training.run import build, job_and_studies, resumed_recipe
+from ctvlp.training.run import Run
 
 STEPS = 2
 """The first step warms up and creates the optimiser's state. The second is the one that is timed."""
-
-
-class _Stopwatch(TrainerCallback):
-    def __init__(self) -> None:
-        self.step_ends: list[float] = []
-
-    def on_step_end(self, args: Any, *_: Any, **__: Any) -> None:
-        if args.device.type != "cpu":
-            torch.accelerator.synchronize()
-        self.step_ends.append(time.perf_counter())
 
 
 def dry_run(
@@ -50,21 +37,21 @@ def dry_run(
         The run's `steps`, and what it is expected to take, in bytes and seconds.
     """
     folder = RunFolder(Path(out))
-    recipe, args, began = resumed_recipe(recipe, folder)
-    stages = stages if args.process_index == 0 else unwatched
-    on_main(folder.require_usable)
-    job, studies = job_and_studies(recipe, args, began, data, start, stages)
-    on_main(lambda: folder.require_same_run(lambda: identify(recipe, args, studies, start)))
-    with _scratch_beside(folder.path) as scratch:
-        build(job, args, studies, is_new="format_version" not in began)
-        RunFolder(scratch).check_can_save(job.model, lambda staging: job.save_all_but_weights(staging, studies))
-        studies = main_first(lambda: job.checked(studies))
-        steps, kept = _steps(args, len(studies["train"])), _checkpoints_kept(args, len(studies["train"]))
+    args = training_arguments(recipe.trainer_settings, folder.checkpoints)
+    with folder.held(), staging_folder(folder.path) as scratch:
+        run = Run(recipe, args, data, start, folder.record, stages)
+        job, args = run.job, run.args
+        if folder.record:
+            folder.require_same_run(run.identity())
+        run.build()
+        on_main(lambda: folder.check_can_save(job, run.studies))
+        studies = main_first(lambda: job.checked(run.studies))
+        steps, kept = _steps_and_checkpoints(args, len(studies["train"]))
         seconds, loader_bytes = _try(job, args, studies, scratch)
         checkpoint, weights = on_main(lambda: (_size(scratch, "checkpoint-*/**/*"), _size(scratch, "*.safetensors")))
-        disk, free = kept * checkpoint + weights, shutil.disk_usage(scratch).free + checkpoint + weights
+        disk, free = kept * checkpoint + weights, on_main(lambda: shutil.disk_usage(out).free) + checkpoint + weights
     if disk > free:
-        warn(f"has {_gb(free)} free, and the run takes {_gb(disk)}. Free some space.", source=out)
+        warn(f"has {decimal(free)} free, and the run takes {decimal(disk)}. Free some space.", source=out)
     device = None if args.device.type == "cpu" else max(all_gather_object(torch.accelerator.max_memory_allocated()))
     return {
         "dry_run": True,
@@ -88,19 +75,20 @@ def dry_run(
 def describe(result: dict[str, Any]) -> str:
     """A dry run's result, for people."""
     scans = " and ".join(f"{count:,} {split}" for split, count in result["scans"].items())
+    size = {key.removesuffix("_bytes"): decimal(count) for key, count in result.items() if "_bytes" in key and count}
     places = {
-        "on each device": "device_memory_bytes",
-        "of RAM a process": "process_memory_bytes",
-        "of RAM a node for loading batches": "loader_memory_bytes",
+        "device_memory": "on each device",
+        "process_memory": "of RAM a process",
+        "loader_memory": "of RAM a node for loading batches",
     }
-    memory = ", and ".join(f"{_gb(result[key])} {place}" for place, key in places.items() if result[key])
-    cache = f", and up to {_gb(result['cache_bytes'])} of scans in the cache" if result["cache_bytes"] else ""
+    memory = ", and ".join(f"{size[key]} {place}" for key, place in places.items() if key in size)
+    cache = f", and up to {size['cache']} of scans in the cache" if "cache" in size else ""
     minutes = result["training_seconds"] / 60
     duration = f"{minutes / 60:,.1f} hours" if minutes > 90 else f"{minutes:.2g} minutes"
     return (
         f"The dry run passed, with {scans} scans. Nothing was written to --out. Expect:\n"
         f"Memory: {memory}.\n"
-        f"Disk: up to {_gb(result['output_bytes'])} in --out ({_gb(result['checkpoint_bytes'])} a checkpoint){cache}.\n"
+        f"Disk: up to {size['output']} in --out ({size['checkpoint']} a checkpoint){cache}.\n"
         f"Time: about {duration}, for {result['steps']:,} steps of {result['step_seconds']:.3g} s. "
         "Filling the cache, evaluating and saving come on top."
     )
@@ -111,54 +99,29 @@ def _try(job: TrainingJob, args: StudyArguments, studies: DatasetDict, scratch: 
     rows = studies["train"].shuffle(args.seed, keep_in_memory=True)
     few = DatasetDict(train=rows.select(range(min(len(rows), STEPS * global_batch_size(args)))))
     few = main_first(lambda: job.prepare(few))
-    args.output_dir, args.report_to, args.push_to_hub = str(scratch), [], False
+    args.output_dir, args.report_to, args.logging_strategy, args.logging_steps = str(scratch), [], "steps", 1
     args.max_steps, args.warmup_steps, args.save_strategy = STEPS, 0, SaveStrategy.NO
     args.eval_strategy, args.eval_on_start = IntervalStrategy.NO, False
     args.load_best_model_at_end, args.metric_for_best_model = False, None
     with job.stages("Trying two steps") as progress:
-        trainer, stopwatch = job.trainer(args, few, progress), _Stopwatch()
-        trainer.add_callback(stopwatch)
+        trainer = job.trainer(args, few, progress)
         trainer.train()
     trainer.save_checkpoint()
     with saving(scratch):
         trainer.save_model(str(scratch))  # which can be far larger: a checkpoint may leave out frozen weights
-    return stopwatch.step_ends[-1] - stopwatch.step_ends[-2], trainer.loader_plan().peak_bytes
+    speed = trainer.state.log_history[STEPS - 1]["speed/pairs_per_second"]
+    return min(global_batch_size(args), len(few["train"])) / speed, trainer.loader_plan().peak_bytes
 
 
-def _steps(args: StudyArguments, scans: int) -> int:
-    return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * _epoch(args, scans))
-
-
-def _epoch(args: StudyArguments, scans: int) -> int:
-    return max(scans // global_batch_size(args), 1)
-
-
-def _checkpoints_kept(args: StudyArguments, scans: int) -> int:
-    """The most that are on the disk at once: a new one is written before an old one goes."""
+def _steps_and_checkpoints(args: StudyArguments, scans: int) -> tuple[int, int]:
+    """The run's steps, and the most checkpoints on the disk at once: a new one is written before an old one goes."""
+    epoch = max(scans // global_batch_size(args), 1)
+    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * epoch)
     if args.save_strategy == SaveStrategy.NO:
-        return 0
-    steps = _steps(args, scans)
+        return steps, 0
     every = args.save_steps if args.save_steps >= 1 else max(math.ceil(args.save_steps * steps), 1)
-    every = _epoch(args, scans) if args.save_strategy == SaveStrategy.EPOCH else every
-    return args.save_total_limit + 1 if args.save_total_limit else math.ceil(steps / every)
-
-
-@contextmanager
-def _scratch_beside(out: Path) -> Iterator[Path]:
-    """A folder on the disk that `out` is or will be on."""
-
-    def make() -> Path:
-        with writing(out):
-            parent = next(place for place in (out.resolve(), *out.resolve().parents) if place.exists())
-            return Path(tempfile.mkdtemp(prefix=PARTIAL_PREFIX, dir=parent))
-
-    scratch = on_main(make)
-    try:
-        yield scratch
-        all_gather_object(None)  # no process still looks at it
-    finally:
-        if is_main_process():
-            shutil.rmtree(scratch, ignore_errors=True)
+    every = epoch if args.save_strategy == SaveStrategy.EPOCH else every
+    return steps, args.save_total_limit + 1 if args.save_total_limit else math.ceil(steps / every)
 
 
 def _size(folder: Path, pattern: str) -> int:
@@ -171,7 +134,3 @@ def _peak_memory() -> int | None:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def _gb(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"

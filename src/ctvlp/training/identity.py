@@ -1,9 +1,8 @@
 """What a run must share with the unfinished one that it resumes: its settings, texts, labels and files' contents."""
 
 import hashlib
-import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -17,7 +16,7 @@ from ctvlp.core.files import StrPath
 from ctvlp.data import finding_names
 from ctvlp.data.cache.stamps import _files
 from ctvlp.data.manifest.columns import LABEL_COLUMNS, PATH_COLUMNS, READING_COLUMNS, bytes_column
-from ctvlp.errors import InputError
+from ctvlp.errors import InputError, warn
 from ctvlp.training.loop.arguments import StudyArguments, global_batch_size
 from ctvlp.training.loop.zero import stage_of
 from ctvlp.training.recipes import SECTIONS, DataSettings, Recipe, Settings
@@ -30,7 +29,7 @@ OPEN_ALL_UP_TO = 100_000
 """Of more scans and masks than this, 10,000 are opened. Other files are compared by size, and folders not at all."""
 _BLOCK, _BLOCKS = 4096, 8
 
-# How the `training` settings begin that say how a run is carried out, not what it learns.
+# Prefixes of the settings that may change on resuming, since they do not affect what is learned.
 _FREE_IN_FORMAT_1 = (
     *("activation_checkpointing", "dataloader_", "ddp_", "deepspeed", "global_batch_size", "gradient_", "logging_"),
     *("per_device_", "report_to", "save_"),
@@ -47,6 +46,7 @@ _NAMING_FILES = (
     "processor.labeller",
     "processor.question_table",
 )
+_COLUMNS = ("report", "class", "patient", "study", *PATH_COLUMNS, *READING_COLUMNS, *LABEL_COLUMNS)
 _MODEL_FILES = ("*config.json", "tokenizer*", "vocab*", "*.jinja", "*.safetensors")
 
 
@@ -59,29 +59,26 @@ class Identity:
         files: A digest of each scan and mask, in the order of the rows.
         paths: Where each of `files` lies now.
         format_1: The one digest that a run of format 1 recorded. It covers paths, but no content or reading option.
-        began_in_format_1: Whether the run keeps that format's recipe, however often it is resumed.
-        format_version: That of the record. A resumed run keeps the one that it began with, or 2 for 1.
-        bf16: Whether the run began in bf16. It is not compared: `bf16: auto` follows it, on whatever machine.
     """
 
     parts: dict[str, str]
     files: list[str | None]
     paths: list[str]
     format_1: str
-    began_in_format_1: bool = False
-    format_version: int = FORMAT_VERSION
-    bf16: bool = False
 
-    def to_json(self) -> str:
-        began = {"bf16": self.bf16} | ({"began_in_format_1": True} if self.began_in_format_1 else {})
-        return json.dumps({"format_version": self.format_version, **began, "parts": self.parts, "files": self.files})
-
-    def differences(self, earlier: Settings) -> list[str]:
-        """The names of what is not as in `earlier`, a parsed `to_json`."""
-        names = dict.fromkeys([*self.parts, *(name for name in earlier["parts"] if not name.startswith(_FREE))])
-        if changed := [name for name in names if self.parts.get(name) != earlier["parts"].get(name)]:
+    def differences(self, record: Settings) -> list[str]:
+        """The names of the settings, columns or files that are not as in a `RunFolder`'s record."""
+        if "format_1" in record:
+            if record["format_1"] != self.format_1:
+                return ["a setting, a row, or the data's folder (an earlier ctvlp began it, and recorded that)"]
+            if any(f"the {name} column" in self.parts for name in READING_COLUMNS):
+                cause = "was begun by a ctvlp that did not record slope, intercept and the other reading options"
+                warn(f"This run {cause}. If they have changed since, start again with another --out.")
+            return []
+        names = dict.fromkeys([*self.parts, *(name for name in record["parts"] if not name.startswith(_FREE))])
+        if changed := [name for name in names if self.parts.get(name) != record["parts"].get(name)]:
             return changed
-        files = zip(self.paths, self.files, earlier["files"], strict=True)
+        files = zip(self.paths, self.files, record["files"], strict=True)
         return [path for path, now, then in files if then is not None and now != then]
 
     def allow_replacing(self, error: InputError) -> set[str]:
@@ -90,16 +87,13 @@ class Identity:
         self.files = [None if path in named else digest for path, digest in zip(self.paths, self.files, strict=True)]
         return named
 
-    @property
-    def has_reading_options(self) -> bool:
-        return any(f"the {name} column" in self.parts for name in READING_COLUMNS)
-
 
 def identify(recipe: Recipe, args: StudyArguments, studies: DatasetDict, start: StrPath | None) -> Identity:
-    """The validation rows count only where they steer the run."""
+    """The validation rows count only if they choose the best checkpoint."""
     parts = {name: _digest(value) for name, value in _settings(recipe, args, start).items()}
     splits = list(studies.values()) if args.metric_for_best_model else [studies["train"]]
-    columns = {name: [cell for rows in splits for cell in rows[name][:]] for name in _columns(splits[0])}
+    names = [name for name in (*_COLUMNS, *finding_names(splits[0])) if name in splits[0].column_names]
+    columns = {name: [cell for rows in splits for cell in rows[name][:]] for name in names}
     paths = [path for name in PATH_COLUMNS for path in columns.get(name, ()) if path]
     parts["the number of rows"] = _digest([len(rows) for rows in splits])
     for name, cells in columns.items():
@@ -111,24 +105,30 @@ def identify(recipe: Recipe, args: StudyArguments, studies: DatasetDict, start: 
     for name in set(map(bytes_column, PATH_COLUMNS)).intersection(splits[0].column_names):
         embedded = (row[name] or b"" for rows in splits for row in rows.select_columns(name))
         parts[f"the {name} column"] = _digest([hashlib.sha256(content).hexdigest() for content in embedded])
-    distinct = list(dict.fromkeys(paths))
-    digests = dict(zip(distinct, _source_digests(distinct), strict=True))
-    return Identity(parts, [digests[path] for path in paths], paths, format_1(recipe, args, studies["train"], start))
+    return Identity(parts, _source_digests(paths), paths, format_1(recipe, args, studies["train"], start))
 
 
-def has_model_settings(record: Settings, recipe: Recipe) -> bool:
-    """Whether a run's record, a parsed `Identity.to_json`, is that of this recipe's `model` section."""
-    digests = {f"model.{name}": _digest(value) for name, value in recipe.model.items() if name != "micro_batch_size"}
-    return digests == {name: digest for name, digest in record.get("parts", {}).items() if name.startswith("model.")}
+def began_in_format_1(record: Settings, today: Recipe, earlier: Recipe) -> bool:
+    """Whether the run of `record` has the recipe as format 1 resolved it, `earlier`."""
+
+    def is_recorded(recipe: Recipe) -> bool:
+        model = {f"model.{name}": _digest(value) for name, value in recipe.model.items() if name != "micro_batch_size"}
+        return model == {name: digest for name, digest in record["parts"].items() if name.startswith("model.")}
+
+    if record.get("began_in_format_1"):
+        return True
+    # Format 2 gave format 1's presets to a recipe that named findings or the statement loss, and did not record that.
+    return record["format_version"] == 2 and is_recorded(earlier) and not is_recorded(today)
 
 
 def format_1(recipe: Recipe, args: StudyArguments, rows: Dataset, start: StrPath | None) -> str:
     """The digest in the record of a format 1 run. It must stay exactly as it is, for those runs to resume."""
+    sections = asdict(recipe)
     settings = {
         "format_version": 1,
-        **{name: asdict(recipe)[name] for name in ("method", "preset", "towers")},
-        "model": {name: value for name, value in asdict(recipe)["model"].items() if name != "micro_batch_size"},
-        "processor": asdict(recipe)["processor"],
+        **{name: sections[name] for name in ("method", "preset", "towers")},
+        "model": {name: value for name, value in sections["model"].items() if name != "micro_batch_size"},
+        "processor": sections["processor"],
         "data": {name: getattr(recipe.data, name) for name in ("findings", "fraction", "sampler", "skip_bad_scans")},
         "training": {
             key: value for key, value in sorted(recipe.training.items()) if not key.startswith(_FREE_IN_FORMAT_1)
@@ -172,13 +172,9 @@ def _named_files(path: Path) -> list[Path]:
         return []
 
 
-def _columns(rows: Dataset) -> Iterator[str]:
-    names = ("report", "class", "patient", "study", *PATH_COLUMNS, *READING_COLUMNS, *LABEL_COLUMNS)
-    return (name for name in (*names, *finding_names(rows)) if name in rows.column_names)
-
-
 def _source_digests(paths: list[str]) -> list[str | None]:
-    opened = paths if len(paths) <= OPEN_ALL_UP_TO else paths[:: -(-len(paths) // 10_000)]
+    distinct = list(dict.fromkeys(paths))
+    opened = distinct if len(distinct) <= OPEN_ALL_UP_TO else distinct[:: -(-len(distinct) // 10_000)]
     read = dict(zip(opened, _contents(list(map(_source_files, opened))), strict=True))
     return [read.get(path) or (str(os.path.getsize(path)) if os.path.isfile(path) else None) for path in paths]  # noqa: PTH113, PTH202
 
@@ -194,7 +190,8 @@ def _contents(sources: Sequence[list[Path]]) -> list[str]:
     """A digest of each source's files. The last block counts, and in a gzip file it holds a checksum of the rest."""
 
     def sampled(files: list[Path], sizes: list[int]) -> str:
-        chosen = range(len(files)) if read_all else sorted({0, len(files) // 2, len(files) - 1}) if files else ()
+        first_middle_last = sorted({0, len(files) // 2, len(files) - 1})
+        chosen = range(len(files)) if read_all or not files else first_middle_last
         return _digest([sizes, [_read(files[index], sizes[index], read_all) for index in chosen]])
 
     with ThreadPool(16) as pool:  # mostly waiting, on a network disk
@@ -225,6 +222,5 @@ def _read(path: Path, size: int, read_all: bool) -> str | None:
 
 
 def _digest(value: Any) -> str:
-    return hashlib.sha256(yaml.dump(value).encode() if isinstance(value, dict) else repr(value).encode()).hexdigest()[
-        :16
-    ]
+    text = yaml.dump(value) if isinstance(value, dict) else repr(value)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

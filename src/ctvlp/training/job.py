@@ -1,5 +1,6 @@
 """The steps of a run, which `train` calls in the order that they stand here."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -13,14 +14,17 @@ from transformers import TrainingArguments
 
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Progress, Stages, unwatched
-from ctvlp.data import VolumeCache, fill_cache
+from ctvlp.data import VolumeCache, fill_cache, other_label_names
 from ctvlp.data.cache.preparation import DECODE_ALL_UP_TO, find_bad_scans, without_failures
 from ctvlp.data.cache.refusals import remembered
 from ctvlp.data.cache.workers import Failure, file_rows
 from ctvlp.data.dataset.collator import StudyCollator
-from ctvlp.errors import RecipeError
+from ctvlp.errors import ManifestError, RecipeError, warn
 from ctvlp.evaluation.seen_patients import record_patients
-from ctvlp.hub import write_run_card
+from ctvlp.hub.cards import new_card
+from ctvlp.hub.repos import CARD_FILE
+from ctvlp.hub.results import validation_results
+from ctvlp.hub.terms import base_sources, data_sources
 from ctvlp.inference import load_config, load_model, load_processor
 from ctvlp.inference.task import task_of
 from ctvlp.models import ContrastiveModel, ContrastiveProcessor
@@ -30,9 +34,11 @@ from ctvlp.training.loop.arguments import StudyArguments
 from ctvlp.training.loop.resources import study_bytes
 from ctvlp.training.loop.trainer import StudyTrainer
 from ctvlp.training.recipes import PAPER_PRESETS, RECIPE_FILE, Recipe, Settings
-from ctvlp.training.studies import training_studies, with_reports
+from ctvlp.training.studies import all_studies, share_of_patients, with_reports
 from ctvlp.volumes import CTVolumeProcessor
 from ctvlp.volumes.processor import SETTING_TYPES
+
+logger = logging.getLogger(__name__)
 
 
 class TrainingJob:
@@ -58,17 +64,33 @@ class TrainingJob:
             load_config(start, ContrastiveModel)
 
     def studies(self, manifests: Sequence[StrPath], seed: int) -> DatasetDict:
-        self.manifests = manifests
+        """The `usable` train and validation rows. The test split is never touched."""
+        self.manifests, settings = manifests, self.recipe.data
         pretrained = {} if self.start is None else vars(load_processor(self.start).settings)
-        rules = {
-            "called": [*pretrained.get("findings", ()), *self.named_labels()],
-            "vocabulary": as_vocabulary(self.recipe.processor.get("vocabulary") or pretrained.get("vocabulary")),
-            "stored_run": self.stored_run,
-        }
-        return training_studies(manifests, self.recipe.data, seed, self.usable, self.columns, **rules)
+        called = [*pretrained.get("findings", ()), *self.named_labels()]
+        vocabulary = as_vocabulary(self.recipe.processor.get("vocabulary") or pretrained.get("vocabulary"))
+        rules: Settings = {"called": called, "vocabulary": vocabulary, "stored_run": self.stored_run}
+        splits = all_studies(manifests, settings, self.columns, **rules)
+        if others := other_label_names(splits):
+            warn(
+                f"These columns of 1s and 0s are not known findings, and are left out: {', '.join(others)}. "
+                "To train on one, name it in data.findings, along with the other findings that you want."
+            )
+        chosen = DatasetDict()
+        for name in ("train", "validation"):
+            if name in splits and len(rows := self.usable(splits[name], name)):
+                chosen[name] = rows
+        if len(chosen.get("train", ())) < 2:
+            remedy = "Give at least two complete rows the split `train`."
+            raise ManifestError("has too little to train on", remedy, source=", ".join(map(str, manifests)))
+        if settings.fraction < 1:
+            chosen["train"] = share_of_patients(chosen["train"], settings.fraction, seed)
+        counts = len(chosen["train"]), len(chosen.get("validation", ()))
+        logger.info("Training on %d scans, with %d for validation.", *counts)
+        return chosen
 
     def named_labels(self) -> Sequence[str]:
-        """The columns that the recipe calls findings, other than in `data.findings`."""
+        """The columns that the recipe names as findings, other than in `data.findings`."""
         return ()
 
     def usable(self, rows: Dataset, split: str) -> Dataset:
@@ -76,7 +98,7 @@ class TrainingJob:
         return with_reports(rows, split)
 
     def check_preset(self, args: StudyArguments, studies: DatasetDict) -> None:
-        """Refuse a new run that cannot be what its preset is called."""
+        """Refuse a new run that lacks what its preset needs, such as a GPU."""
         if self.recipe.preset in PAPER_PRESETS and args.device.type == "cpu" and not args.cpu_requested:
             cause = f"the {self.recipe.preset} preset is sized for a GPU, and torch {torch.__version__} finds none"
             remedy = (
@@ -98,20 +120,17 @@ class TrainingJob:
 
     def prepare(self, studies: DatasetDict) -> DatasetDict:
         """Refuse or drop the scans that cannot be read, and add what is computed once. No process may wait here."""
-        prepared, cache = DatasetDict(), VolumeCache(self.processor.feature_extractor)
+        prepared = DatasetDict()
         for split, rows in studies.items():
             with self.stages(f"Reading {split} scans") as progress:
-                failures = self._failures(rows, self.reads_ahead(split), cache, progress)
-                prepared[split] = self.processor.prepare(self.without(rows, failures), self.model.config, progress)
+                readable = self._readable(rows, self.reads_ahead(split), progress)
+                prepared[split] = self.processor.prepare(readable, self.model.config, progress)
         return prepared
 
     def checked(self, studies: DatasetDict) -> DatasetDict:
         """As `prepare`, for a dry run: it computes nothing, and decodes no large split. No process may wait here."""
-        checked, cache = DatasetDict(), VolumeCache(self.processor.feature_extractor)
-        for split, rows in studies.items():
-            with self.stages(f"Checking {split} scans") as progress:
-                checked[split] = self.without(rows, self._failures(rows, False, cache, progress))
-        return checked
+        with self.stages("Checking scans") as progress:
+            return DatasetDict({split: self._readable(rows, False, progress) for split, rows in studies.items()})
 
     def cache_bytes(self, studies: DatasetDict) -> int:
         """What the scans and organ masks take in the cache."""
@@ -121,14 +140,15 @@ class TrainingJob:
         """Whether even a large split is decoded before the first step, so that it cannot fail after the last."""
         return split == "validation"
 
-    def _failures(self, rows: Dataset, reads_all: bool, cache: VolumeCache, progress: Progress) -> list[Failure]:
-        organs, skips = self.processor.organs, self.recipe.data.skip_bad_scans
+    def _readable(self, rows: Dataset, reads_all: bool, progress: Progress) -> Dataset:
+        cache, organs = VolumeCache(self.processor.feature_extractor), self.processor.organs
         if reads_all:
-            return fill_cache(rows, cache, organs=organs, progress=progress).failures
+            return self.without(rows, fill_cache(rows, cache, organs=organs, progress=progress).failures)
+        skips = self.recipe.data.skip_bad_scans
         failures = find_bad_scans(rows, cache, organs, progress, not skips)
         if len(rows) > DECODE_ALL_UP_TO and not skips:  # which rows are dropped must not depend on the cache
-            failures += still_failing(rows, cache, organs)
-        return sorted({failure.row: failure for failure in failures}.values())
+            failures += _still_failing(rows, cache, organs)
+        return self.without(rows, sorted({failure.row: failure for failure in failures}.values()))
 
     def without(self, rows: Dataset, failures: Sequence[Failure]) -> Dataset:
         """Drop and count the rows that cannot be read, or refuse them unless the recipe skips such rows."""
@@ -138,7 +158,7 @@ class TrainingJob:
         return readable
 
     def begin(self, args: TrainingArguments, studies: DatasetDict) -> None:
-        """Whatever needs the model as it was built, even in a resumed run. Every process calls this."""
+        """A hook before the first step. A resumed run has not loaded its checkpoint yet. Every process calls this."""
 
     def trainer(self, args: TrainingArguments, studies: DatasetDict, progress: Progress, **more: Any) -> StudyTrainer:
         options = {
@@ -153,7 +173,7 @@ class TrainingJob:
         return self.trainer_class(self.model, args, **options | more)
 
     def finish(self, trainer: StudyTrainer, studies: DatasetDict) -> None:
-        """Whatever is fitted between the last step and saving. Every process calls this."""
+        """A hook between the last step and saving, for fitting thresholds and the like. Every process calls this."""
 
     def save_all_but_weights(self, folder: Path, studies: DatasetDict) -> None:
         """Write all of the finished folder but its weights, so that a failure shows before the first step."""
@@ -162,19 +182,15 @@ class TrainingJob:
         self.write_records(folder, studies, {})
 
     def write_records(self, folder: Path, studies: DatasetDict, metrics: Settings, notice: str = "") -> None:
-        """Write what lies beside the saved model. `notice` opens its card."""
-        (folder / RECIPE_FILE).write_text(self.as_trained().to_yaml(), encoding="utf-8")
+        """Write the recipe, the record of patients and the card beside the saved model. `notice` opens the card."""
+        recipe = self.as_trained()
+        (folder / RECIPE_FILE).write_text(recipe.to_yaml(), encoding="utf-8")
         record_patients(folder, studies["train"], self.start)
-        write_run_card(
-            folder,
-            recipe=asdict(self.as_trained()),
-            studies=studies,
-            manifests=self.manifests,
-            metrics=metrics,
-            start=self.start,
-            local_towers=self.towers,
-            notice=notice,
-        )
+        config, data = load_config(folder), data_sources(self.manifests)
+        sources = data + base_sources(asdict(recipe), self.start, self.towers)
+        results = validation_results(metrics, task_of(config), data)
+        card = new_card(config, load_processor(folder), sources, asdict(recipe), studies, results, notice)
+        (folder / CARD_FILE).write_text(str(card), encoding="utf-8")
 
     def as_trained(self) -> Recipe:
         """The recipe to leave in the folder."""
@@ -222,7 +238,7 @@ def job_for(
     return task_of(recipe.classes.config).load("job")(recipe, start, stages, local_towers or {})
 
 
-def still_failing(rows: Dataset, cache: VolumeCache, organs: list[str]) -> list[Failure]:
+def _still_failing(rows: Dataset, cache: VolumeCache, organs: list[str]) -> list[Failure]:
     """A large cohort is not read ahead, except the rows that failed before and those whose organ mask is missing."""
     was_refused = remembered(cache)
     chosen = {

@@ -1,7 +1,7 @@
 """A recipe: a method, its towers, its sizes and how to train it."""
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,8 @@ ADAPT_PRESET = "adapt"
 ADAPTING_TYPES = {"freeze_early_layers": float, "freeze_batch_norm": bool, "compare_with_start": bool}
 """The `training` settings of a method that goes on from a trained model. The job reads them, and not the trainer."""
 _BATCH_SIZES = ("global_batch_size", "per_device_train_batch_size")
-_FILE_KEYS = ("method", "extends", "preset", "presets", "format_version", *SECTIONS)
+_SECTION_TYPES = dict.fromkeys(SECTIONS, Any)
+_FILE_TYPES = {"method": str, "extends": str, "preset": str, "presets": dict, "format_version": int}
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the folder inside the package; a checkout has it at the top.
@@ -84,7 +85,7 @@ class Recipe:
     user_settings: Settings = field(default_factory=dict, compare=False)
     """What the user gave, as opposed to what ships with the library. Only this may change a checkpoint's config."""
     in_format_1: "Recipe | None" = field(default=None, compare=False, repr=False)
-    """What the same words gave in format 1, if that was something else. A run begun then goes on with it."""
+    """This recipe with format 1's presets, if they differ. An unfinished run of that format resumes with it."""
     saved_with_whole_reports: bool = field(default=False, compare=False, repr=False)
     """Whether a run of format 1 or 2 saved this recipe. `processor.whole_report` then defaults to true, as it was."""
 
@@ -94,7 +95,8 @@ class Recipe:
 
     @property
     def trainer_settings(self) -> Settings:
-        return {name: value for name, value in self.training.items() if name not in ADAPTING_TYPES}
+        """Without `push_to_hub`: `train` uploads the finished model, where `Trainer` would upload its whole folder."""
+        return {name: value for name, value in self.training.items() if name not in (*ADAPTING_TYPES, "push_to_hub")}
 
     def to_yaml(self) -> str:
         settings = {name: value for name, value in asdict(self).items() if name in ("method", "preset", *SECTIONS)}
@@ -119,67 +121,57 @@ def load_recipe(
         >>> load_recipe("t3d", "small", ["model.num_crops=2"]).model["num_crops"]
         2
     """
-    recipe, formats = _resolve(name, preset, assignments, fallback_preset, None)
-    earlier, _ = _resolve(name, preset, assignments, fallback_preset, CONFIGS / "format_1")
-    if 1 in formats:
+    path = _locate(str(name), Path())
+    files = _lineage(path, as_format_1=False)
+    preset = _chosen_preset(list(files.values()), preset, fallback_preset)
+    recipe = _resolve(files, preset, assignments, as_format_1=False)
+    earlier = _resolve(_lineage(path, as_format_1=True), preset, assignments, as_format_1=True)
+    if any(settings.get("format_version") == 1 for settings in files.values()):
         return earlier
     return recipe if earlier == recipe else replace(recipe, in_format_1=earlier)
 
 
-def _resolve(
-    name: StrPath, preset: str | None, assignments: Sequence[str], fallback_preset: str | None, archive: Path | None
-) -> tuple[Recipe, set[int]]:
-    """The recipe, and the formats that its files state. A file in `archive` stands in for the shipped one."""
-
-    def read(path: Path) -> Settings:
-        is_shipped = path.resolve().parent.parent == CONFIGS.resolve()
-        kept = archive / path.parent.name / path.name if archive and is_shipped else path
-        return read_settings(kept if kept.exists() else path)
-
-    files = _lineage(_locate(str(name), Path()), read)
-    stated = [settings["preset"] for _, settings in files if "preset" in settings]
-    shared = {path.stem: path for path in sorted((CONFIGS / "presets").glob("*.yaml"))}
-    if files[0][1].get("method") in HEADS:
-        del shared[ADAPT_PRESET]
-    known = list(dict.fromkeys([*shared, *(key for _, settings in files for key in settings.get("presets", {}))]))
-    root = files[0][1]
-    if "format_version" in root:  # a resolved recipe holds all that its preset set, whatever that was called
+def _chosen_preset(files: Sequence[Settings], asked: str | None, fallback: str | None) -> str:
+    shared = sorted(path.stem for path in CONFIGS.glob("presets/*.yaml"))
+    known = [name for name in shared if name != ADAPT_PRESET or files[0].get("method") not in HEADS]
+    known += [name for settings in files for name in settings.get("presets", {})]
+    stated = [settings["preset"] for settings in files if "preset" in settings]
+    if "format_version" in files[0]:  # a resolved recipe holds all that its preset set, whatever that was called
         known += stated[:1]
-    preset = (
-        preset or (stated[-1] if stated else fallback_preset if fallback_preset in known else None) or DEFAULT_PRESET
-    )
+    default = fallback if fallback and fallback in known else DEFAULT_PRESET
+    preset = asked or (stated[-1] if stated else default)
     if preset not in known:
-        raise RecipeError(f"there is no preset {preset!r}", f"Use one of {', '.join(map(str, known))}.")
+        raise RecipeError(f"there is no preset {preset!r}", f"Use one of {', '.join(map(str, dict.fromkeys(known)))}.")
+    return preset
 
+
+def _resolve(files: dict[Path, Settings], preset: str, assignments: Sequence[str], as_format_1: bool) -> Recipe:
+    """Each file and then its block of `presets`, the root first; the shared preset; and the assignments."""
+    layers: list[tuple[Settings, bool]] = []  # each with whether the user wrote it
+    for path, settings in files.items():
+        for block in (settings, settings.get("presets", {}).get(preset) or {}):
+            layers.append((_sections(block), path not in _shipped().values()))
+    layers += [(_parse_assignment(assignment), True) for assignment in assignments]
+
+    root, shared = next(iter(files.values())), CONFIGS / "presets" / f"{preset}.yaml"
     was_saved = root.keys() >= {"format_version", "preset", *SECTIONS}
-    if was_saved and root["towers"] and root["preset"] == preset and archive is None:
-        shared.pop(preset, None)  # today's preset would add terms that the saved run did not have
-    layers: list[tuple[Settings, bool]] = []
-    for path, settings in files:
-        is_users = path not in _shipped().values()
-        layers.append((_sections(settings, ("method", *SECTIONS)), is_users))
-        if len(layers) == 1 and preset in shared and settings.get("method") not in HEADS:
-            # The shared preset resizes the root recipe, unless that was written for this preset already.
-            layers.insert(0 if settings.get("preset") == preset else 1, (_sections(read(shared[preset])), False))
-        layers.append((_sections(settings.get("presets", {}).get(preset) or {}), is_users))
-    for assignment in map(parse_assignment, assignments):
-        require_keys(assignment, SECTIONS)
-        layers.append((assignment, True))
+    # To a saved run, today's preset would add terms that it did not have.
+    is_complete = was_saved and root["towers"] and root["preset"] == preset and not as_format_1
+    if shared.is_file() and root.get("method") not in HEADS and not is_complete:
+        # The shared preset resizes the root recipe, unless that was written for this preset already.
+        layers.insert(0 if root.get("preset") == preset else 1, (_sections(_read(shared, as_format_1)), False))
 
     settings = merge({section: {} for section in SECTIONS}, *(layer for layer, _ in layers))
-    _check(settings, str(name))
+    _check(settings, list(files)[-1])
     settings["training"] = _with_one_batch_size(settings["training"], [layer for layer, _ in layers])
+    settings["data"] = DataSettings(**settings["data"])
     by_user = merge({}, *(layer for layer, is_users in layers if is_users))
-    data = DataSettings(**settings.pop("data"))
-    formats = {file["format_version"] for _, file in files if "format_version" in file}
     is_whole = was_saved and root["format_version"] < 3
-    return Recipe(
-        preset=preset, user_settings=by_user, data=data, saved_with_whole_reports=is_whole, **settings
-    ), formats
+    return Recipe(preset=preset, user_settings=by_user, saved_with_whole_reports=is_whole, **settings)
 
 
 def _with_one_batch_size(training: Settings, layers: Sequence[Settings]) -> Settings:
-    """The batch is stated as a whole or for each device, and the later statement wins."""
+    """Of `global_batch_size` and `per_device_train_batch_size`, keep the one that was set last."""
     stated: list[str] = []
     for section in (layer["training"] for layer in layers if isinstance(layer.get("training"), dict)):
         stated = [name for name in _BATCH_SIZES if section.get(name) is not None] or stated
@@ -188,8 +180,8 @@ def _with_one_batch_size(training: Settings, layers: Sequence[Settings]) -> Sett
     return {name: value for name, value in training.items() if name in stated or name not in _BATCH_SIZES}
 
 
-def _sections(settings: Settings, keys: Sequence[str] = SECTIONS) -> Settings:
-    return {key: settings[key] for key in keys if settings.get(key) is not None}
+def _sections(settings: Settings) -> Settings:
+    return {key: settings[key] for key in ("method", *SECTIONS) if settings.get(key) is not None}
 
 
 def _shipped() -> dict[str, Path]:
@@ -200,56 +192,48 @@ def _locate(name: str, folder: Path) -> Path:
     if name in _shipped():
         return _shipped()[name]
     if not os.path.isfile(folder / name):  # noqa: PTH113 (unlike Path.is_file, it never raises)
-        raise RecipeError(
-            "is neither a recipe's name nor a file", f"Use a YAML file, or {', '.join(_shipped())}.", source=name
-        )
+        remedy = f"Use a YAML file, or {', '.join(_shipped())}."
+        raise RecipeError("is neither a recipe's name nor a file", remedy, source=name)
     return (folder / name).resolve()
 
 
-def _lineage(path: Path, read: Callable[[Path], Settings]) -> list[tuple[Path, Settings]]:
+def _lineage(path: Path, as_format_1: bool) -> dict[Path, Settings]:
     """A recipe and those that it extends, the root first."""
-    files: list[tuple[Path, Settings]] = []
-    while path not in dict(files):
-        settings = read(path)
-        kinds = dict.fromkeys(_FILE_KEYS, dict | None) | {"format_version": int, "presets": dict}
-        require_types(settings, kinds | dict.fromkeys(("method", "extends", "preset"), str), source=path)
+    files: dict[Path, Settings] = {}
+    while path not in files:
+        settings = _read(path, as_format_1)
+        _require_types(settings, _FILE_TYPES | dict.fromkeys(SECTIONS, dict | None), source=path)
         require_format(settings.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path, RecipeError)
         for name, block in settings.get("presets", {}).items():
-            require_keys(block or {}, SECTIONS, f"presets.{name}", path)
-        files.insert(0, (path, settings))
+            _require_types(block or {}, _SECTION_TYPES, f"presets.{name}", path)
+        files = {path: settings} | files
         if "extends" not in settings:
             return files
         path = _locate(settings["extends"], path.parent)
     raise RecipeError("extends itself", "End the chain at a recipe that names its `method`.", source=path)
 
 
-def _check(settings: Settings, source: str) -> None:
+def _check(settings: Settings, source: Path) -> None:
     if settings.get("method") not in {**METHODS, **HEADS}:
         remedy = f"Add `extends: t3d`, or a `method` out of {', '.join(METHODS)}; another package's must be installed."
         raise RecipeError(f"the method {settings.get('method')!r} is unknown", remedy, source=source)
     method = {**METHODS, **HEADS}[settings["method"]]
-    inherited = {*field_types(PreTrainedConfig), "trained_on", "untrained_terms", "format_version", "encoder_config"}
-
-    def settable(config: type) -> dict[str, Any]:
-        return {name: kind for name, kind in field_types(config).items() if name not in inherited}
-
-    model = settable(method.config) | dict.fromkeys(getattr(method.config, "shorthands", ()), float)
+    inherited = {*_field_types(PreTrainedConfig), "trained_on", "untrained_terms", "format_version", "encoder_config"}
+    model = _field_types(method.config, inherited) | dict.fromkeys(getattr(method.config, "shorthands", ()), float)
     parts = {name: dict | None for name in method.config.sub_configs if name in model}
-    require_types(settings["towers"], {name.removesuffix("_config"): str | None for name in parts}, "towers")
-    require_types(settings["model"], model | parts, "model")
+    _require_types(settings["towers"], {name.removesuffix("_config"): str | None for name in parts}, "towers")
+    _require_types(settings["model"], model | parts, "model")
     if "vision_config" in parts:
         vision = method.config.vision_settings(settings["model"].get("vision_config"))
         backbone = backbone_class(str(vision.pop("model_type")))
-        require_types(vision, settable(backbone.config_class), "model.vision_config")
+        _require_types(vision, _field_types(backbone.config_class, inherited), "model.vision_config")
     elsewhere = ("findings", "loss_terms", *method.processor.shared_with_config)  # given under `data` and `model`
-    processor = {
-        name: kind for name, kind in field_types(method.processor.settings_class).items() if name not in elsewhere
-    }
-    require_types(settings["processor"], processor | SETTING_TYPES, "processor")
-    require_types(settings["processor"].get("augmentation", {}), field_types(Augmentation), "processor.augmentation")
-    require_types(settings["data"], field_types(DataSettings), "data")
+    processor = _field_types(method.processor.settings_class, elsewhere)
+    _require_types(settings["processor"], processor | SETTING_TYPES, "processor")
+    _require_types(settings["processor"].get("augmentation", {}), _field_types(Augmentation), "processor.augmentation")
+    _require_types(settings["data"], _field_types(DataSettings), "data")
     adapting = ADAPTING_TYPES if settings["method"] in METHODS else {}
-    require_types(settings["training"], field_types(TrainingArguments) | _TRAINING_TYPES | adapting, "training")
+    _require_types(settings["training"], _field_types(TrainingArguments) | _TRAINING_TYPES | adapting, "training")
     if not 0 <= (share := settings["training"].get("freeze_early_layers", 0)) <= 1:
         raise RecipeError(f"cannot be {share}", "Give a share from 0 to 1.", source="training.freeze_early_layers")
     if settings["training"].get("hub_token"):
@@ -257,14 +241,23 @@ def _check(settings: Settings, source: str) -> None:
         raise RecipeError("would be saved in the run's recipe, as plain text", remedy, source="training.hub_token")
 
 
-def read_settings(path: Path) -> Settings:
-    settings = read_yaml(path, RecipeError)
+def saved_preset(model: StrPath | None) -> str | None:
+    """The preset that a model was trained with, if its folder says so."""
+    path = Path(model or "") / RECIPE_FILE
+    return _read(path, as_format_1=False).get("preset") if model and os.path.isfile(path) else None  # noqa: PTH113
+
+
+def _read(path: Path, as_format_1: bool) -> Settings:
+    """With `as_format_1`, a shipped file that has changed since is read as it was then."""
+    archived = CONFIGS / "format_1" / path.parent.name / path.name
+    is_archived = as_format_1 and path.resolve().parent.parent == CONFIGS.resolve() and archived.exists()
+    settings = read_yaml(archived if is_archived else path, RecipeError)
     if not isinstance(settings, dict):
         raise RecipeError("is not a recipe", "Start it with a line such as `extends: t3d`.", source=path)
     return settings
 
 
-def parse_assignment(assignment: str) -> Settings:
+def _parse_assignment(assignment: str) -> Settings:
     """``a.b=1`` as ``{"a": {"b": 1}}``."""
     key, equals, text = assignment.partition("=")
     if not equals or not 0 < key.count(".") < MAX_YAML_DEPTH:
@@ -273,6 +266,7 @@ def parse_assignment(assignment: str) -> Settings:
     value = parse_yaml(text, f"--set {key}", RecipeError)
     for part in reversed(key.strip().split(".")):
         value = {part: value}
+    _require_types(value, _SECTION_TYPES)
     return value
 
 
@@ -283,23 +277,17 @@ def merge(base: Settings, *layers: Mapping[str, Any]) -> Settings:
         for key, value in layer.items():
             old = merged.get(key)
             if isinstance(value, dict) and isinstance(old, dict):
-                kinds = {
-                    settings["model_type"] for settings in (old, value) if isinstance(settings.get("model_type"), str)
-                }
+                kinds = {one["model_type"] for one in (old, value) if isinstance(one.get("model_type"), str)}
                 value = value if len(kinds) > 1 else merge(old, value)
             merged[key] = value
     return merged
 
 
-def field_types(*classes: type) -> dict[str, Any]:
-    return {field.name: field.type for cls in classes for field in fields(cls) if field.init}
+def _field_types(cls: type, left_out: Collection[str] = ()) -> dict[str, Any]:
+    return {field.name: field.type for field in fields(cls) if field.init and field.name not in left_out}
 
 
-def require_keys(settings: Any, known: Collection[str], name: str = "", source: Path | None = None) -> None:
-    require_types(settings, dict.fromkeys(known, Any), name, source)
-
-
-def require_types(settings: Any, types: Mapping[str, Any], name: str = "", source: Path | None = None) -> None:
+def _require_types(settings: Any, types: Mapping[str, Any], name: str = "", source: Path | None = None) -> None:
     """Only the types of the settings that were given are compiled, as `TrainingArguments` has over a hundred."""
     given = {key: kind if isinstance(settings, dict) and key in settings else Any for key, kind in types.items()}
     validate(settings, record(given), source, name=name, error=RecipeError)

@@ -4,9 +4,7 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,30 +12,23 @@ from typing import Any
 from datasets import DatasetDict
 from transformers import TrainerState, set_seed
 
-from ctvlp.core.distributed import all_gather_object, barrier, main_first, on_main
+from ctvlp.core.distributed import all_gather_object, barrier, is_main_process, main_first, on_main
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Stages, unwatched
 from ctvlp.data import VolumeCache
 from ctvlp.data.cache.refusals import remember
 from ctvlp.errors import InputError, ManifestError, RecipeError, VolumeError
+from ctvlp.hub.uploading import check_publishing, open_repo, publish
 from ctvlp.inference import load_config
 from ctvlp.training.folder import RunFolder
-from ctvlp.training.identity import FORMAT_VERSION, Identity, has_model_settings, identify
+from ctvlp.training.identity import FORMAT_VERSION, Identity, began_in_format_1, identify
 from ctvlp.training.job import TrainingJob, job_for
 from ctvlp.training.loop.arguments import StudyArguments, runs_in_bf16, training_arguments
 from ctvlp.training.loop.logs import is_shown
 from ctvlp.training.loop.resources import fill_process_share
-from ctvlp.training.loop.trainer import StudyTrainer
-from ctvlp.training.recipes import RECIPE_FILE, Recipe, Settings, load_recipe, read_settings
+from ctvlp.training.recipes import Recipe, Settings, load_recipe, saved_preset
 
 logger = logging.getLogger(__name__)
-
-
-def recipe_for(name: StrPath, preset: str | None, assignments: Sequence[str], start: StrPath | None) -> Recipe:
-    """A run's recipe. One that continues a model's folder defaults to the preset that the model was trained with."""
-    saved = Path(start or "") / RECIPE_FILE
-    earlier = read_settings(saved).get("preset") if start is not None and os.path.isfile(saved) else None  # noqa: PTH113
-    return load_recipe(name, preset, assignments, fallback_preset=earlier)
 
 
 def train(
@@ -76,21 +67,31 @@ def train(
         raise RecipeError("a loaded recipe takes no preset or settings", "Give them to load_recipe, or give its name.")
     data = [data] if isinstance(data, str | os.PathLike) else data
     folder = RunFolder(Path(out))
-    recipe, args, began = resumed_recipe(recipe, folder)
-    stages = stages if args.process_index == 0 else unwatched
+    args = training_arguments(recipe.trainer_settings, folder.checkpoints)  # this also joins the processes
+    pushes, is_public = recipe.training.get("push_to_hub"), args.hub_private_repo is False
     with folder.held():
-        job, studies = job_and_studies(recipe, args, began, data, start, stages, local_towers)
-        identity = on_main(lambda: replace(identify(recipe, args, studies, start), **began))
-        if result := folder.earlier_result(identity):
-            return result
-        job.checkpoint = folder.last_checkpoint(identity, args)
-        build(job, args, studies, is_new=job.checkpoint is None)
-        folder.check_can_save(job.model, lambda staging: job.save_all_but_weights(staging, studies))
-        prepared = _prepared(job, studies)
-        with _resumable_after_a_bad_scan(job, folder, identity):
-            trainer, result = _fit(job, args, prepared, folder, identity)
-    if args.push_to_hub:
-        trainer.push_to_hub(folder=out)
+        run = Run(recipe, args, data, start, folder.record, stages, local_towers)
+        identity = run.identity()
+        folder.require_same_run(identity)
+        if pushes:
+            on_main(lambda: _check_can_push(args, recipe.classes.config, is_public))
+        if not (result := folder.result):
+            run.job.checkpoint = on_main(lambda: folder.last_checkpoint(run.args))
+            run.build()
+            on_main(lambda: folder.check_can_save(run.job, run.studies))
+            prepared = run.prepared()
+            try:
+                result = _fit(run.job, run.args, prepared, folder, identity)
+            except VolumeError as error:  # the user may fix that scan. The next run reads it before its first step
+                remember(identity.allow_replacing(error), VolumeCache(run.job.processor.feature_extractor))
+                folder.write_record(identity, run.args)
+                raise
+        on_main(folder.tidy)
+    if pushes and is_main_process():
+        # Not verified: that would load a second copy of the model, and under ZeRO-3 wait for the other processes.
+        branch = args.hub_revision or "main"
+        publish(out, args.hub_model_id, public=is_public, revision=branch, overwrite=True, verify=False)
+        logger.info("Uploaded the model to %s.", args.hub_model_id)
     return result | {"model": str(out)}
 
 
@@ -112,72 +113,110 @@ def build_run(
     Example:
         >>> job, studies = build_run(recipe, training_arguments(recipe.trainer_settings, "out"), ["manifest.csv"])
     """
-    job, studies = job_and_studies(recipe, args, {}, data, start, unwatched)
-    build(job, args, studies, is_new=True)
-    return job, _prepared(job, studies)
+    run = Run(recipe, args, data, start, record={})
+    run.build()
+    return run.job, run.prepared()
 
 
-def resumed_recipe(recipe: Recipe, folder: RunFolder) -> tuple[Recipe, StudyArguments, Settings]:
-    """The recipe and arguments to run in `folder`, and the fields of `Identity` that say how the run began."""
-    args = training_arguments(recipe.trainer_settings, folder.checkpoints)  # this also joins the processes
-    record, earlier = folder.unfinished_run(), recipe.in_format_1
-    began: Settings = {name: record[name] for name in ("format_version", "began_in_format_1") if name in record}
-    # Format 2 gave format 1's presets to a recipe that named findings or the statement loss, and did not record that.
-    if earlier and has_model_settings(record, earlier) and not has_model_settings(record, recipe):
-        began["began_in_format_1"] = record.get("format_version") == 2
+def recipe_for(name: StrPath, preset: str | None, assignments: Sequence[str], start: StrPath | None) -> Recipe:
+    """A run's recipe. One that continues a model's folder defaults to the preset that the model was trained with."""
+    return load_recipe(name, preset, assignments, fallback_preset=saved_preset(start))
+
+
+class Run:
+    """The steps before training, which `train`, `build_run` and a dry run share. Every process takes them.
+
+    Attributes:
+        record: That of the unfinished run which this one resumes, or else empty.
+        args: The trainer's arguments, in the precision that the run began with.
+        job: What is particular to the recipe's task.
+        studies: The train and validation rows.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        args: StudyArguments,
+        data: Sequence[StrPath],
+        start: StrPath | None,
+        record: Settings,
+        stages: Stages = unwatched,
+        local_towers: dict[str, str] | None = None,
+    ) -> None:
+        if record:
+            recipe, args = _resumed_recipe(recipe, args, record)
+        self.record, self.args = record, args
+        with barrier():
+            self.job = job_for(recipe, start, stages if args.process_index == 0 else unwatched, local_towers)
+            self.job.stored_run = record.get("format_version", FORMAT_VERSION) < FORMAT_VERSION
+            self.studies = self.job.studies(data, args.seed)
+            if (args.eval_strategy != "no" or args.eval_on_start) and "validation" not in self.studies:
+                remedy = "Give some rows the split `validation`, or leave out eval_strategy and metric_for_best_model."
+                raise ManifestError("has no rows to evaluate on", remedy, source=", ".join(map(str, data)))
+
+    def identity(self) -> Identity:
+        return on_main(lambda: identify(self.job.recipe, self.args, self.studies, self.job.start))
+
+    def build(self) -> None:
+        """Have the job build its model and processor. A new run is first checked against its preset."""
+        job, args = self.job, self.args
+        with barrier():
+            if not self.record:
+                job.check_preset(args, self.studies)
+            logger.info("Device: %s. Precision: %s.", args.device_name, args.precision)
+            set_seed(args.seed)
+            job.build(self.studies)
+            if job.stored_run:  # formats 1 and 2 kept doubtful scans, and did not centre on a body region
+                job.processor.feature_extractor.keep_doubtful, job.processor.feature_extractor.regions = True, ()
+            if job.checkpoint:
+                logger.info("Resuming from %s.", job.checkpoint.name)
+                job.model.config.trained_on = load_config(job.checkpoint).trained_on
+
+    def prepared(self) -> DatasetDict:
+        """The readable rows, with the columns that are computed once."""
+        processor = self.job.processor
+        for split, rows in self.studies.items():
+            if self.job.reads_ahead(split):
+                fill_process_share(rows, partial(processor.fill_cache, cache=VolumeCache(processor.feature_extractor)))
+        prepared = main_first(lambda: self.job.prepare(self.studies))
+        if len(set(all_gather_object(tuple(len(rows) for rows in prepared.values())))) > 1:
+            remedy = "Check that every node sees the same manifests and scans, and run `ctvlp check` on them."
+            raise ManifestError("the processes found different numbers of usable scans", remedy)
+        return prepared
+
+
+def _resumed_recipe(recipe: Recipe, args: StudyArguments, record: Settings) -> tuple[Recipe, StudyArguments]:
+    """The recipe and the arguments that the run of `record` began with."""
     # A record that names no precision is from when `bf16: auto` meant float32 on a CPU.
-    began["bf16"] = record.get("bf16", runs_in_bf16(args) and not (record and args.use_cpu))
-    if earlier and began.get("began_in_format_1"):
+    bf16 = record.get("bf16", runs_in_bf16(args) and not args.use_cpu)
+    if recipe.in_format_1 and began_in_format_1(record, recipe, recipe.in_format_1):
         logger.info("This run began with the presets of format 1, and keeps them.")
-        return earlier, training_arguments(earlier.trainer_settings, folder.checkpoints, began["bf16"]), began
-    if began["bf16"] != runs_in_bf16(args):
-        args = training_arguments(recipe.trainer_settings, folder.checkpoints, began["bf16"])
-    return recipe, args, began
+        recipe = recipe.in_format_1
+    elif bf16 == runs_in_bf16(args):
+        return recipe, args
+    return recipe, training_arguments(recipe.trainer_settings, args.output_dir, bf16)
 
 
-def job_and_studies(
-    recipe: Recipe,
-    args: StudyArguments,
-    began: Settings,
-    data: Sequence[StrPath],
-    start: StrPath | None,
-    stages: Stages,
-    local_towers: dict[str, str] | None = None,
-) -> tuple[TrainingJob, DatasetDict]:
-    """The recipe's job, and its train and validation rows. `began` is from `resumed_recipe`."""
-    with barrier():
-        job = job_for(recipe, start, stages, local_towers)
-        job.stored_run = began.get("format_version", FORMAT_VERSION) < FORMAT_VERSION
-        studies = job.studies(data, args.seed)
-        if (args.eval_strategy != "no" or args.eval_on_start) and "validation" not in studies:
-            remedy = "Give some rows the split `validation`, or leave out eval_strategy and metric_for_best_model."
-            raise ManifestError("has no rows to evaluate on", remedy, source=", ".join(map(str, data)))
-    return job, studies
-
-
-def build(job: TrainingJob, args: StudyArguments, studies: DatasetDict, is_new: bool) -> None:
-    """Have the job build its model and processor. A new run must first be what its preset is called."""
-    with barrier():
-        if is_new:
-            job.check_preset(args, studies)
-        logger.info("Device: %s. Precision: %s.", args.device_name, args.precision)
-        set_seed(args.seed)
-        job.build(studies)
-        if job.stored_run:  # it keeps its rows, and how they were read
-            job.processor.feature_extractor.keep_doubtful, job.processor.feature_extractor.regions = True, ()
-        if job.checkpoint:
-            logger.info("Resuming from %s.", job.checkpoint.name)
-            job.model.config.trained_on = load_config(job.checkpoint).trained_on
+def _check_can_push(args: StudyArguments, config: Any, is_public: bool) -> None:
+    """Make the repo before training, so that a wrong name or token costs no time."""
+    if not args.hub_model_id:
+        raise RecipeError("is needed to push to the Hub", "Set it to owner/name.", source="training.hub_model_id")
+    if args.hub_strategy in ("checkpoint", "all_checkpoints"):
+        cause = "would upload checkpoints, which hold pickles with local paths"
+        raise RecipeError(cause, "Leave it out: the finished model is uploaded.", source="training.hub_strategy")
+    check_publishing(config, args.hub_model_id, is_public)
+    open_repo(args.hub_model_id, is_public)
 
 
 def _fit(
     job: TrainingJob, args: StudyArguments, studies: DatasetDict, folder: RunFolder, identity: Identity
-) -> tuple[StudyTrainer, dict[str, Any]]:
+) -> dict[str, Any]:
+    """Train, evaluate and save the model. Returns the run's result."""
     job.begin(args, studies)
     with job.stages("Training") as progress:
         trainer = job.trainer(args, studies, progress)
         trainer.check_best_metric()
-        folder.claim(identity)
+        folder.claim(identity, args)
         trained = trainer.train(resume_from_checkpoint=job.checkpoint and str(job.checkpoint))
     try:
         metrics = trainer.evaluate() if trainer.eval_dataset else {}
@@ -199,30 +238,7 @@ def _fit(
         **job.results,
     }
     folder.finish(trainer, lambda staging: job.write_records(staging, studies, metrics), result)
-    return trainer, result
-
-
-@contextmanager
-def _resumable_after_a_bad_scan(job: TrainingJob, folder: RunFolder, identity: Identity) -> Iterator[None]:
-    """The scan that stops a run may be fixed before it resumes, and is read before the next run's first step."""
-    try:
-        yield
-    except VolumeError as error:
-        remember(identity.allow_replacing(error), VolumeCache(job.processor.feature_extractor))
-        folder.record(identity)
-        raise
-
-
-def _prepared(job: TrainingJob, studies: DatasetDict) -> DatasetDict:
-    cache = VolumeCache(job.processor.feature_extractor)
-    for split, rows in studies.items():
-        if job.reads_ahead(split):
-            fill_process_share(rows, partial(job.processor.fill_cache, cache=cache))
-    prepared = main_first(lambda: job.prepare(studies))
-    if len(set(all_gather_object(tuple(len(rows) for rows in prepared.values())))) > 1:
-        remedy = "Check that every node sees the same manifests and scans, and run `ctvlp check` on them."
-        raise ManifestError("the processes found different numbers of usable scans", remedy)
-    return prepared
+    return result
 
 
 def _logged_loss(state: TrainerState) -> float | None:

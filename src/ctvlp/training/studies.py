@@ -1,8 +1,7 @@
 """The studies that a run trains on: choosing them, and refusing bad ones before the first step."""
 
-import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,15 +9,13 @@ import pyarrow.compute as pc
 from datasets import Dataset, DatasetDict
 
 from ctvlp.core.files import StrPath
-from ctvlp.data import finding_names, other_label_names
+from ctvlp.data import finding_names
 from ctvlp.data.dataset.studies import gather_studies
 from ctvlp.data.manifest.columns import tidy_name
 from ctvlp.data.manifest.splits import patient_draws
 from ctvlp.errors import ManifestError, warn
 from ctvlp.reports import MAX_REPORT_LENGTH
 from ctvlp.training.recipes import DataSettings
-
-logger = logging.getLogger(__name__)
 
 
 def all_studies(
@@ -33,38 +30,13 @@ def findings_to_train(studies: DatasetDict, settings: DataSettings) -> list[str]
     return list(dict.fromkeys(map(tidy_name, settings.findings or finding_names(studies))))
 
 
-def training_studies(
-    manifests: Sequence[StrPath],
-    settings: DataSettings,
-    seed: int,
-    usable: Callable[[Dataset, str], Dataset] | None = None,
-    require: Sequence[str] = ("volume", "report"),
-    **rules: Any,
-) -> DatasetDict:
-    """The `usable` train and validation rows: by default, those with a report. The test split is never touched."""
-    splits, usable = all_studies(manifests, settings, require, **rules), usable or with_reports
-    if others := other_label_names(splits):
-        warn(
-            f"These columns of 1s and 0s are not known findings, and are left out: {', '.join(others)}. "
-            "To train on one, name it in data.findings, along with the other findings that you want."
-        )
-    chosen = DatasetDict()
-    for name in ("train", "validation"):
-        if name in splits and len(rows := usable(splits[name], name)):
-            chosen[name] = rows
-    if len(chosen.get("train", ())) < 2:
-        remedy = "Give at least two complete rows the split `train`."
-        raise ManifestError("has too little to train on", remedy, source=", ".join(map(str, manifests)))
-    if settings.fraction < 1:
-        patients = chosen["train"]["patient"][:]
-        distinct = sorted(set(patients))
-        ranked = [distinct[index] for index in patient_draws(distinct, seed).argsort(kind="stable")]
-        kept = set(ranked[: max(math.ceil(settings.fraction * len(ranked)), 2)])
-        chosen["train"] = chosen["train"].select([index for index, patient in enumerate(patients) if patient in kept])
-    logger.info(
-        "Training on %d scans, with %d for validation.", len(chosen["train"]), len(chosen.get("validation", ()))
-    )
-    return chosen
+def share_of_patients(rows: Dataset, fraction: float, seed: int) -> Dataset:
+    """The rows of this share of the patients, and of two at least. A smaller share is part of every larger one."""
+    patients = rows["patient"][:]
+    distinct = sorted(set(patients))
+    ranked = [distinct[index] for index in patient_draws(distinct, seed).argsort(kind="stable")]
+    kept = set(ranked[: max(math.ceil(fraction * len(ranked)), 2)])
+    return rows.select([index for index, patient in enumerate(patients) if patient in kept])
 
 
 def with_reports(rows: Dataset, split: str) -> Dataset:
