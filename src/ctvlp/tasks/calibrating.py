@@ -100,7 +100,7 @@ def calibrate(
     require_free(out)
     pipeline, source = scoring_pipeline(load_on_device(model, device)), ", ".join(map(str, data))
     if getattr(pipeline.model.config, "exclusive", False):
-        raise ModelError("calls the likeliest of its classes, and needs no thresholds", source=model)
+        raise ModelError("predicts the likeliest of its classes, and needs no thresholds", source=model)
     asked = pipeline.labels(labels or None)
     splits = gather_studies(list(data), findings=None, require=("volume",), called=asked).splits()
     rows = concatenate_datasets(list(splits.values()))

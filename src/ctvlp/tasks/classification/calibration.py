@@ -49,7 +49,7 @@ def calibrate(config: CTClassifierConfig, logits: NDArray[np.floating], targets:
             warn(f"{name} is no better than chance on validation, so it gets no threshold.")
     if unfitted := [name for name in config.labels if name not in config.calibration]:
         warn(
-            f"Validation lacks scans with and without {', '.join(unfitted)} to tell apart, so those scores stay "
+            f"Validation lacks scans with and without {', '.join(unfitted)} whose scores differ, so those scores stay "
             "uncalibrated, with no threshold."
         )
 

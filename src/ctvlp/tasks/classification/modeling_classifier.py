@@ -49,7 +49,7 @@ class CTClassifierModel(HeadModel):
 
             tower = self.encoder.vision_model
             layers = [name for name, layer in tower.named_modules() if isinstance(layer, nn.Conv3d | nn.Linear)]
-            lora = LoraConfig(r=config.lora_rank, lora_alpha=config.lora_alpha, target_modules=layers)
+            lora = LoraConfig(r=self.config.lora_rank, lora_alpha=self.config.lora_alpha, target_modules=layers)
             inject_adapter_in_model(lora, tower)
         self._freeze()
 

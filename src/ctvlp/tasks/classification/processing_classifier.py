@@ -61,9 +61,9 @@ class CTClassifierProcessor(ScanProcessor):
     def __init__(self, feature_extractor: CTVolumeProcessor, **settings: Any) -> None:
         super().__init__(feature_extractor, **settings)
         self.settings.labels = list(self.settings.labels)
-        asked, sided = self.augmentation, list(filter(names_a_side, self.settings.labels))
-        if sided and (asked.flip_left_right or asked.reorient):
-            logger.info("Scans are not mirrored or reoriented, since %r lies on one side.", sided[0])
+        augmentation, sided = self.augmentation, list(filter(names_a_side, self.settings.labels))
+        if sided and (augmentation.flip_left_right or augmentation.reorient):
+            logger.info("Scans are not mirrored or reoriented, since the label %r names a side.", sided[0])
             self.settings.augmentation.update(flip_left_right=0.0, reorient=0.0)
 
     @classmethod

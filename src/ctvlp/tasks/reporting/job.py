@@ -39,8 +39,8 @@ _SET_BY_TRAINING = {"findings", "threshold", "skill", "lists_unassessed", "share
 class TwoStageTrainer(StudyTrainer):
     """Stage 1 trains the projector at `learning_rate`, while every other rate is exactly 0.
 
-    Stage 2 trains all that is not frozen at `text_learning_rate`, but the projector no faster than before. Each stage
-    has a separate warm-up and decay.
+    Stage 2 trains all that is not frozen at `text_learning_rate`, with the projector at most at `learning_rate`.
+    Each stage has a separate warm-up and decay.
     """
 
     gathers_weights = False  # validation is only a loss, and the whole language model may not fit
@@ -73,14 +73,14 @@ class TwoStageTrainer(StudyTrainer):
         if getattr(self, "lr_scheduler", None) is None:
             optimizer, config = optimizer or self.optimizer, self.model.config
             switch = round(num_training_steps * (1 if config.freeze_language_model else config.projector_share))
-            logger.info("Stage 1 has %d steps, and stage 2 has %d.", switch, num_training_steps - switch)
-            rate = self.args.learning_rate if self.text_learning_rate is None else self.text_learning_rate
-            first = self._schedule(switch, self.args.learning_rate)
-            rates = {1: min(rate, self.args.learning_rate), 2: rate}
-            second = {stage: self._schedule(num_training_steps - switch, rates[stage]) for stage in rates}
+            rest, rate = num_training_steps - switch, self.args.learning_rate
+            logger.info("Stage 1 has %d steps, and stage 2 has %d.", switch, rest)
+            text_rate = rate if self.text_learning_rate is None else self.text_learning_rate
+            first = {1: self._schedule(switch, rate), 2: self._schedule(switch, 0.0)}
+            second = {1: self._schedule(rest, min(rate, text_rate)), 2: self._schedule(rest, text_rate)}
 
             def factor(stage: int, step: int) -> float:
-                return second[stage](step - switch) if step >= switch else first(step) if stage == 1 else 0.0
+                return first[stage](step) if step < switch else second[stage](step - switch)
 
             self.use_scheduler(LambdaLR(optimizer, [partial(factor, g["stage"]) for g in optimizer.param_groups]))
         return self.lr_scheduler
@@ -150,8 +150,8 @@ class ReporterJob(HeadJob):
 
     def _output_tokens(self, rows: Dataset, keep_rare_words: bool) -> set[int]:
         patients = named_patients(rows.select_columns(["report", "patient", "volume"])[:])
-        answers = [answer for row in rows for _, answer in pairs_of(row)]
-        patients += [patient for row, patient in zip(rows, patients, strict=True) for _ in pairs_of(row)]
+        pairs = [(answer, patient) for row, patient in zip(rows, patients, strict=True) for _, answer in pairs_of(row)]
+        answers, patients = [answer for answer, _ in pairs], [*patients, *(patient for _, patient in pairs)]
         return self.processor.tokens_in(rows["report"][:], answers, patients, keep_rare_words=keep_rare_words)
 
     def reads_ahead(self, split: str) -> bool:
@@ -159,7 +159,7 @@ class ReporterJob(HeadJob):
         return self.model.config.findings_first or super().reads_ahead(split)
 
     def begin(self, args: TrainingArguments, studies: DatasetDict) -> None:
-        """A frozen tower's findings are fitted now, so that every checkpoint can write."""
+        """A frozen tower's findings are fitted now, so that every checkpoint can write reports."""
         if self.model.config.findings_first and self.model.config.freeze_vision:
             self.model.encoder.to(args.device)
             fit_findings(self.model, self.processor, studies["train"], studies.get("validation"), self.stages)
@@ -175,7 +175,7 @@ class ReporterJob(HeadJob):
         self.model.merge_on_save = not self.model.config.adapter_only
 
     def as_trained(self) -> Recipe:
-        """A language model's folder is left out, as it says nothing on another machine."""
+        """The recipe names the language model by its repo id, never by a local folder."""
         return replace(self.recipe, towers={"text": self.model.config.language_model_id})
 
     def _check_context_length(self) -> None:

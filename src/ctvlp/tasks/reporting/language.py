@@ -62,7 +62,7 @@ def narrow_output(model: PreTrainedModel, count: int, token_ids: Tensor | None =
 
 
 def add_lora(model: PreTrainedModel, rank: int, alpha: float, dropout: float) -> None:
-    """Wrap each linear layer but the output, in place."""
+    """Add LoRA to each linear layer but the output, in place."""
     from peft import LoraConfig, inject_adapter_in_model
 
     head = model.get_output_embeddings()

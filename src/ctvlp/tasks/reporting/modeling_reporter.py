@@ -93,11 +93,11 @@ class ReporterOutput(ModelOutput):
 class CTReporterModel(HeadModel, GenerationMixin):
     """Writes a scan's report with the standard `generate`.
 
-    The scan's tokens replace the embeddings at `scan_positions`, so the language model needs no new word.
+    The scan's tokens replace the embeddings at `scan_positions`, so the tokenizer needs no new token.
 
     Args:
         config: A `CTReporterConfig`. `from_encoder` starts from trained weights.
-        language_model: One that is loaded already. By default it is built at random.
+        language_model: A loaded causal language model. By default it is initialised at random.
 
     Example:
         >>> model = CTReporterModel.from_pretrained("runs/reporter")
@@ -173,17 +173,17 @@ class CTReporterModel(HeadModel, GenerationMixin):
         settings.setdefault("shared_tokens_only", True)
         config = cls._config_on(pretrained, text_config=text_config, **settings)
 
-        # Loaded first and handed in, so that a large model is never also built at random.
-        writer = language.load_language_model(name, text_config, dtype=language_dtype)
-        writer.config.dtype = torch.float32  # the saved model loads in one type
+        # Loaded first and passed in, so that a large model is never also initialised at random.
+        causal_lm = language.load_language_model(name, text_config, dtype=language_dtype)
+        causal_lm.config.dtype = torch.float32  # the saved model loads in one type
         token_ids = torch.tensor(sorted(output_tokens)) if output_tokens else None
         if token_ids is not None:
-            language.narrow_output(writer, len(token_ids), token_ids)
-        config.text_config = writer.config
-        model = cls(config, writer).train()
+            language.narrow_output(causal_lm, len(token_ids), token_ids)
+        config.text_config = causal_lm.config
+        model = cls(config, causal_lm).train()
         model.output_tokens = token_ids
         tokenizer, words = load_tokenizer(name), model.get_input_embeddings()
-        model.generation_config = _greedy(writer.generation_config, tokenizer)
+        model.generation_config = _greedy(causal_lm.generation_config, tokenizer)
         if config.findings_first:
             ids = partial(tokenizer.encode, add_special_tokens=False, return_tensors="pt")
             model.projector.init_findings(config.findings, lambda text: words(ids(f" {text}"))[0].float().mean(0))
@@ -209,7 +209,8 @@ class CTReporterModel(HeadModel, GenerationMixin):
         if head is not None:
             findings = head(head.features(features.feature_map, embedding), self.config.threshold)
             finding_states = torch.where(findings.present, PRESENT, head.absent_states)
-        return *self.projector(features.feature_map, embedding, finding_states), findings
+        tokens, offset = self.projector(features.feature_map, embedding, finding_states)
+        return tokens, offset, findings
 
     def finding_features(self, pixel_values: Tensor) -> Tensor:
         """What the findings are decided from, (batch, features)."""
@@ -434,7 +435,7 @@ class CTReporterModel(HeadModel, GenerationMixin):
         return whole.index_copy(-1, self.output_tokens.to(logits.device), logits)
 
     def _trained_weights(self) -> set[str]:
-        """The names, within the language model, of the weights that either stage changes."""
+        """The names, within the language model, of the weights that either stage trains."""
         config, words, head = self.config, self.get_input_embeddings(), self.get_output_embeddings()
         trains_words = config.embedding_stage is not None
         trains_head = bool(config.num_output_tokens) or (trains_words and not config.lora_rank)

@@ -62,7 +62,7 @@ class FullFovCache:
         return fill_rows(rows, self.entries, self._fill, lambda row: None if verify else self._look_up(row), **options)
 
     def _look_up(self, row: Row) -> Filled | None:
-        with suppress(InputError):  # `_fill` meets it again, where it is reported
+        with suppress(InputError):  # `_fill` raises it again, and it is reported then
             if header := self.entries.header(self._slot(row)):
                 return Filled.reused(header)
         return None

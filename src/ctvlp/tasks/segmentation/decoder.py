@@ -13,7 +13,7 @@ from ctvlp.models.backbones.layers import channels_last, replace_layers
 
 UNETR_LEVELS = 4
 LOGIT_GAIN = 4.0
-"""Soft Dice stays poor until the background is near certain, and a few normalised channels get there slowly."""
+"""Soft Dice stays poor until the background's logits are large, which a few normalised channels reach slowly."""
 
 
 class Level(NamedTuple):

@@ -54,7 +54,7 @@ class Patches:
         if not present or rng.random() >= self.foreground:
             return rng.integers(first, last, endpoint=True)
         point = np.unravel_index(rng.choice(labelled.points[rng.choice(present)]), labelled.labels.shape)
-        place = rng.integers(sides // 4, sides - sides // 4)  # off centre, as a sliding window will meet it
+        place = rng.integers(sides // 4, sides - sides // 4)  # off centre, as in a sliding window
         return (np.array(point) - place).clip(first, last)
 
     def augmented(
@@ -85,7 +85,7 @@ class Patches:
 
 
 def cut(labelled: LabelledScan, corner: np.ndarray, size: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """A patch's HU as floats, and its ids. Beyond the scan lies unlabelled air."""
+    """A patch's HU as floats, and its ids. Voxels outside the scan are air, with the id 0."""
     start, stop = corner.clip(min=0), np.minimum(corner + size, labelled.labels.shape)
     source, target = tuple(map(slice, start, stop)), tuple(map(slice, start - corner, stop - corner))
     voxels, labels = np.full(size, AIR, np.float32), np.zeros(size, np.int64)

@@ -65,7 +65,7 @@ def slide(
 def _blended_planes(
     predict: Predict, voxels: Tensor, size: Sequence[int], overlap: float, classes: int, rows: slice, batch_size: int
 ) -> Iterator[Tensor]:
-    """For each plane in turn, the weighted sums (rows, width, classes). Each is overwritten once the next is asked."""
+    """For each plane in turn, the weighted sums (rows, width, classes). The next plane overwrites them."""
     from monai.data.utils import compute_importance_map  # takes seconds to import
 
     depth, height, width = size

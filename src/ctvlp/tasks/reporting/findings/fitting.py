@@ -107,7 +107,7 @@ def fit_findings(
     if unscored := [name for name in config.findings if "presence" not in skill.get(name, ())]:
         warn(
             f"The training reports lack cases with and without {', '.join(unscored)}, so drafts give no score for "
-            "those. Name the findings that the reports speak of in data.findings."
+            "those. Set data.findings to findings that the reports mention."
         )
 
 
@@ -128,15 +128,15 @@ def _fit(kind: str, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
     if kind == "size" and not len(classes):
         return np.zeros((1, features.shape[1] + 1))
     if kind == "size":
-        line = Ridge(1 / _PRIOR_VARIANCE).fit(features, targets)
-        return np.array([[*line.coef_, line.intercept_]], float)
+        regression = Ridge(1 / _PRIOR_VARIANCE).fit(features, targets)
+        return np.array([[*regression.coef_, regression.intercept_]], float)
     logits = np.zeros((len(_CLASSES[kind]) if kind in _CLASSES else 2, features.shape[1] + 1))
     logits[:, -1] = _UNSEEN_LOGIT
     logits[classes if len(classes) else 0] = 0
     if len(classes) > 1:  # of two classes, scikit-learn gives the second's logit against the first's 0
         weights = "balanced" if kind in _CLASSES else None  # only presence is a calibrated score
-        line = LogisticRegression(C=_PRIOR_VARIANCE, class_weight=weights, max_iter=1000).fit(features, targets)
-        logits[classes[-len(line.coef_) :]] = np.column_stack([line.coef_, line.intercept_])
+        regression = LogisticRegression(C=_PRIOR_VARIANCE, class_weight=weights, max_iter=1000).fit(features, targets)
+        logits[classes[-len(regression.coef_) :]] = np.column_stack([regression.coef_, regression.intercept_])
     return logits if kind in _CLASSES else logits[1:] - logits[:1]
 
 
@@ -173,7 +173,7 @@ def _calibrate(layer: np.ndarray, presence: dict[int, tuple[np.ndarray, np.ndarr
 
     Calibrated scores reach their best F1 at a threshold of half that F1 (Lipton et al., arXiv 1402.1892).
     """
-    logits, present = map(np.concatenate, zip(*presence.values(), strict=True)) if presence else np.zeros((2, 0))
+    logits, present = map(np.concatenate, zip(*presence.values(), strict=True)) if presence else np.zeros((2, 0), bool)
     if not _has_enough(present) or len(set(logits)) < 2:
         logger.info("There are too few validation cases to calibrate the findings' scores on.")
         return DEFAULT_THRESHOLD

@@ -33,7 +33,7 @@ ORGAN_WORDS = {
 OF_A_NODULE = ("Calcification", "Ground-glass opacity", "Spiculation", "Lobulation", "Malignancy")
 
 OPEN = r"how (?:likely|probable)|what about|what is the (?:chance|probability|likelihood)|presence or absence"
-"""These ask for presence, and take no yes or no."""
+"""These ask about presence, and are not answered with yes or no."""
 PHRASES = (
     r"yes (?:or )?no|y n|true or false|or not|am i right|(?:it|that) (?:be )?right|right now|at all|one word"
     r"|(?:concern|concerned|concerning|worrying|suspicious|suspicion) (?:for|of)"
