@@ -21,8 +21,6 @@ _CHECK_FILES = "Check that its files are whole, that no size was changed, and th
 def load_config(source: StrPath, kind: type[ScanModel] = ScanModel) -> Any:
     """The config of a ctvlp model, or of the one beneath an adapter. It must be that of a `kind`."""
     config = _load(AutoConfig, holder_of("config.json", source))
-    if not isinstance(config, ScanConfig):
-        raise ModelError(f"is a {config.model_type} model, not one of ctvlp's", HOW_TO_GET_A_MODEL, source=source)
     require_kind(config, kind, source)
     return config
 
