@@ -11,6 +11,8 @@ import griffe
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("ctvlp", "ctvlp.data", "ctvlp.volumes", "ctvlp.evaluation", "ctvlp.training")
+_WITH_BASES = ("ctvlp.ContrastiveModel", "ctvlp.ScanProcessor")  # whose base classes are not public
+_INHERITED = "\n    options: {inherited_members: true}"
 
 
 def public_names() -> Iterator[tuple[str, str]]:
@@ -32,7 +34,9 @@ def with_public_names(markdown: str) -> str:
 
     def blocks(marker: re.Match[str]) -> str:
         paths = [path for path, folder in public_names() if folder in marker[1].split()]
-        return "\n\n".join(f"::: {path}" for path in sorted(paths, key=str.lower))
+        return "\n\n".join(
+            f"::: {path}{_INHERITED if path in _WITH_BASES else ''}" for path in sorted(paths, key=str.lower)
+        )
 
     return re.sub(r"<!-- public names of: (.*) -->", blocks, markdown)
 

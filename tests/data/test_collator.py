@@ -5,7 +5,7 @@ from transformers import Trainer, TrainingArguments
 
 import ctvlp
 from ctvlp.data.cache import preparation
-from ctvlp.data.dataset.augmentation import Augmentation
+from ctvlp.data.dataset.collator import Augmentation
 from ctvlp.data.dataset.sampler import SharedFindingSampler
 from ctvlp.data.manifest.segmentation_labels import mirror_images
 from tests import tiny

@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ctvlp
-from ctvlp.data.dataset.augmentation import Change
-from ctvlp.data.dataset.collator import Packed, unpack
+from ctvlp.data.dataset.packed import Change, Packed, unpack
 from ctvlp.models.losses import LOSS_TERMS, LossTerm
 from tests import tiny
 

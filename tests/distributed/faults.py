@@ -9,7 +9,7 @@ import torch
 
 import ctvlp
 from ctvlp.core.distributed import rank_and_world
-from ctvlp.data.dataset.collator import unpack
+from ctvlp.data.dataset.packed import unpack
 from ctvlp.errors import VolumeError
 from ctvlp.training.loop.trainer import StudyTrainer
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from transformers import AutoModelForCausalLM
 
 from ctvlp.errors import InputWarning, ModelError
-from ctvlp.models.contrastive.batches import adaptive_pool
+from ctvlp.models.contrastive.layers import adaptive_pool
 from ctvlp.models.methods.scale_vlp import knowledge
 from ctvlp.tasks.reporting import CTReporterModel
 from ctvlp.tasks.reporting.job import TwoStageTrainer

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from ctvlp.models.contrastive.batches import Rows
+from ctvlp.models.losses.base import Rows
 from ctvlp.models.losses.statement import direction_overlap, statement_loss
 from ctvlp.models.methods.scale_vlp.modeling_scale_vlp import log_gaussian, soft_weights, spatial_moments
 from ctvlp.models.methods.spectrum.losses import fit_burden_order

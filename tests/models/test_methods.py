@@ -12,7 +12,7 @@ from transformers import AutoModel, GPT2Config, GPT2Model
 import ctvlp
 from ctvlp.models.methods.scale_vlp import knowledge
 from ctvlp.models.methods.spectrum.modeling_spectrum import PATIENCE
-from ctvlp.models.methods.t3d import cut_crops
+from ctvlp.models.methods.t3d.modeling_t3d import cut_crops
 from tests import tiny
 
 NO_BURDEN = {"study_burden_weight": 0, "organ_burden_weight": 0}

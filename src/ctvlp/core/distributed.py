@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch import distributed as dist
+from torch.nn import functional as F
 
 from ctvlp.errors import InputError
 
@@ -44,6 +45,34 @@ def all_gather(tensor: Tensor) -> list[Tensor]:
     parts = [torch.empty_like(tensor) for _ in range(world)]
     dist.all_gather(parts, tensor)
     return parts
+
+
+def row_counts(rows: Tensor) -> list[int]:
+    """Every process's `len(rows)`, in rank order."""
+    if rank_and_world()[1] == 1:
+        return [len(rows)]
+    return torch.cat(all_gather(torch.tensor([len(rows)], device=rows.device))).tolist()
+
+
+def gather_rows(rows: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Every process's rows, in rank order.
+
+    Each process then computes the same whole-batch loss, and backpropagates it only into its local rows. Data
+    parallelism averages gradients where these shares should add, so they are scaled by the number of processes.
+    """
+    rank, world = rank_and_world()
+    if world == 1:
+        return rows
+    counts = row_counts(next(iter(rows.values())))
+    gathered = {}
+    for name in sorted(rows):
+        local = rows[name]
+        padded = F.pad(local.detach(), (0, 0) * (local.ndim - 1) + (0, max(counts) - len(local)))
+        parts = [part[:count] for part, count in zip(all_gather(padded), counts, strict=True)]
+        if local.requires_grad:
+            parts[rank] = local.detach() + world * (local - local.detach())
+        gathered[name] = torch.cat(parts)
+    return gathered
 
 
 def all_gather_object(value: Result) -> list[Result]:

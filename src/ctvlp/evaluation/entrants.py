@@ -31,7 +31,7 @@ from ctvlp.inference.placement import load_on_device
 from ctvlp.inference.task import task_of
 from ctvlp.inference.zero_shot import Prompts, prompt_pairs
 from ctvlp.models.base.configuration_base import ScanConfig
-from ctvlp.models.losses.contrastive import unit
+from ctvlp.models.contrastive.layers import unit
 from ctvlp.models.losses.phrasings import fill
 from ctvlp.volumes import Resampled, Volume
 from ctvlp.volumes.io.reading import read_volume

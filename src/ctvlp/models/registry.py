@@ -50,7 +50,7 @@ def register_method(
 def register_classes(model: type[ScanModel], processor: type[ScanProcessor], known: Registry[Classes]) -> None:
     config = model.config_class
     if not config.model_type or known.get(config.model_type, (config,))[0].__name__ != config.__name__:
-        raise ModelError(f"{model.__name__} has no model_type of its own", "Give its config_class a new one.")
+        raise ModelError(f"{model.__name__} has no unique model_type", "Give its config_class a new one.")
     AutoConfig.register(config.model_type, config, exist_ok=config.model_type in known)
     AutoModel.register(config, model, exist_ok=True)
     AutoProcessor.register(config, processor, exist_ok=True)

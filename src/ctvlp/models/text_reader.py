@@ -8,8 +8,8 @@ import torch
 
 from ctvlp.core.files import StrPath
 from ctvlp.models.backbones.text import token_limit
+from ctvlp.models.contrastive.chunking import Chunker
 from ctvlp.models.pretrained import load_tokenizer, load_weights
-from ctvlp.reports.sentences import halves
 
 Device = str | torch.device | None
 _TOKENS_AT_ONCE = 4096
@@ -28,12 +28,9 @@ class Reader:
         self.limit = token_limit(self.tokenizer, model.config)
 
     def pieces(self, text: str, prefix: str = "") -> list[list[int]]:
-        """The token ids of `text`, halved until each piece fits: between sentences, so that a denial stays whole."""
+        """The token ids of `text`, in as many chunks as the model needs. `prefix` goes before each."""
         text = text.strip()
-        ids = self.tokenizer(prefix + text, verbose=False)["input_ids"]
-        if len(ids) <= self.limit or len(text) < 2:
-            return [ids]
-        return [piece for half in halves(text) for piece in self.pieces(half, prefix)]
+        return Chunker(self.tokenizer, self.limit, prefix).chunks([text])[text]
 
     def run(self, pieces: Sequence[list[int]], **options: Any) -> Iterator[tuple[list[int], Any]]:
         """Batches of like length, padded on the right: which pieces each holds, and the model's output."""

@@ -20,7 +20,7 @@ from ctvlp.inference.batch.jobs import scoring_pipeline
 from ctvlp.inference.placement import load_on_device
 from ctvlp.models import ContrastiveModel
 from ctvlp.models.base.training_stats import PHANTOM_WARNING
-from ctvlp.models.losses.contrastive import unit
+from ctvlp.models.contrastive.layers import unit
 from ctvlp.tasks.classification.calibration import calibrated_scores
 from ctvlp.tasks.classification.modeling_classifier import CTClassifierModel
 

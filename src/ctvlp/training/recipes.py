@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, TrainingArguments
 
 from ctvlp.core.files import StrPath
 from ctvlp.core.validation import MAX_YAML_DEPTH, parse_yaml, read_yaml, record, require_format, validate
-from ctvlp.data.dataset.augmentation import Augmentation
+from ctvlp.data.dataset.collator import Augmentation
 from ctvlp.errors import RecipeError
 from ctvlp.models.backbones import backbone_class
 from ctvlp.models.registry import HEADS, METHODS, RECIPES, Classes

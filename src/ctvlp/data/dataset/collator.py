@@ -1,172 +1,35 @@
-"""From rows of a manifest to a training batch."""
+"""From rows of a manifest to a training batch: each row's scan is read, and its augmentation is drawn."""
 
 from __future__ import annotations
 
 import hashlib
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
 
 from ctvlp.core.files import StrPath
-from ctvlp.data.cache.filling import CacheReport
+from ctvlp.core.progress import Progress
+from ctvlp.data.cache.filling import CacheReport, fill_cache
 from ctvlp.data.cache.store import VolumeCache, packed_organs
-from ctvlp.data.dataset.augmentation import Augmentation, Change
+from ctvlp.data.dataset.packed import DEPTH, HEIGHT, WIDTH, Change, Packed, unpack
 from ctvlp.data.dataset.rows import Row, has_organ_mask, organs_of, require_trainable
-from ctvlp.errors import ManifestError, VolumeError
+from ctvlp.errors import ManifestError, ModelError, VolumeError, warn
+from ctvlp.reports import MAX_REPORT_LENGTH, has_sided_anatomy, parse_report, swap_sides
+from ctvlp.reports.sides import has_unread_sides
 from ctvlp.volumes import CTVolumeProcessor, Resampled
 from ctvlp.volumes.regions import REGIONS
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
-
 _MOST_STAND_INS = 100
-
-
-@dataclass(frozen=True)
-class Packed:
-    """Scans as 16-bit HU, or masks as bits, not yet augmented or scaled.
-
-    It has a row for each study. It stays on the host, and only the rows that are unpacked go to the device.
-
-    Attributes:
-        data: HU (rows, depth, height, width), or each row's masks as one string of bits.
-        changes: Each row's augmentation.
-        mask_shape: (organs, depth, height, width), if `data` holds bits.
-        scale: Turns a row's HU (1, depth, height, width) into a model's channels.
-        device, dtype: Those of the unpacked tensor. Masks are always booleans.
-    """
-
-    data: Tensor
-    changes: tuple[Change, ...] = (Change(),)
-    mask_shape: tuple[int, ...] | None = None
-    scale: Callable[[Tensor], Tensor] | None = None
-    device: torch.device | str = "cpu"
-    dtype: torch.dtype | None = None
-
-    @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
-        """In a loader's worker, the result is written straight into shared memory."""
-        rows = [row for part in parts for row in part.data]
-        data = default_collate(rows if len({row.dtype for row in rows}) == 1 else [row.float() for row in rows])
-        return replace(parts[0], data=data, changes=tuple(change for part in parts for change in part.changes))
-
-    def __len__(self) -> int:
-        return len(self.data)
-
-    def __getitem__(self, rows: slice) -> Self:
-        return replace(self, data=self.data[rows], changes=self.changes[rows])
-
-    def numel(self) -> int:
-        """`Trainer` counts operations by this."""
-        return self.data.numel()
-
-    def to(self, device: torch.device | str, dtype: torch.dtype | None = None, **_: Any) -> Self:
-        return replace(self, device=device, dtype=dtype)
-
-    def pin_memory(self) -> Self:
-        """A `DataLoader` pins only what has this method."""
-        return replace(self, data=self.data.pin_memory())
-
-    def unpack(self) -> Tensor:
-        rows = map(self._unpack_row, self.data.to(self.device, non_blocking=self.data.is_pinned()), self.changes)
-        first = next(rows)
-        whole = first.new_empty((len(self), *first.shape), dtype=self.dtype)
-        whole[0] = first
-        for index, row in enumerate(rows, 1):
-            whole[index] = row
-        return whole
-
-    def _unpack_row(self, row: Tensor, change: Change) -> Tensor:
-        if self.mask_shape is None:
-            return change.of_voxels(row) if self.scale is None else self.scale(change.of_voxels(row)[None])
-        if row.device.type == "cpu":
-            bits = torch.from_numpy(np.unpackbits(row.numpy()).view(bool))
-        else:
-            bits = (row[:, None] & row.new_tensor([128, 64, 32, 16, 8, 4, 2, 1])).bool().flatten()
-        return change.move(bits[: math.prod(self.mask_shape)].view(self.mask_shape))
-
-
-def unpack(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """The batch with a tensor in place of each `Packed`."""
-    return {name: value.unpack() if isinstance(value, Packed) else value for name, value in batch.items()}
-
-
-@dataclass
-class Study:
-    """One row, loaded. Its augmentation is drawn already, and is applied when the scan and masks are unpacked."""
-
-    row: Row
-    scan: Resampled  # as cached, before augmentation
-    packed_voxels: Packed
-    packed_masks: Packed | None
-    report: str
-    is_training: bool
-
-    @classmethod
-    def load(
-        cls,
-        row: Row,
-        cache: VolumeCache,
-        organs: Sequence[str],
-        report: str,
-        augmentation: Augmentation,
-        rng: np.random.Generator,
-    ) -> Self:
-        """Read a row's scan and organ masks through the cache. Only a training row is augmented."""
-        scan, change, masks = cache.load(row), Change(), None
-        if is_training(row):
-            change, report = augmentation.draw(scan.voxels.shape, report, rng)
-        if organs and has_organ_mask(row):
-            slot = cache.organ_slot(row, organs, cache.scan_slot(row))
-            header, bits = cache.entry(slot, lambda: packed_organs(organs_of(row, organs, scan)))
-            masks = Packed(torch.from_numpy(bits)[None], (change,), tuple(header["shape"]))
-        return cls(row, scan, Packed(torch.as_tensor(scan.voxels)[None], (change,)), masks, report, is_training(row))
-
-    @property
-    def voxels(self) -> Tensor:
-        """A copy of the augmented HU, (depth, height, width)."""
-        return self.packed_voxels.unpack()[0]
-
-    @property
-    def organ_masks(self) -> Tensor | None:
-        """A copy of the augmented masks, booleans (organs, depth, height, width)."""
-        return None if self.packed_masks is None else self.packed_masks.unpack()[0]
-
-
-def stack_organ_masks(masks: Sequence[Packed | None], organs: int) -> Any:
-    """The studies' masks, which unpack to booleans (studies, organs, depth, height, width). A None gives empty ones."""
-    if not (present := [one for one in masks if one is not None]):
-        return torch.zeros(len(masks), organs, 1, 1, 1, dtype=torch.bool)
-    empty = Packed(torch.zeros_like(present[0].data), mask_shape=present[0].mask_shape)
-    return Packed.join([empty if one is None else one for one in masks])
-
-
-class StudyProcessor(Protocol):
-    """What the collator needs of a method's processor."""
-
-    feature_extractor: CTVolumeProcessor
-    needs_report: bool
-
-    def fill_cache(self, rows: Dataset, cache: VolumeCache, **options: Any) -> CacheReport: ...
-
-    def prepare(self, dataset: Dataset) -> Dataset: ...
-
-    def load_study(self, row: Row, cache: VolumeCache, rng: np.random.Generator) -> Study: ...
-
-    def loss_inputs(self, studies: Sequence[Study], rng: np.random.Generator) -> dict[str, Tensor]: ...
-
-
-def stable_id(text: str) -> int:
-    """The same int64 for the same text in every process."""
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "big", signed=True)
+_ENGLISH = re.compile(r"\b(?:the|and|with|without|there|left|right)\b", re.IGNORECASE)
 
 
 class StudyCollator:
@@ -260,6 +123,129 @@ class StudyCollator:
         return abs(stable_id(repr([self.epoch_seed, *(row.get("study") for row in rows)])))
 
 
+class StudyProcessor:
+    """A processor's part in building a batch. `ScanProcessor` extends it."""
+
+    feature_extractor: CTVolumeProcessor
+    settings: Any
+    needs_report = False
+
+    @property
+    def augmentation(self) -> Augmentation:
+        return Augmentation(**self.settings.augmentation)
+
+    @property
+    def organs(self) -> Sequence[str]:
+        """The organs whose masks the collator loads."""
+        return ()
+
+    def fill_cache(self, rows: Dataset, cache: VolumeCache, **options: Any) -> CacheReport:
+        """Decode whatever `load_study` will read. `options` are those of `ctvlp.data.fill_cache`."""
+        return fill_cache(rows, cache, organs=self.organs, **options)
+
+    def prepare(self, dataset: Dataset, config: Any = None, progress: Progress | None = None) -> Dataset:
+        """Add the columns that the model computes once for a dataset. `config` may show that none is needed."""
+        return dataset
+
+    def load_study(self, row: Row, cache: VolumeCache, rng: np.random.Generator) -> Study:
+        """Read a row's scan and organ masks through the cache. Only a training row is augmented."""
+        report = row.get("report") or ""
+        if self.needs_report and not report.strip():
+            remedy = 'Drop such rows: data.filter(lambda row: row["report"].strip() != "").'
+            raise ManifestError("has no report to train on", remedy, source=str(row["volume"]))
+        scan, change, masks = cache.load(row), Change(), None
+        if is_training(row):
+            change, report = self.augmentation.draw(scan.voxels.shape, report, rng)
+        if self.organs and has_organ_mask(row):
+            slot = cache.organ_slot(row, self.organs, cache.scan_slot(row))
+            header, bits = cache.entry(slot, lambda: packed_organs(organs_of(row, self.organs, scan)))
+            masks = Packed(torch.from_numpy(bits)[None], (change,), tuple(header["shape"]))
+        return Study(row, scan, Packed(torch.as_tensor(scan.voxels)[None], (change,)), masks, report, is_training(row))
+
+    def loss_inputs(self, studies: Sequence[Study], rng: np.random.Generator) -> dict[str, Tensor]:
+        """What the loss needs beside the scans: tensors with one row per study."""
+        raise NotImplementedError
+
+
+@dataclass
+class Study:
+    """One row, loaded. Its augmentation is drawn already, and is applied when the scan and masks are unpacked."""
+
+    row: Row
+    scan: Resampled  # as cached, before augmentation
+    packed_voxels: Packed
+    packed_masks: Packed | None
+    report: str
+    is_training: bool
+
+    @property
+    def voxels(self) -> Tensor:
+        """A copy of the augmented HU, (depth, height, width)."""
+        return self.packed_voxels.unpack()[0]
+
+    @property
+    def organ_masks(self) -> Tensor | None:
+        """A copy of the augmented masks, booleans (organs, depth, height, width)."""
+        return None if self.packed_masks is None else self.packed_masks.unpack()[0]
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """Random changes to a training scan that leave its report true. All are off by default.
+
+    Args:
+        flip_left_right: the chance of a mirror image. "Left" and "right" are swapped in the report. A report with
+            one-sided anatomy (a middle lobe, a lingula) is never mirrored. Nor, with a warning, is one whose sides
+            cannot be read: in another language, or as in "L hilum".
+        reorient: the chance of a random flip head to feet and front to back, and a swap of the two in-plane axes.
+            For lesion crops only: it turns a whole chest on its head.
+        shift: the largest shift along each axis, as a share of its length.
+        intensity_shift: the largest offset, in HU.
+        sentence_dropout: the chance that each sentence is left out of the text that the encoder reads.
+    """
+
+    flip_left_right: float = 0.0
+    reorient: float = 0.0
+    shift: float = 0.0
+    intensity_shift: float = 0.0
+    sentence_dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, most = getattr(self, field.name), 1000 if field.name == "intensity_shift" else 1
+            if not isinstance(value, int | float) or not 0 <= value <= most:
+                raise ModelError(f"cannot be {value!r}", f"Give 0 to {most}.", source=f"augmentation.{field.name}")
+
+    def draw(self, shape: Sequence[int], report: str, rng: np.random.Generator) -> tuple[Change, str]:
+        """Choose the change to a scan of this (depth, height, width), and give the report that goes with it."""
+        flips, transpose = [], False
+        if rng.random() < self.flip_left_right and _sides_are_read(report) and not has_sided_anatomy(report):
+            flips.append(WIDTH)
+            report = swap_sides(report)
+        if rng.random() < self.reorient:
+            flips += [axis for axis in (DEPTH, HEIGHT) if rng.random() < 0.5]
+            is_square = shape[HEIGHT] == shape[WIDTH]
+            transpose = is_square and rng.random() < 0.5 and swap_sides(report) == report and _sides_are_read(report)
+        shifts = tuple(round(rng.uniform(-self.shift, self.shift) * length) for length in shape)
+        offset = rng.uniform(-self.intensity_shift, self.intensity_shift) if self.intensity_shift else None
+        return Change(tuple(flips), transpose, shifts, offset), report
+
+
+def _sides_are_read(report: str) -> bool:
+    """No list holds every language's words for left and right, so a report must also be known to be English."""
+    if not has_unread_sides(report) and (
+        len(report.split()) < 2
+        or _ENGLISH.search(report)
+        or parse_report(report[:MAX_REPORT_LENGTH], organs=()).recognised
+    ):
+        return True
+    warn(
+        'Some reports may name a side in words that cannot be swapped (another language, or "L" for left), so their '
+        "scans are not mirrored. Write left and right in English, or set processor.augmentation.flip_left_right=0."
+    )
+    return False
+
+
 def _geometry(study: Study) -> list[int]:
     """What `trained_on` records: spacing, field of view, and a flag for each region, for no region and for a phantom.
 
@@ -273,3 +259,8 @@ def _geometry(study: Study) -> list[int]:
 
 def is_training(row: Row) -> bool:
     return row.get("split", "train") == "train"
+
+
+def stable_id(text: str) -> int:
+    """The same int64 for the same text in every process."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "big", signed=True)

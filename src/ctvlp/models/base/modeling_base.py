@@ -173,7 +173,8 @@ class ScanModel(InstalledCode, PreTrainedModel):
 
     def _output_flags(self, options: Mapping[str, Any]) -> dict[str, bool]:
         """Those of `output_hidden_states` and `output_attentions` that a call, or else the config, switches on."""
-        keywords.warn_of_misspelt(type(self).__name__, options, _OUTPUT_FLAGS)
+        if switches := [name for name, value in options.items() if isinstance(value, bool)]:
+            keywords.warn_of_misspelt(type(self).__name__, switches, _OUTPUT_FLAGS)
         for name in keywords.only(options, ("position_ids", "inputs_embeds")):
             warn(f"{type(self).__name__} takes no {name}, so it has no effect.")
         asked = {flag: getattr(self.config, flag) for flag in _OUTPUT_FLAGS} | keywords.only(options, _OUTPUT_FLAGS)

@@ -1,4 +1,4 @@
-"""The base of every processor: its saved settings, and its part in building a training batch."""
+"""The base of every processor: its settings, and how it is saved and loaded."""
 
 import copy
 import inspect
@@ -8,22 +8,15 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-import numpy as np
-from torch import Tensor
 from transformers import CONFIG_MAPPING, BatchFeature, ProcessorMixin
 
 from ctvlp.core.files import StrPath, atomic_path
-from ctvlp.core.progress import Progress
 from ctvlp.core.validation import require_format
-from ctvlp.data.cache.filling import CacheReport, fill_cache
-from ctvlp.data.cache.store import VolumeCache
-from ctvlp.data.dataset.augmentation import Augmentation
-from ctvlp.data.dataset.collator import Study
-from ctvlp.data.dataset.rows import Row
+from ctvlp.data.dataset.collator import Augmentation, StudyProcessor
 from ctvlp.data.manifest.columns import READING_COLUMNS
-from ctvlp.errors import InputError, ManifestError, ModelError
+from ctvlp.errors import InputError, ModelError
 from ctvlp.models import keywords
 from ctvlp.models.base.adapters import holder_of
 from ctvlp.models.base.auto_map import InstalledCode, auto_map, write_shim
@@ -32,9 +25,6 @@ from ctvlp.models.pretrained import find_file, require_vocabulary
 from ctvlp.models.pretrained import reading as loading
 from ctvlp.volumes import CTVolumeProcessor, Scan
 from ctvlp.volumes.processor import SETTING_TYPES
-
-if TYPE_CHECKING:
-    from datasets import Dataset
 
 NO_PROCESSOR = "holds no ctvlp processor", "Add it with processor.save_pretrained(folder)."
 _TOKENIZER_OPTIONS = ("use_fast", "backend", "add_prefix_space")
@@ -49,7 +39,7 @@ class ScanSettings:
     augmentation: dict[str, float] = field(default_factory=lambda: asdict(Augmentation()))
 
 
-class ScanProcessor(InstalledCode, ProcessorMixin):
+class ScanProcessor(InstalledCode, StudyProcessor, ProcessorMixin):
     """Turns scans into a model's inputs.
 
     Args:
@@ -64,16 +54,13 @@ class ScanProcessor(InstalledCode, ProcessorMixin):
     settings_class: ClassVar[type[ScanSettings]] = ScanSettings
     shared_with_config: ClassVar[tuple[str, ...]] = ()
     """Settings that the model's config holds too. A recipe gives them once, under `model`."""
-    needs_report = False
-
-    feature_extractor: CTVolumeProcessor
     tokenizer: Any = SimpleNamespace(bos_token_id=None, eos_token_id=None, pad_token_id=None)
     """Stands in where there is no text, since `Trainer` asks every processor's tokenizer for these."""
 
     def __init__(self, feature_extractor: CTVolumeProcessor, *parts: Any, **settings: Any) -> None:
         super().__init__(feature_extractor, *parts)
         keywords.refuse_unknown("the processor", settings, keywords.field_names(self.settings_class))
-        self.settings: Any = self.settings_class(**copy.deepcopy(settings))
+        self.settings = self.settings_class(**copy.deepcopy(settings))
         keywords.refuse_unknown("the augmentation", self.settings.augmentation, keywords.field_names(Augmentation))
         self.settings.augmentation = asdict(self.augmentation)
 
@@ -102,35 +89,6 @@ class ScanProcessor(InstalledCode, ProcessorMixin):
     @property
     def model_input_names(self) -> list[str]:
         return ["pixel_values"]
-
-    @property
-    def augmentation(self) -> Augmentation:
-        return Augmentation(**self.settings.augmentation)
-
-    @property
-    def organs(self) -> Sequence[str]:
-        """The organs whose masks the collator loads."""
-        return ()
-
-    def fill_cache(self, rows: "Dataset", cache: VolumeCache, **options: Any) -> CacheReport:
-        """Decode whatever `load_study` will read. `options` are those of `ctvlp.data.fill_cache`."""
-        return fill_cache(rows, cache, organs=self.organs, **options)
-
-    def prepare(self, dataset: "Dataset", config: Any = None, progress: Progress | None = None) -> "Dataset":
-        """Add the columns that the model computes once for a dataset. `config` may show that none is needed."""
-        return dataset
-
-    def load_study(self, row: Row, cache: VolumeCache, rng: np.random.Generator) -> Study:
-        """One row's scan, augmented if the row is for training."""
-        report = row.get("report") or ""
-        if self.needs_report and not report.strip():
-            remedy = 'Drop such rows: data.filter(lambda row: row["report"].strip() != "").'
-            raise ManifestError("has no report to train on", remedy, source=str(row["volume"]))
-        return Study.load(row, cache, self.organs, report, self.augmentation, rng)
-
-    def loss_inputs(self, studies: Sequence[Study], rng: np.random.Generator) -> dict[str, Tensor]:
-        """What the loss needs beside the scans: tensors with one row per study."""
-        raise NotImplementedError
 
     def saved_settings(self) -> dict[str, Any]:
         return copy.copy(vars(self.settings))

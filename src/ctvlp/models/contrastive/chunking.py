@@ -19,6 +19,7 @@ class Chunker:
 
     tokenizer: PreTrainedTokenizerBase
     limit: int
+    prefix: str = ""  # goes before each chunk
 
     def __post_init__(self) -> None:
         self.room = self.limit - self.tokenizer.num_special_tokens_to_add()
@@ -27,11 +28,7 @@ class Chunker:
 
     def encode(self, texts: Sequence[str], truncate: bool = False, pad_to_limit: bool = False) -> tuple[Tensor, Tensor]:
         """Token ids and their mask: (texts, tokens) if every text fits, otherwise (texts, chunks, tokens)."""
-        distinct = list(dict.fromkeys(texts))
-        chunks = {
-            text: [ids] if len(ids) <= self.limit else self._ids(self.split(text))
-            for text, ids in zip(distinct, self._ids(distinct, truncate), strict=True)
-        }
+        chunks = self.chunks(texts, truncate)
         longest = self.limit if pad_to_limit else max(len(ids) for parts in chunks.values() for ids in parts)
         shape = len(texts), max(map(len, chunks.values())), longest
         input_ids, mask = np.full(shape, self._padding, np.int64), np.zeros(shape, np.int64)
@@ -40,6 +37,14 @@ class Chunker:
                 input_ids[row, index, : len(ids)] = ids
                 mask[row, index, : len(ids)] = 1
         return torch.from_numpy(input_ids).squeeze(1), torch.from_numpy(mask).squeeze(1)
+
+    def chunks(self, texts: Sequence[str], truncate: bool = False) -> dict[str, list[list[int]]]:
+        """For each distinct text, the token ids of its chunks, unpadded."""
+        distinct = list(dict.fromkeys(texts))
+        return {
+            text: [ids] if len(ids) <= self.limit else self._ids(self.split(text))
+            for text, ids in zip(distinct, self._ids(distinct, truncate), strict=True)
+        }
 
     def split(self, text: str) -> list[str]:
         """Runs of whole sentences that each fit. Only a sentence that alone is too long is cut."""
@@ -66,7 +71,7 @@ class Chunker:
         return " ".join(sentences[index] for index in sorted(kept))
 
     def _halve(self, text: str) -> list[str]:
-        if len(text) < 2 or _lengths(self.tokenizer, [text])[0] <= self.room:
+        if len(text) < 2 or _lengths(self.tokenizer, [self.prefix + text])[0] <= self.room:
             return [text]
         space = text.rfind(" ", len(text) // 4, len(text) // 2 + 1)
         middle = space if space > 0 else len(text) // 2
@@ -74,8 +79,9 @@ class Chunker:
 
     def _ids(self, texts: Sequence[str], truncate: bool = False) -> list[list[int]]:
         cut = {"truncation": True, "max_length": self.limit} if truncate else {}
+        encoded = self.tokenizer([self.prefix + text for text in texts], verbose=False, **cut)
         # A tokenizer that adds no special tokens turns "" into nothing, which no encoder can read.
-        return [ids or [self._padding] for ids in self.tokenizer(list(texts), verbose=False, **cut)["input_ids"]]
+        return [ids or [self._padding] for ids in encoded["input_ids"]]
 
     @property
     def _padding(self) -> int:

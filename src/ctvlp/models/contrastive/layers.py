@@ -1,11 +1,27 @@
-"""Small layers that several methods use."""
+"""Small layers and functions that several methods use."""
 
 import math
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 HEAD_SIZE = 64
+
+
+def unit(vectors: Tensor) -> Tensor:
+    """Vectors scaled to length 1, in at least single precision."""
+    return F.normalize(vectors.to(torch.promote_types(vectors.dtype, torch.float32)), dim=-1)
+
+
+def adaptive_pool(volumes: Tensor, grid: Sequence[int], reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """torch's adaptive pooling of the last three axes, which Apple's MPS lacks. `reduce` is `torch.mean` or `amax`."""
+    for axis, cells in zip((-3, -2, -1), grid, strict=True):
+        length = volumes.shape[axis]
+        spans = [(cell * length // cells, -(-(cell + 1) * length // cells)) for cell in range(cells)]
+        volumes = torch.stack([reduce(volumes.narrow(axis, start, stop - start), axis) for start, stop in spans], axis)
+    return volumes
 
 
 def two_layers(inputs: int, hidden: int, outputs: int) -> nn.Sequential:

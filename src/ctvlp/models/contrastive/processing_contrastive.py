@@ -19,11 +19,11 @@ from ctvlp.labellers import Assertion, Labeller, load_labeller
 from ctvlp.labellers.registry import public_name
 from ctvlp.models.backbones.text import DEFAULT_TOKEN_LIMIT
 from ctvlp.models.base.processing_base import ScanProcessor, ScanSettings
-from ctvlp.models.contrastive.batches import add_new
 from ctvlp.models.contrastive.chunking import Chunker
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
 from ctvlp.models.contrastive.corpus import LearnedRecord, training_concepts, warn_if_truncated
 from ctvlp.models.losses import build_terms
+from ctvlp.models.losses.base import add_new
 from ctvlp.models.losses.phrasings import checked_prompts, draw_statements
 from ctvlp.reports import CT_RATE_FINDINGS, Report, descriptive_text, parse_report, swap_sides
 from ctvlp.reports.concepts import Concepts

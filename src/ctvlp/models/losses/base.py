@@ -16,6 +16,23 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 
+class Rows(dict[str, Tensor]):
+    """Named tensors with one row per study. Asking for one that is absent says how to get it."""
+
+    def __missing__(self, name: str) -> Tensor:
+        raise ModelError(
+            f"a loss that is switched on needs `{name}`, which the batch lacks",
+            "Build training batches with ctvlp.StudyCollator(processor), from ctvlp.prepare(data, processor), "
+            "after processor.use_loss_terms(model.config); or switch that loss off in the config.",
+        )
+
+
+def add_new(tensors: dict[str, Tensor], more: Mapping[str, Tensor], term: str) -> None:
+    """Add a loss term's tensors, none of which may replace another's."""
+    if taken := [name for name in more if tensors.setdefault(name, more[name]) is not more[name]]:
+        raise ModelError(f"the loss term {term} gives `{taken[0]}`, a name that is taken", "Choose another.")
+
+
 @dataclass
 class LossTerm:
     """A loss that any method can switch on, with `loss_terms={name: weight}` in its config.

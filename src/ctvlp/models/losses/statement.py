@@ -20,8 +20,8 @@ from ctvlp.data.dataset.collator import Study
 from ctvlp.data.manifest.columns import column_key
 from ctvlp.errors import ManifestError, ReportError, warn
 from ctvlp.labellers import Assertion, as_labels, names_a_finding
+from ctvlp.models.contrastive.layers import unit
 from ctvlp.models.losses.base import LossTerm
-from ctvlp.models.losses.contrastive import unit
 from ctvlp.models.losses.phrasings import draw_statements
 from ctvlp.reports import swap_sides
 

@@ -5,11 +5,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import initialization as init
 
-from ctvlp.models.contrastive.batches import Rows
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
-from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
+from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel, contrastive_loss, twins
 from ctvlp.models.initialization import standard_init
-from ctvlp.models.losses.contrastive import contrastive_loss, twins
+from ctvlp.models.losses.base import Rows
 
 
 class CTCLIPConfig(ContrastiveConfig):

@@ -11,8 +11,8 @@ from ctvlp.models.backbones import VisionFeatures
 from ctvlp.models.backbones.layers import BatchNorm1d
 from ctvlp.models.backbones.text import pool, read_chunks
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
-from ctvlp.models.contrastive.modeling_contrastive import MAX_LOGIT_SCALE, TextFeatures
 from ctvlp.models.contrastive.processing_contrastive import TruncatingProcessor, TruncatingSettings
+from ctvlp.models.contrastive.towers import MAX_LOGIT_SCALE, TextFeatures
 from ctvlp.models.methods.baselines import CTCLIPModel
 
 

@@ -17,9 +17,10 @@ from transformers.utils import can_return_tuple
 from ctvlp.data.manifest.columns import READING_COLUMNS
 from ctvlp.errors import ModelError
 from ctvlp.models.backbones import VisionFeatures
-from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel, ContrastiveOutput, TextFeatures
+from ctvlp.models.contrastive.layers import unit
+from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel, ContrastiveOutput
 from ctvlp.models.contrastive.processing_contrastive import TruncatingProcessor, TruncatingSettings, paired_with_masks
-from ctvlp.models.losses.contrastive import unit
+from ctvlp.models.contrastive.towers import TextFeatures
 from ctvlp.models.methods.colipri import AttentionPool, ColipriConfig, attention_pooled_text
 
 _TABLES = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text(encoding="utf-8"))

@@ -13,11 +13,11 @@ from ctvlp.core.files import StrPath
 from ctvlp.errors import InputWarning, ModelError
 from ctvlp.inference.zero_shot import prompt_pairs
 from ctvlp.models.base.modeling_base import USE_THE_COLLATOR
+from ctvlp.models.contrastive.layers import unit
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
 from ctvlp.models.contrastive.processing_contrastive import ContrastiveProcessor
 from ctvlp.models.head import HeadModel, HeadOutput, layout_id, pretrained_model, pretrained_processor
 from ctvlp.models.initialization import standard_init
-from ctvlp.models.losses.contrastive import unit
 from ctvlp.models.losses.phrasings import fill
 from ctvlp.tasks.classification.configuration_classifier import CTClassifierConfig
 from ctvlp.tasks.classification.processing_classifier import labels_for

@@ -18,7 +18,7 @@ from ctvlp.inference import Embedder, ZeroShotScorer
 from ctvlp.inference.sharding import map_sharded
 from ctvlp.inference.support import SUPPORTS, label_doubts, label_support
 from ctvlp.inference.zero_shot import prompt_pairs
-from ctvlp.models.contrastive.batches import Rows
+from ctvlp.models.losses.base import Rows
 from ctvlp.tasks.pretraining.zero_shot import saved_thresholds
 
 _REPORTS_AT_ONCE = 512

@@ -18,8 +18,7 @@ from ctvlp.errors import ModelError, warn
 from ctvlp.models.backbones.text import eager_attention
 from ctvlp.models.base.adapters import find_adapter
 from ctvlp.models.base.modeling_base import USE_THE_COLLATOR
-from ctvlp.models.contrastive.batches import adaptive_pool
-from ctvlp.models.contrastive.layers import two_layers
+from ctvlp.models.contrastive.layers import adaptive_pool, two_layers
 from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
 from ctvlp.models.head import HeadModel, layout_id, pretrained_model
 from ctvlp.models.initialization import standard_init

@@ -12,7 +12,8 @@ from transformers import BatchFeature
 from ctvlp.core.files import StrPath
 from ctvlp.data.cache.filling import CacheReport
 from ctvlp.data.cache.store import VolumeCache
-from ctvlp.data.dataset.collator import Packed, Study, is_training
+from ctvlp.data.dataset.collator import Study, is_training
+from ctvlp.data.dataset.packed import Packed
 from ctvlp.data.dataset.rows import Row
 from ctvlp.data.manifest.segmentation_labels import checked_labels, mirror_images
 from ctvlp.errors import ModelError

@@ -11,7 +11,7 @@ from transformers import TrainingArguments
 
 from ctvlp.core.distributed import all_gather_object
 from ctvlp.core.files import atomic_path
-from ctvlp.data.dataset.collator import Packed
+from ctvlp.data.dataset.packed import Packed
 from ctvlp.errors import RecipeError
 
 NAMED_AT_MOST = 16

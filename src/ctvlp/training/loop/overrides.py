@@ -16,7 +16,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import rotate_checkpoints
 
 from ctvlp.core.distributed import barrier
-from ctvlp.data.dataset.collator import Packed, unpack
+from ctvlp.data.dataset.packed import Packed, unpack
 from ctvlp.errors import OutputError
 from ctvlp.training.checkpoints import INCOMPLETE, saving, seal
 

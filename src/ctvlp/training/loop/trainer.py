@@ -18,13 +18,12 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.trainer_pt_utils import EvalLoopContainer
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
-from ctvlp.core.distributed import all_gather_object, any_rank
+from ctvlp.core.distributed import all_gather_object, any_rank, gather_rows
 from ctvlp.core.progress import Progress
 from ctvlp.errors import InputWarning, RecipeError, did_you_mean
 from ctvlp.evaluation.monitoring import ZERO_SHOT_AUROC
 from ctvlp.hub import GuardedUploads
 from ctvlp.models.backbones import VisionBackbone
-from ctvlp.models.contrastive.batches import Rows, gather
 from ctvlp.training.loop import zero
 from ctvlp.training.loop.arguments import global_batch_size
 from ctvlp.training.loop.failures import explained_out_of_memory, not_finite_error, suspects
@@ -182,7 +181,7 @@ class StudyTrainer(GuardedUploads, ResumableTrainer):
             loss = loss * weight
             self._meter.add(len(shard.rows), outputs, weight)
             if not self._spans_processes and self.args.world_size > 1 and "geometry" in inputs:
-                self.model.update_training_stats(gather(Rows(geometry=inputs["geometry"])))
+                self.model.update_training_stats(gather_rows({"geometry": inputs["geometry"]}))
         return (loss, outputs) if return_outputs else loss
 
     def check_gradient(self) -> None:

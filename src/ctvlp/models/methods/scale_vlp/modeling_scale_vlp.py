@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ctvlp.models.backbones import VisionFeatures
-from ctvlp.models.contrastive.batches import Rows
-from ctvlp.models.contrastive.layers import TransformerLayer
-from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel, TextFeatures
+from ctvlp.models.contrastive.layers import TransformerLayer, unit
+from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel
+from ctvlp.models.contrastive.towers import TextFeatures
 from ctvlp.models.initialization import standard_init
-from ctvlp.models.losses.contrastive import unit
+from ctvlp.models.losses.base import Rows
 from ctvlp.models.methods.scale_vlp.configuration_scale_vlp import ScaleVLPConfig
 
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ctvlp.data.dataset.collator import stable_id
-from ctvlp.models.contrastive.layers import two_layers
-from ctvlp.models.losses.contrastive import unit
+from ctvlp.models.contrastive.layers import two_layers, unit
 from ctvlp.models.methods.spectrum.configuration_spectrum import SpectrumConfig
 
 REFERENCE_MOMENTUM = 0.05

@@ -6,7 +6,7 @@ Training keeps running means for each finding: of the related scans' vectors, of
 import torch
 from torch import Tensor
 
-from ctvlp.models.losses.contrastive import unit
+from ctvlp.models.contrastive.layers import unit
 from ctvlp.models.methods.spectrum.burden import BurdenHead
 from ctvlp.models.methods.spectrum.relations import Relations
 

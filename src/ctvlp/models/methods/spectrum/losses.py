@@ -8,7 +8,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from ctvlp.models.losses.contrastive import contrastive_loss, unit
+from ctvlp.models.contrastive.layers import unit
+from ctvlp.models.contrastive.modeling_contrastive import contrastive_loss
 from ctvlp.models.methods.spectrum.burden import BurdenHead
 from ctvlp.models.methods.spectrum.relations import Relations
 

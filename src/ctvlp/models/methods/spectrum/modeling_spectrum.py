@@ -24,10 +24,11 @@ from transformers.utils import can_return_tuple
 
 from ctvlp.errors import InputWarning, ModelError
 from ctvlp.models.backbones import VisionFeatures
-from ctvlp.models.contrastive.batches import Rows, adaptive_pool
-from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel, ContrastiveOutput, TextFeatures, as_scale
+from ctvlp.models.contrastive.layers import adaptive_pool, unit
+from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel, ContrastiveOutput, contrastive_loss
+from ctvlp.models.contrastive.towers import TextFeatures, as_scale
 from ctvlp.models.initialization import standard_init
-from ctvlp.models.losses.contrastive import contrastive_loss, unit
+from ctvlp.models.losses.base import Rows
 from ctvlp.models.methods.spectrum import grading, relations
 from ctvlp.models.methods.spectrum.burden import BurdenHead
 from ctvlp.models.methods.spectrum.configuration_spectrum import SpectrumConfig, layout_id

@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase
 
 from ctvlp.core.progress import Progress
-from ctvlp.data.dataset.collator import Study, stack_organ_masks
+from ctvlp.data.dataset.collator import Study
+from ctvlp.data.dataset.packed import stack_organ_masks
 from ctvlp.data.dataset.rows import Row
 from ctvlp.data.manifest.columns import READING_COLUMNS, column_key
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig

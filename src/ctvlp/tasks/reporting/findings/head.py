@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ctvlp.data.dataset.rows import Row
-from ctvlp.models.contrastive.batches import adaptive_pool
+from ctvlp.models.contrastive.layers import adaptive_pool
 from ctvlp.reports import Finding, Vocabulary, parse_report
 
 UNMENTIONED, DENIED, PRESENT, HEDGED = range(4)

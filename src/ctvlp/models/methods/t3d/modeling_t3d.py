@@ -9,24 +9,20 @@ The prototypes p are ctvlp's. The paper has a linear classifier there, which `cl
 """
 
 import warnings
-from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ctvlp.data.dataset.collator import Study
 from ctvlp.errors import InputWarning, ModelError
 from ctvlp.models.backbones import VisionFeatures
 from ctvlp.models.backbones.base import fixed_statistics
-from ctvlp.models.contrastive.batches import Rows
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
-from ctvlp.models.contrastive.layers import TransformerLayer
-from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel, TextFeatures
-from ctvlp.models.contrastive.processing_contrastive import ContrastiveProcessor
+from ctvlp.models.contrastive.layers import TransformerLayer, unit
+from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel, contrastive_loss, twins
+from ctvlp.models.contrastive.towers import TextFeatures
 from ctvlp.models.initialization import standard_init
-from ctvlp.models.losses.contrastive import contrastive_loss, twins, unit
+from ctvlp.models.losses.base import Rows
 
 MAX_CROPS = 16
 
@@ -69,30 +65,6 @@ class T3DConfig(ContrastiveConfig):
         self.require("crop_fraction", 0 < self.crop_fraction <= 1, "above 0 and at most 1")
         self.require("num_refiner_layers", self.num_refiner_layers >= 1, "1 or more")
         self.require("cluster_head", self.cluster_head in ("prototype", "linear"), "prototype or linear")
-
-
-class T3DProcessor(ContrastiveProcessor):
-    """Turns scans and text into T3D's inputs.
-
-    Args:
-        feature_extractor: The grid and the HU window.
-        tokenizer: The text encoder's.
-        settings: The fields of `ProcessorSettings`.
-
-    Example:
-        >>> processor = T3DProcessor(CTVolumeProcessor(), tokenizer, findings=["Emphysema"])
-        >>> processor("scan.nii.gz", "No emphysema.", return_tensors="pt")
-    """
-
-    def unused_inputs(self, config: T3DConfig) -> list[str]:
-        return [] if config.multi_view_weight else ["crop_positions"]
-
-    def loss_inputs(self, studies: Sequence[Study], rng: np.random.Generator) -> dict[str, Tensor]:
-        # Positions are fractions of the room a crop has, so the model's config alone sets their size and number.
-        # They are always drawn, so that an ablation has the same other draws.
-        positions = torch.from_numpy(rng.random((len(studies), MAX_CROPS, 3), np.float32))
-        inputs = super().loss_inputs(studies, rng)
-        return inputs if "crop_positions" in self.settings.unused_inputs else inputs | {"crop_positions": positions}
 
 
 def prototype_logits(crops: Tensor, volumes: Tensor) -> Tensor:
