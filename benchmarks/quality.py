@@ -29,8 +29,7 @@ import ctvlp
 from benchmarks.timing import run_case, timed
 from ctvlp.core.progress import Progress
 from ctvlp.data import finding_names, scan_of
-from ctvlp.demo.cohort import write_cohort
-from ctvlp.demo.phantom import make_phantom
+from ctvlp.demo.cohort import make_phantom, write_cohort
 from ctvlp.evaluation import HELD_OUT_PROMPTS, retrieval_metrics
 from ctvlp.evaluation.generation import other_patients
 from ctvlp.evaluation.localisation import localisation_table

@@ -14,7 +14,7 @@ from ctvlp.demo.reports import write_report
 from ctvlp.reports import swap_sides
 from ctvlp.reports.concepts import Concepts, Statement
 from ctvlp.reports.concepts.concepts import ABSENT, PRESENT, UNKNOWN
-from ctvlp.reports.concepts.words import vocabulary
+from ctvlp.reports.concepts.lexicon import vocabulary
 
 SENTENCES = [
     "There is cardiomegaly.",

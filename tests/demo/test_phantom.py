@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
+from ctvlp.demo.cohort import draw_grades, make_phantom
 from ctvlp.demo.findings import FINDINGS, LESION_IDS
-from ctvlp.demo.phantom import draw_grades, make_phantom
 
 LEFT_LUNG, RIGHT_LUNG, ESOPHAGUS, HEART, AORTA = (10, 11), (12, 13, 14), 15, 51, 52
 seeds = st.integers(0, 2**32)

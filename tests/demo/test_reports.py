@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ctvlp.demo.cohort import make_phantom
 from ctvlp.demo.findings import FINDINGS, Lesion
-from ctvlp.demo.phantom import make_phantom
 from ctvlp.demo.reports import write_report
 from ctvlp.reports import CT_RATE_FINDINGS, Vocabulary, parse_report
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ctvlp.data.importers import import_dataset
-from ctvlp.demo.phantom import make_phantom
+from ctvlp.demo.cohort import make_phantom
 from ctvlp.volumes import Volume, organ_masks
 from ctvlp.volumes.io.hounsfield import hu_slices
 from ctvlp.volumes.io.reading import open_scan

@@ -10,7 +10,7 @@ from ctvlp.core.files import StrPath
 from ctvlp.errors import InputError, ModelError
 from ctvlp.labellers.base import Labeller, without_unassessed
 from ctvlp.models.text_reader import Device, Reader
-from ctvlp.reports.schema import name_key
+from ctvlp.reports.words import name_key
 
 
 class ClassifierLabeller(Labeller):

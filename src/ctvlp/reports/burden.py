@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ctvlp.reports.clauses import Sentence
-from ctvlp.reports.phrases import Span
 from ctvlp.reports.scope import Stance, stance_on
-from ctvlp.reports.words import millimetres
+from ctvlp.reports.words import Span, millimetres
 
 PLAIN_BURDEN = 2.0
 SEVERITIES = ("mild", "moderate", "severe")

@@ -10,10 +10,8 @@ from dataclasses import dataclass
 from itertools import repeat
 from operator import attrgetter, itemgetter
 
-from ctvlp.reports.phrases import Hit, Span, longest
-from ctvlp.reports.schema import UNSTATED
-from ctvlp.reports.vocabulary import Vocabulary
-from ctvlp.reports.words import is_adjective, is_adverb, is_filler, millimetres
+from ctvlp.reports.vocabulary import UNSTATED, Vocabulary
+from ctvlp.reports.words import Hit, Span, is_adjective, is_adverb, is_filler, longest, millimetres
 
 NEW, ATTACHED, LISTED = "new", "attached", "listed"
 CUES_BEFORE = frozenset({"negation_before", "hedge_before", "likely", "aside_before", "advice", "unassessed_before"})

@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 from ctvlp.reports.burden import Grade
 from ctvlp.reports.clauses import HEADS, LISTED, Phrase, Sentence
-from ctvlp.reports.phrases import Hit, Span
-from ctvlp.reports.schema import UNSTATED
 from ctvlp.reports.scope import Stance, is_an_alternative, stance_on
-from ctvlp.reports.vocabulary import Rule
-from ctvlp.reports.words import is_filler, singular
+from ctvlp.reports.vocabulary import UNSTATED, Rule
+from ctvlp.reports.words import Hit, Span, is_filler, singular
 
 _NEAR = 7
 _DENYING = frozenset({"negation_before", "negation_after", "negation_adjacent", "hedge_before", "hedge_after"})

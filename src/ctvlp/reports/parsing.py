@@ -12,14 +12,12 @@ from ctvlp.errors import ReportError
 from ctvlp.reports.burden import score, severity_of
 from ctvlp.reports.clauses import Sentence, cue_end
 from ctvlp.reports.mentions import Mention, possible_names, sites_at
-from ctvlp.reports.phrases import Span, longest
 from ctvlp.reports.reading import Reading, read_sentences
-from ctvlp.reports.schema import REGIONS
 from ctvlp.reports.scope import Stance, stance_on
 from ctvlp.reports.sections import split_sections
 from ctvlp.reports.sentences import split_sentences
-from ctvlp.reports.vocabulary import CT_RATE_FINDINGS, Vocabulary, as_vocabulary
-from ctvlp.reports.words import name_key, singular, split_words
+from ctvlp.reports.vocabulary import CT_RATE_FINDINGS, REGIONS, Vocabulary, as_vocabulary
+from ctvlp.reports.words import Span, longest, name_key, singular, split_words
 
 MAX_REPORT_LENGTH = 100_000
 _MOST_KEPT = 100  # mentions of one finding that outlast a correction, which keeps the time linear

@@ -8,12 +8,10 @@ from typing import NamedTuple
 from ctvlp.reports.burden import by_phrase, stated_grades
 from ctvlp.reports.clauses import Sentence, leads_a_list
 from ctvlp.reports.mentions import Mention, find_by_name, find_mentions, possible_names
-from ctvlp.reports.phrases import Span
-from ctvlp.reports.schema import UNSTATED
 from ctvlp.reports.scope import Stance, stance_on
 from ctvlp.reports.sentences import ITEM
-from ctvlp.reports.vocabulary import Vocabulary
-from ctvlp.reports.words import singular, split_words
+from ctvlp.reports.vocabulary import UNSTATED, Vocabulary
+from ctvlp.reports.words import Span, singular, split_words
 
 _LONGEST_SENTENCE = 150  # words; a longer run is read in pieces, which keeps the time linear
 _CACHED_SENTENCES = 4096  # a hospital's templates repeat about half of its sentences

@@ -6,8 +6,7 @@ from enum import IntEnum
 from itertools import takewhile
 
 from ctvlp.reports.clauses import CUES_AFTER, CUES_BEFORE, LISTED, Phrase, Sentence, cue_end
-from ctvlp.reports.phrases import Span
-from ctvlp.reports.words import millimetres
+from ctvlp.reports.words import Span, millimetres
 
 
 class Stance(IntEnum):

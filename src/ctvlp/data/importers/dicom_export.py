@@ -14,8 +14,7 @@ import pandas as pd
 from ctvlp.data.importers.context import ImportContext
 from ctvlp.errors import VolumeError
 from ctvlp.reports import MAX_REPORT_LENGTH, Vocabulary
-from ctvlp.reports.phrases import longest
-from ctvlp.reports.words import split_words
+from ctvlp.reports.words import longest, split_words
 from ctvlp.volumes.io.dicom.choosing import USUAL_REGIONS, view_of
 from ctvlp.volumes.io.dicom.files import is_zip
 from ctvlp.volumes.io.dicom.frames import Labels

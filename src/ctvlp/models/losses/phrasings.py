@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from ctvlp.errors import InputError
 from ctvlp.reports.concepts import Concept
+from ctvlp.reports.concepts.lexicon import stem
 from ctvlp.reports.concepts.phrases import LOBES, label_parts
-from ctvlp.reports.concepts.words import stem
 
 _SIDES = ("present", "absent")
 Prompts = Sequence[str] | Mapping[str, Sequence[str]]

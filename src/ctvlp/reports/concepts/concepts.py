@@ -12,13 +12,11 @@ from ctvlp.core.files import StrPath
 from ctvlp.core.validation import record, require_format, validate
 from ctvlp.errors import ModelError
 from ctvlp.reports.concepts.labels import finding_of, is_negated, needs_other_studies
-from ctvlp.reports.concepts.lexicon import is_shipped
+from ctvlp.reports.concepts.lexicon import Stems, is_shipped, organs
 from ctvlp.reports.concepts.phrases import LOBES, SIDES, SIZES, Phrase, label_parts, read_phrases
-from ctvlp.reports.concepts.words import Stems, organs
 from ctvlp.reports.parsing import parse_report
-from ctvlp.reports.schema import REGIONS
 from ctvlp.reports.scope import Stance
-from ctvlp.reports.vocabulary import Vocabulary
+from ctvlp.reports.vocabulary import REGIONS, Vocabulary
 from ctvlp.reports.words import name_key
 
 FORMAT_VERSION = 2

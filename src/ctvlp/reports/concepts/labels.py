@@ -3,9 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from ctvlp.reports.concepts.lexicon import WORD, is_shipped, regions_by_stem
+from ctvlp.reports.concepts.lexicon import WORD, is_shipped, regions_by_stem, stem
 from ctvlp.reports.concepts.phrases import SIZES, label_parts
-from ctvlp.reports.concepts.words import stem
 from ctvlp.reports.vocabulary import Vocabulary
 from ctvlp.reports.words import name_key, split_words
 

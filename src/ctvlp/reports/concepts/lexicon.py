@@ -1,24 +1,71 @@
-"""The words that ctvlp ships, which identify no patient, and the words that many patients' reports share."""
+"""The miner's words: their kinds and stems, those that ctvlp ships, and those that many patients share."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 
-from ctvlp.reports.concepts.words import stem, vocabulary, word_lists
-from ctvlp.reports.schema import REGIONS
-from ctvlp.reports.vocabulary import Vocabulary
+from ctvlp.core.validation import read_yaml
+from ctvlp.errors import ReportError
+from ctvlp.reports.vocabulary import REGIONS, Vocabulary, merge
+from ctvlp.reports.words import singular
 
+Stems = frozenset[str]
+
+_ENDING = re.compile(
+    r"(?:ification|ified|ific|atous|ation|ated|ative|ening|ened|ness|ment|ancy|ant|ity|sis|tic|ous|ing|ive|ion|ed|al|ar|ae|ic|[aey])$"
+)
+_SHORTEST_STEM = 4
 WORD = re.compile(r"[^\W\d_]+")
 _SHORTEST_PREFIX = 5  # of a vocabulary's "calcif*". A shorter one would match names.
+
+
+@cache
+def _word_lists(name: str) -> dict[str, Any]:
+    return read_yaml(Path(__file__).with_name(f"{name}.yaml"), ReportError, as_text=True)
+
+
+@cache
+def vocabulary() -> Vocabulary:
+    """The parser's cues and anatomy for all regions, without its findings, and with the miner's words as hints."""
+    data, tables = Vocabulary.default().to_dict(), _word_lists("words")
+    for region in REGIONS:
+        data = merge(data, {"sites": Vocabulary.default(region).to_dict()["sites"]})
+    kinds = ("stop", "empty", "light", "vague", "normal", "partly", "people", "anatomy")
+    hints = {kind: tables[kind] for kind in kinds}
+    hints |= {f"={name}": words for name, words in (tables["organs"] | tables["synonyms"]).items()}
+    return Vocabulary(merge(data, {"hints": hints}) | {"findings": {}, "regions": {}})
+
+
+@lru_cache(maxsize=50_000)
+def stem(word: str) -> str:
+    """What "calcified", "calcific" and "calcifications" share."""
+    word = singular(word)
+    ending = _ENDING.search(word, _SHORTEST_STEM)
+    return word[: ending.start()] if ending else word
+
+
+@cache
+def organs() -> Stems:
+    return frozenset(map(stem, _word_lists("words")["organs"]))
+
+
+@lru_cache(maxsize=50_000)
+def compounded(stems: Stems) -> Stems:
+    """With "size" and "increased" as "enlarged". Equal sets come back as one object, which saves memory."""
+    for words, meaning in _word_lists("words")["compounds"].items():
+        if (parts := set(map(stem, words.split()))) <= stems:
+            stems = stems - parts | {stem(meaning)}
+    return stems
 
 
 @cache
 def regions_by_stem(table: str) -> dict[str, set[str]]:
     """For each stem of the lexicon's "findings" or "anatomy", the body regions that it belongs to."""
     regions = defaultdict(set)
-    for names, words in word_lists("lexicon")[table].items():
+    for names, words in _word_lists("lexicon")[table].items():
         for word in words.split():
             regions[stem(word)].update(names.split())
     return dict(regions)
@@ -36,7 +83,7 @@ def words_in(tree: Any) -> Iterator[str]:
 @cache
 def neutral_words() -> frozenset[str]:
     """Grammar, anatomy and describing words. None of them is a name, a place or a diagnosis."""
-    parser, lexicon = vocabulary().to_dict(), word_lists("lexicon")
+    parser, lexicon = vocabulary().to_dict(), _word_lists("lexicon")
     tables = [parser[name] for name in ("sections", "cues", "burden", "sides", "sites", "hints")]
     words = set(words_in([tables, lexicon["anatomy"], lexicon["describing"]]))
     return frozenset(words - set(words_in(list(lexicon["findings"].values())[1:])))
@@ -45,7 +92,7 @@ def neutral_words() -> frozenset[str]:
 @cache
 def _shipped() -> tuple[frozenset[str], tuple[str, ...]]:
     findings = [Vocabulary.default(region).definitions for region in REGIONS]
-    words = neutral_words().union(words_in([findings, word_lists("lexicon")]))
+    words = neutral_words().union(words_in([findings, _word_lists("lexicon")]))
     prefixes = tuple(word[:-1] for word in words if word.endswith("*") and len(word) > _SHORTEST_PREFIX)
     return frozenset(stem(word.rstrip("*")) for word in words), prefixes
 

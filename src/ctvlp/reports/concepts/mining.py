@@ -11,9 +11,8 @@ from ctvlp.core.progress import Progress
 from ctvlp.errors import ReportError
 from ctvlp.reports.burden import SEVERITIES
 from ctvlp.reports.concepts.concepts import ABSENT, PRESENT, Concept, Concepts, Reading, known_findings
-from ctvlp.reports.concepts.lexicon import is_shipped, shared_words
+from ctvlp.reports.concepts.lexicon import Stems, is_shipped, organs, shared_words, stem
 from ctvlp.reports.concepts.phrases import LOBES, SIDES, SIZES, Phrase, label_parts, read_phrases
-from ctvlp.reports.concepts.words import Stems, organs, stem
 from ctvlp.reports.parsing import MAX_REPORT_LENGTH, parse_report
 from ctvlp.reports.scope import Stance
 from ctvlp.reports.vocabulary import Vocabulary

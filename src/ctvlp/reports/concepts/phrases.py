@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 from ctvlp.reports.burden import by_phrase, severity_of, stated_grades
 from ctvlp.reports.clauses import Sentence
-from ctvlp.reports.concepts.words import Stems, compounded, organs, stem, vocabulary
+from ctvlp.reports.concepts.lexicon import Stems, compounded, organs, stem, vocabulary
 from ctvlp.reports.parsing import is_foreign
-from ctvlp.reports.phrases import Span
 from ctvlp.reports.reading import pieces, with_lead_ins
 from ctvlp.reports.scope import Stance, is_an_alternative, stance_on
 from ctvlp.reports.sections import split_sections
-from ctvlp.reports.words import singular
+from ctvlp.reports.words import Span, singular
 
 SIDES = ("left", "right", "bilateral")
 LOBES = ("right upper lobe", "right middle lobe", "right lower lobe", "left upper lobe", "left lower lobe")

@@ -7,8 +7,7 @@ from itertools import product
 from typing import Any
 
 from ctvlp.reports import Vocabulary
-from ctvlp.reports.concepts.lexicon import WORD, neutral_words, shared_words, words_in
-from ctvlp.reports.concepts.words import stem
+from ctvlp.reports.concepts.lexicon import WORD, neutral_words, shared_words, stem, words_in
 
 _LONG_NUMBER = re.compile(r"\d{4,}")  # a record number, or a year of birth
 _ROWS_PER_PATIENT = 10  # without patient ids, this many texts count as one patient's
