@@ -33,7 +33,7 @@ from ctvlp.evaluation.metrics.bootstrap import mean_of_defined, ratio
 from ctvlp.evaluation.metrics.retrieval import DIRECTIONS, Pairs
 from ctvlp.inference import Embedder, ZeroShotScorer, load_model, load_processor
 from ctvlp.tasks.segmentation.evaluation import segmentation_table
-from ctvlp.tasks.segmentation.predictor import Segmenter
+from ctvlp.tasks.segmentation.pipeline import Segmenter
 from ctvlp.training import build_run, load_recipe, train, training_arguments
 
 STEPS, RESAMPLES = 150, 2000

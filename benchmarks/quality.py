@@ -39,7 +39,7 @@ from ctvlp.inference.engine import map_scans
 from ctvlp.inference.explain.heat_maps import Explainer, LogOdds
 from ctvlp.inference.zero_shot import Prompts
 from ctvlp.reports.words import name_key
-from ctvlp.tasks.classification.predictor import Classifier
+from ctvlp.tasks.classification.pipeline import Classifier
 from ctvlp.training import load_recipe, train
 from ctvlp.training.job import job_for
 from ctvlp.training.run import recipe_for

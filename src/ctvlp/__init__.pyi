@@ -13,13 +13,13 @@ from .data.cache.preparation import prepare as prepare
 from .errors import InputError as InputError, InputWarning as InputWarning
 from .evaluation.modules import load_metric as load_metric, metric_path as metric_path
 from .evaluation.text import export_pairs as export_pairs, score_reports as score_reports
-from .hub import publish as publish
+from .hub.uploading import publish as publish
 from .reports.concepts import mine_concepts as mine_concepts
-from .tasks.classification.predictor import Classifier as Classifier
+from .tasks.classification.pipeline import Classifier as Classifier
 from .inference.explain.explaining import write_explanations as write_explanations
 from .inference.explain.heat_maps import Explainer as Explainer
 from .inference.index.building import build_index as build_index
-from .inference.explain.planes import draw_planes as draw_planes
+from .inference.explain.explaining import draw_planes as draw_planes
 from .inference.index.search import ScanIndex as ScanIndex
 from .labellers import Assertion as Assertion, Labeller as Labeller, register_labeller as register_labeller
 from .models import (

@@ -1,8 +1,10 @@
-"""The errors that bad input raises, and the doubts that are kept with a result."""
+"""The errors that bad input raises, the doubts that are kept with a result, and warnings."""
 
 import difflib
+import logging
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from os import PathLike
 from typing import Literal, NamedTuple
 
@@ -73,3 +75,28 @@ def did_you_mean(name: object, known: Iterable[str], cutoff: float = 0.6) -> str
     """`"Did you mean 'depth'?"` for the nearest of `known`, or `""` if none is near."""
     close = difflib.get_close_matches(str(name), list(known), n=1, cutoff=cutoff)
     return f"Did you mean {close[0]!r}?" if close else ""
+
+
+_SHOWN = 10
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """Silence the block's warnings and info logs. After it, the list holds each `InputWarning`. Not thread-safe."""
+    messages, disabled = list[str](), logging.root.manager.disable
+    logging.disable(max(disabled, logging.INFO))
+    with warnings.catch_warnings(record=True, action="always", category=InputWarning) as caught:
+        try:
+            yield messages
+        finally:
+            logging.disable(disabled)
+            messages += [str(one.message) for one in caught or () if one.category is InputWarning]
+
+
+def warn_first(messages: Iterable[str]) -> None:
+    """Warn of the first few distinct messages, and count the rest."""
+    distinct = list(dict.fromkeys(messages))
+    for message in distinct[:_SHOWN]:
+        warn(message)
+    if len(distinct) > _SHOWN:
+        warn(f"There are {len(distinct) - _SHOWN:,} more warnings. `ctvlp check` lists them all.")

@@ -14,7 +14,7 @@ from typing import Any
 from ctvlp.core.arguments import NO_SUCH_MODEL, checked_threshold, dtype_name, require_finished_model
 from ctvlp.core.files import require_writable
 from ctvlp.errors import InputError, ModelError
-from ctvlp_cli.reading import OPTIONS as READING
+from ctvlp_cli.options import READING_OPTIONS
 
 _WITH_OTHER_MODELS = ("convert", "fetch", "label", "review")  # a release, a download or a server
 _IF_MISSING = {
@@ -38,10 +38,10 @@ def check_arguments(command: str, arguments: Mapping[str, Any]) -> None:
     dtype_name(arguments.get("dtype"))
     for threshold in given("threshold"):
         checked_threshold(threshold)
-    if command != "import" and given(*READING):
+    if command != "import" and given(*READING_OPTIONS):
         from ctvlp.volumes import ScanFile
 
-        ScanFile(".", **{name: arguments.get(name) for name in READING})
+        ScanFile(".", **{name: arguments.get(name) for name in READING_OPTIONS})
     if os.environ.get("WORLD_SIZE", "1") != "1":  # the nodes may see different files, and must stop together
         return
     for out in given("out"):

@@ -16,21 +16,16 @@ import typer
 from typer.core import TyperCommand
 
 from ctvlp_cli.console import discard, note
-from ctvlp_cli.convert import convert
 from ctvlp_cli.data.check import check
-from ctvlp_cli.data.concepts import concepts
 from ctvlp_cli.data.import_ import import_
-from ctvlp_cli.data.label import label
 from ctvlp_cli.data.prepare import cache_app, prepare
-from ctvlp_cli.data.review import review
-from ctvlp_cli.fetch import fetch
-from ctvlp_cli.publish import publish
+from ctvlp_cli.data.reports import concepts, label, review
+from ctvlp_cli.hub import convert, fetch, publish
 from ctvlp_cli.start import demo, doctor
 from ctvlp_cli.train import train
-from ctvlp_cli.use.benchmark import benchmark
 from ctvlp_cli.use.classify import classify
 from ctvlp_cli.use.deploy import calibrate, export
-from ctvlp_cli.use.evaluate import evaluate
+from ctvlp_cli.use.evaluate import benchmark, evaluate
 from ctvlp_cli.use.explain import explain
 from ctvlp_cli.use.index import embed, search
 from ctvlp_cli.use.report import report

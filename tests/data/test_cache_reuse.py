@@ -11,7 +11,7 @@ import pytest
 import SimpleITK as sitk
 
 from ctvlp.data import VolumeCache, fill_cache
-from ctvlp.data.cache import slots
+from ctvlp.data.cache import entries
 from ctvlp.data.cache.entries import write_entry
 from ctvlp.data.cache.stamps import source_of
 from ctvlp.data.cache.store import packed_scan
@@ -96,7 +96,7 @@ def test_released_entries_are_kept_until_a_reader_changes(tmp_path, cache, decod
         as_released(cache, row["volume"], processor().resample(row["volume"]))
     decoded.clear()
     assert (fill_cache(rows, cache, workers=1).reused, len(decoded)) == (3, 0)
-    monkeypatch.setattr(slots, "OTHER_READER_VERSION", slots.OTHER_READER_VERSION + 1)
+    monkeypatch.setattr(entries, "OTHER_READER_VERSION", entries.OTHER_READER_VERSION + 1)
     assert (fill_cache(rows, cache, workers=1).reused, len(decoded), len(files(cache))) == (1, 2, 3)
 
 

@@ -6,8 +6,8 @@ from transformers import Trainer, TrainingArguments
 import ctvlp
 from ctvlp.data.cache import preparation
 from ctvlp.data.dataset.collator import Augmentation
-from ctvlp.data.dataset.sampler import SharedFindingSampler
 from ctvlp.data.manifest.segmentation_labels import mirror_images
+from ctvlp.training.loop.loader import SharedFindingSampler
 from tests import tiny
 from tests.data.builders import scan, table
 

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from ctvlp.data import check_studies, load_studies, read_manifest, write_manifest
 from ctvlp.data.dataset.studies import gather_studies
 from ctvlp.data.manifest.columns import plain_id
-from ctvlp.data.manifest.identity import loose_ids, spelled_twice
-from ctvlp.data.manifest.splits import seeded_splits
+from ctvlp.data.manifest.patients import loose_ids, seeded_splits, spelled_twice
 from ctvlp.data.tables.io import read_table, write_table
 from ctvlp.errors import InputWarning, ManifestError
 from ctvlp.training.recipes import DataSettings

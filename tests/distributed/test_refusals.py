@@ -10,8 +10,8 @@ import torch
 from accelerate.commands.config.config_args import load_config_from_file
 
 import ctvlp
-from ctvlp.inference import sharding
-from ctvlp.inference.sharding import confirm_joined, join_processes
+from ctvlp.inference import placement
+from ctvlp.inference.placement import confirm_joined, join_processes
 from ctvlp.training.loop import zero
 from ctvlp.training.loop.arguments import training_arguments
 from tests.distributed.launching import CONFIGS
@@ -43,7 +43,7 @@ def test_a_process_that_did_not_join_the_others(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(ctvlp.InputError, match="--num_processes 2"):
-        sharding.launched_processes()
+        placement.launched_processes()
 
 
 def test_deepspeed_that_is_missing_or_did_not_start(monkeypatch):

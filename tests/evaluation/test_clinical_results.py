@@ -14,7 +14,7 @@ from ctvlp.errors import ManifestError, VolumeError
 from ctvlp.evaluation import evaluate
 from ctvlp.evaluation.cohort import MAX_BANDS, MAX_SUBGROUPS, groups_of
 from ctvlp.tasks.segmentation.evaluation import segmentation_table
-from ctvlp.tasks.segmentation.predictor import Segmenter
+from ctvlp.tasks.segmentation.pipeline import Segmenter
 from tests.evaluation.builders import cohort, predictions, saved
 from tests.heads import tiny_segmenter
 from tests.volumes.dicom_builders import body, write_series

@@ -12,7 +12,7 @@ from ctvlp.evaluation.metrics.functional import auroc, macro
 from ctvlp.evaluation.monitoring import ClassificationMetrics, ZeroShotMetrics, watch_zero_shot
 from ctvlp.evaluation.seen_patients import RECORD_FILE, Record, read_record, record_patients
 from ctvlp.inference import Embedder, ZeroShotScorer
-from ctvlp.tasks.classification.predictor import Classifier
+from ctvlp.tasks.classification.pipeline import Classifier
 from tests import tiny
 from tests.heads import tiny_classifier
 

@@ -5,7 +5,7 @@ import torch
 
 from ctvlp import Volume
 from ctvlp.models.head import HeadOutput
-from ctvlp.tasks.segmentation.predictor import Segmenter
+from ctvlp.tasks.segmentation.pipeline import Segmenter
 from tests.heads import tiny_segmenter
 from tests.volumes.builders import lps_affine, positions
 

@@ -11,7 +11,7 @@ import ctvlp
 from ctvlp.data import VolumeCache
 from ctvlp.inference import Embedder, ZeroShotScorer
 from ctvlp.tasks.classification import CTClassifierModel, CTClassifierProcessor
-from ctvlp.tasks.classification.predictor import Classifier
+from ctvlp.tasks.classification.pipeline import Classifier
 from ctvlp.tasks.classification.processing_classifier import names_a_side
 from tests import tiny
 from tests.heads import tiny_classifier

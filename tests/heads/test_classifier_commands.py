@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoProcessor
 import ctvlp
 from ctvlp.data import finding_names
 from ctvlp.tasks.classification import CTClassifierModel
-from ctvlp.tasks.classification.predictor import Classifier
+from ctvlp.tasks.classification.pipeline import Classifier
 from tests.heads import tiny_classifier
 
 pytestmark = pytest.mark.filterwarnings("default::ctvlp.InputWarning")

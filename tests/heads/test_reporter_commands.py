@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from transformers import AutoModel, TrainerCallback, TrainingArguments, pipeline
 
 import ctvlp
+from ctvlp import publish
 from ctvlp.errors import InputError, ModelError
-from ctvlp.hub import publish_locally
 from ctvlp.inference.drafts import DRAFT_MARK
 from ctvlp.tasks.reporting import CTReporterModel, CTReporterProcessor
 from ctvlp.tasks.reporting.job import TwoStageTrainer
@@ -105,7 +105,7 @@ def test_an_adapter_resumes_to_the_same_model_and_loads_by_name(
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    publish_locally("adapter", "ctvlp/t3d-reporter")
+    publish("adapter", "ctvlp/t3d-reporter", local=True)
     by_name, merged = pipeline("ct-report-generation"), pipeline("ct-report-generation", str(reporter))
     assert by_name.model.config.adapter_only
     inputs = merged.processor(images=scans, return_tensors="pt")

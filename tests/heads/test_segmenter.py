@@ -18,7 +18,7 @@ from transformers import AutoModel, AutoProcessor, Trainer, TrainingArguments, p
 import ctvlp
 from ctvlp.tasks.segmentation import CTSegmenterConfig, CTSegmenterModel
 from ctvlp.tasks.segmentation.evaluation import segmentation_table
-from ctvlp.tasks.segmentation.predictor import Segmenter
+from ctvlp.tasks.segmentation.pipeline import Segmenter
 from ctvlp.training import load_recipe, train
 from tests import tiny
 from tests.heads import segmenter_anatomy as balls

@@ -17,7 +17,7 @@ from scipy.spatial.transform import Rotation
 import ctvlp
 from ctvlp.tasks.segmentation import windows
 from ctvlp.tasks.segmentation.evaluation import dice, segmentation_table
-from ctvlp.tasks.segmentation.predictor import millilitres
+from ctvlp.tasks.segmentation.pipeline import millilitres
 from tests.heads import segmenter_anatomy as balls
 from tests.volumes.builders import ORIENTATIONS, lps_affine, positions, stored_as
 from tests.volumes.dicom_builders import write_series

@@ -11,7 +11,8 @@ from huggingface_hub import ModelCard
 import ctvlp
 from ctvlp.core.formatting import as_text
 from ctvlp.data.manifest.io import read_manifest, write_manifest
-from ctvlp.hub import publish, terms
+from ctvlp.hub import terms
+from ctvlp.hub.uploading import publish
 from ctvlp.hub.cards import new_card, public_recipe
 from tests import tiny
 from tests.heads import tiny_classifier, tiny_reporter

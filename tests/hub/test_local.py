@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoModel, AutoProcessor, pipeline
 
 import ctvlp
-from ctvlp.hub import publish
+from ctvlp.hub.uploading import publish
 from tests import tiny
 
 

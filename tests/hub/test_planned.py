@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import ModelCard
 from transformers import AutoConfig
 
-from ctvlp.hub import publish
+from ctvlp.hub.uploading import publish
 from tests.hub.planned import REPORTERS, ROOT, planned_files
 from tests.stored.outputs import FOLDER, scan
 

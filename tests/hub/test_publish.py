@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard, constants
 from transformers import AutoModel, AutoProcessor, Trainer, TrainingArguments, pipeline
 
 import ctvlp
-from ctvlp.hub import publish
+from ctvlp.hub.uploading import publish
 from ctvlp.inference import load_model, load_processor
 from ctvlp.models.registry import HEADS, METHODS
 from tests import tiny

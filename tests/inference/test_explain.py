@@ -17,10 +17,10 @@ from transformers import pipeline
 import ctvlp
 from ctvlp.evaluation.localisation import localisation_table, point
 from ctvlp.inference.explain import heat_maps
+from ctvlp.inference.explain.explaining import GAP, HEADER, TILE, draw_planes
 from ctvlp.inference.explain.heat_maps import Explainer, Explanation, on_scan_grid
 from ctvlp.inference.explain.overlays import HeatMap, Overlay
-from ctvlp.inference.explain.planes import GAP, HEADER, TILE, draw_planes
-from ctvlp.tasks.classification.predictor import Classifier
+from ctvlp.tasks.classification.pipeline import Classifier
 from tests import tiny
 from tests.heads import tiny_classifier
 

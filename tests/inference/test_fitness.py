@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoProcessor
 from ctvlp import StudyCollator
 from ctvlp.data import load_studies
 from ctvlp.inference.fitness import scan_doubts
-from ctvlp.models.base.training_stats import PHANTOM_WARNING, TrainingStats
+from ctvlp.models.base.modeling_base import PHANTOM_WARNING, TrainingStats
 from ctvlp.volumes import Volume
 from tests import tiny
 from tests.volumes.anatomy import limbs, long_abdomen, real, stacked, volume_of

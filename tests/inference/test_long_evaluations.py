@@ -11,9 +11,9 @@ import torch
 
 import ctvlp
 from ctvlp.inference import Embedder, placement
-from ctvlp.tasks.classification.predictor import Classifier
+from ctvlp.tasks.classification.pipeline import Classifier
 from ctvlp.tasks.reporting.predictor import ReportWriter
-from ctvlp.tasks.segmentation.predictor import Segmenter
+from ctvlp.tasks.segmentation.pipeline import Segmenter
 from tests.heads import tiny_classifier
 from tests.volumes.dicom_builders import body
 

@@ -7,7 +7,7 @@ import torch
 
 from ctvlp.errors import ModelError
 from ctvlp.models.backbones import backbone_class
-from ctvlp.tasks.segmentation.decoder import Decoder
+from ctvlp.tasks.segmentation.modeling_segmenter import Decoder
 
 SHAPE = (16, 32, 32)
 TOWERS = [

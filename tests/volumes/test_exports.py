@@ -13,7 +13,7 @@ from pydicom import uid
 from pydicom.fileset import FileSet
 
 from ctvlp.errors import InputWarning, VolumeError
-from ctvlp.inference.batch.details import dicom_details
+from ctvlp.inference.batch.inputs import dicom_details
 from ctvlp.volumes import Volume, load_volume
 from ctvlp.volumes.io.dicom import files
 from ctvlp.volumes.io.dicom.frames import read_frames

@@ -12,8 +12,7 @@ from nibabel.orientations import apply_orientation, axcodes2ornt, inv_ornt_aff, 
 
 from ctvlp.core.files import StrPath, atomic_path, require_free
 from ctvlp.core.progress import Progress
-from ctvlp.data.manifest.io import write_manifest
-from ctvlp.data.manifest.sidecar import sidecar_path
+from ctvlp.data.manifest.io import sidecar_path, write_manifest
 from ctvlp.demo.anatomy import draw_chest
 from ctvlp.demo.findings import FINDINGS, GRADES, LESION_IDS, Lesion, draw_findings
 from ctvlp.demo.reports import write_report

@@ -20,10 +20,9 @@ from ctvlp.evaluation.cohort import EVERY_SPLIT, Cohort
 from ctvlp.evaluation.evidence import erasure_table, side_table
 from ctvlp.evaluation.options import Options
 from ctvlp.evaluation.predictions import Predictions, Thresholds, highest, sources_of
-from ctvlp.inference.engine import Engine, Result, map_scans
+from ctvlp.inference.engine import Engine, Result, batch_size_for, map_scans
 from ctvlp.inference.identity import model_digest
 from ctvlp.inference.journal import Journal
-from ctvlp.inference.scans import batch_size_for
 from ctvlp.volumes import Resampled
 
 PUBLISHED_PROMPTS = ("{} is present.", "{} is not present.")

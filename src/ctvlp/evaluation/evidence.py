@@ -25,7 +25,7 @@ from ctvlp.evaluation.metrics.ranking import Ranking
 from ctvlp.evaluation.options import Options
 from ctvlp.evaluation.predictions import Predictions
 from ctvlp.inference.journal import Journal, row_key
-from ctvlp.inference.sharding import map_sharded
+from ctvlp.inference.placement import map_sharded
 from ctvlp.reports import Vocabulary, has_sided_anatomy, plain_text, swap_sides
 from ctvlp.reports.sections import split_sections
 from ctvlp.volumes import Resampled

@@ -14,8 +14,8 @@ from datasets import Dataset, concatenate_datasets
 
 from ctvlp.core.files import StrPath, atomic_path
 from ctvlp.data.manifest.columns import MISSING, column_key
-from ctvlp.data.manifest.identity import plain_ids
 from ctvlp.data.manifest.io import folder_of, with_absolute_paths, written_paths
+from ctvlp.data.manifest.patients import plain_ids
 from ctvlp.data.tables.delimited import read_utf8
 from ctvlp.data.tables.io import read_table, text_frame, write_table
 from ctvlp.errors import ManifestError

@@ -26,7 +26,7 @@ from ctvlp.evaluation.report.tables import PROTOCOLS, Results, result_notes, res
 from ctvlp.evaluation.results import results_of
 from ctvlp.evaluation.screening import note_overlap, screen
 from ctvlp.inference.journal import digest, discard
-from ctvlp.inference.sharding import join_processes
+from ctvlp.inference.placement import join_processes
 
 FORMAT_VERSION = 1
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ctvlp.core.files import StrPath
-from ctvlp.data.manifest.sidecar import origins
+from ctvlp.data.manifest.io import origins
 from ctvlp.errors import ModelError, warn
 from ctvlp.hub.repos import METADATA_KEY, Card, find_card
 from ctvlp.models.pretrained import is_on_hub

@@ -12,9 +12,8 @@ from torch import Tensor
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Stages, unwatched
 from ctvlp.errors import InputError
-from ctvlp.inference.engine import map_scans
+from ctvlp.inference.engine import map_scans, pixel_values_of, require_finite
 from ctvlp.inference.placement import DType, load_on_device
-from ctvlp.inference.scans import pixel_values_of, require_finite
 from ctvlp.models import ContrastiveModel, ContrastiveProcessor
 from ctvlp.models.loading import load_config, load_processor
 from ctvlp.volumes import Resampled

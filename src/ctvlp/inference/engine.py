@@ -11,29 +11,65 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from ctvlp.core.distributed import all_gather_object, barrier, rank_and_world
 from ctvlp.core.progress import Progress, Stages, unwatched
 from ctvlp.core.threads import read_ahead
-from ctvlp.core.warnings import warn_first
 from ctvlp.data import VolumeCache, fill_cache
 from ctvlp.data.cache.preparation import without_failures
 from ctvlp.data.cache.workers import Failure, Outcome, Task, default_workers, file_rows, run_each
 from ctvlp.data.dataset.rows import Row
 from ctvlp.data.manifest.columns import printable
-from ctvlp.errors import InputError, VolumeError, warn
+from ctvlp.errors import InputError, ModelError, VolumeError, warn, warn_first
 from ctvlp.inference.fitness import scan_doubts
 from ctvlp.inference.journal import Journal, row_key
-from ctvlp.inference.scans import batch_size_for
-from ctvlp.inference.sharding import map_shares
+from ctvlp.inference.placement import map_shares
+from ctvlp.inference.support import labels_elsewhere
 from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor
-from ctvlp.volumes import Resampled
+from ctvlp.volumes import CTVolumeProcessor, Resampled
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
+
 logger = logging.getLogger(__name__)
+
+VOXELS_PER_BATCH = 2**23
+
+
+def grid_of(model: ScanModel, processor: ScanProcessor, labels: Sequence[str] = ()) -> CTVolumeProcessor:
+    """The processor's grid, which chooses a study's series and centres it by the model's body regions.
+
+    A released model of several regions prefers those that all of the `labels` belong to.
+    """
+    grid, regions = processor.feature_extractor, model.regions
+    if len(model.config.released_regions) > 1:
+        regions = tuple(one for one in regions if not labels_elsewhere(model.config, [one], labels)) or regions
+    return grid if grid.regions == regions else grid.replace(regions=regions)
+
+
+def pixel_values_of(scans: Sequence[Resampled], model: ScanModel, processor: ScanProcessor) -> Tensor:
+    """The voxels travel as 16-bit HU, and are scaled on the model's device."""
+    grid = processor.feature_extractor
+    voxels = torch.stack([torch.as_tensor(grid.resample(scan).voxels) for scan in scans])  # refuses a foreign one
+    return grid.scale(voxels.to(model.device)[:, None])
+
+
+def require_finite(outputs: Tensor, model: ScanModel) -> Tensor:
+    """Give `outputs` back, unless they hold a NaN or an infinity, which no later step would notice."""
+    if not outputs.isfinite().all():
+        remedy = "Its training may have diverged. Check its weights, and load it in float32."
+        raise ModelError("the model's outputs are not finite", remedy, source=model.name_or_path or None)
+    return outputs
+
+
+def batch_size_for(processor: ScanProcessor) -> int:
+    """How many scans a model takes at once, unless the user says otherwise."""
+    grid = processor.feature_extractor
+    return min(max(VOXELS_PER_BATCH // (grid.num_channels * torch.Size(grid.shape).numel()), 1), 32)
+
 
 HOW_TO_FORCE = "To get a result all the same, add --force (in Python, force=True)."
 REFUSAL = "<refusal>"

@@ -6,9 +6,8 @@ import numpy as np
 
 from ctvlp.errors import Doubt
 from ctvlp.inference.support import labels_elsewhere
-from ctvlp.models.base.modeling_base import ScanModel
+from ctvlp.models.base.modeling_base import PHANTOM_WARNING, ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor
-from ctvlp.models.base.training_stats import PHANTOM_WARNING
 from ctvlp.volumes import CTVolumeProcessor, Resampled
 from ctvlp.volumes.regions import is_crop
 from ctvlp.volumes.spatial.full_fov import FullFovScan

@@ -20,8 +20,7 @@ from ctvlp.data.dataset.rows import Row, mask_options
 from ctvlp.data.manifest.columns import READING_COLUMNS
 from ctvlp.errors import InputError, ModelError, did_you_mean, warn
 from ctvlp.inference import Embedder, load_config, load_processor
-from ctvlp.inference.engine import Engine, Result
-from ctvlp.inference.scans import grid_of
+from ctvlp.inference.engine import Engine, Result, grid_of
 from ctvlp.models import ContrastiveModel
 from ctvlp.models.base.modeling_base import ScanModel
 from ctvlp.models.base.processing_base import ScanProcessor

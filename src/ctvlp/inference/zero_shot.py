@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ctvlp.errors import InputError
 from ctvlp.inference.embedding import Embedder
-from ctvlp.inference.scans import require_finite
+from ctvlp.inference.engine import require_finite
 from ctvlp.models.losses.phrasings import PHRASINGS, fill, prompt_pair
 
 BURDEN_PROMPTS = (("Severe {}.", "Mild {}."), ("Large {}.", "Small {}."), ("Extensive {}.", "Minimal {}."))

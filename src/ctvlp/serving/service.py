@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ctvlp.errors import ModelError
-from ctvlp.inference.batch.jobs import classify_jobs, embed_job, report_job, scoring_pipeline, segment_job
+from ctvlp.inference.batch.jobs import classify_jobs, embed_job, report_job, segment_job
 from ctvlp.inference.batch.table import Job
 from ctvlp.inference.pipeline import ScanPipeline
-from ctvlp.inference.task import task_of
+from ctvlp.inference.task import scoring_pipeline, task_of
 from ctvlp.models import ContrastiveModel
-from ctvlp.tasks.pretraining.feature_extraction import CTFeatureExtractionPipeline
+from ctvlp.tasks.pretraining.pipeline import CTFeatureExtractionPipeline
 from ctvlp.tasks.reporting.pipeline import CTReportGenerationPipeline
 from ctvlp.tasks.segmentation.pipeline import CTSegmentationPipeline
 

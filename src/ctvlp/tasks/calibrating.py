@@ -15,17 +15,16 @@ from scipy.stats import binomtest
 from ctvlp.core.files import StrPath, atomic_path, require_free
 from ctvlp.core.formatting import as_text, markdown_table
 from ctvlp.core.progress import Stages, unwatched
-from ctvlp.core.warnings import warn_first
 from ctvlp.data import finding_names
 from ctvlp.data.dataset.studies import gather_studies
 from ctvlp.data.manifest.columns import column_key
-from ctvlp.errors import InputError, ManifestError, ModelError
+from ctvlp.errors import InputError, ManifestError, ModelError, warn_first
 from ctvlp.evaluation.seen_patients import RECORD_FILE, read_record, record_patients
 from ctvlp.hub.cards import UNPUBLISHED, card_to_publish
 from ctvlp.hub.repos import CARD_FILE, Card
-from ctvlp.inference.batch.jobs import scoring_pipeline
 from ctvlp.inference.pipeline import ScanPipeline
 from ctvlp.inference.placement import Device, load_on_device
+from ctvlp.inference.task import scoring_pipeline
 from ctvlp.labellers import load_labeller
 from ctvlp.models.losses.phrasings import templates_of
 from ctvlp.tasks.pretraining.thresholds import column_truths, fit_threshold, report_truths

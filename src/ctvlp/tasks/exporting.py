@@ -16,10 +16,10 @@ from torch.overrides import TorchFunctionMode
 from ctvlp.core.files import StrPath, atomic_path, require_free
 from ctvlp.errors import ModelError, OutputError, warn
 from ctvlp.inference import Embedder, ZeroShotScorer
-from ctvlp.inference.batch.jobs import scoring_pipeline
 from ctvlp.inference.placement import load_on_device
+from ctvlp.inference.task import scoring_pipeline
 from ctvlp.models import ContrastiveModel
-from ctvlp.models.base.training_stats import PHANTOM_WARNING
+from ctvlp.models.base.modeling_base import PHANTOM_WARNING
 from ctvlp.models.contrastive.layers import unit
 from ctvlp.tasks.classification.calibration import calibrated_scores
 from ctvlp.tasks.classification.modeling_classifier import CTClassifierModel

@@ -15,7 +15,7 @@ from ctvlp.data.cache.workers import Failure
 from ctvlp.data.dataset.rows import scan_of
 from ctvlp.data.manifest.columns import is_on_hub
 from ctvlp.data.manifest.findings import label_lists
-from ctvlp.data.manifest.sidecar import origins, read_sidecar
+from ctvlp.data.manifest.io import origins, read_sidecar
 from ctvlp.errors import InputError, RecipeError
 from ctvlp.inference import load_processor
 from ctvlp.models.registry import HEADS

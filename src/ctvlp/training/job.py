@@ -15,8 +15,8 @@ from transformers import TrainingArguments
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Progress, Stages, unwatched
 from ctvlp.data import VolumeCache, fill_cache, other_label_names
+from ctvlp.data.cache.filling import remembered
 from ctvlp.data.cache.preparation import DECODE_ALL_UP_TO, find_bad_scans, without_failures
-from ctvlp.data.cache.refusals import remembered
 from ctvlp.data.cache.workers import Failure, file_rows
 from ctvlp.data.dataset.collator import StudyCollator
 from ctvlp.errors import ManifestError, RecipeError, warn

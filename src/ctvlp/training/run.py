@@ -16,7 +16,7 @@ from ctvlp.core.distributed import all_gather_object, barrier, is_main_process, 
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Stages, unwatched
 from ctvlp.data import VolumeCache
-from ctvlp.data.cache.refusals import remember
+from ctvlp.data.cache.filling import remember
 from ctvlp.errors import InputError, ManifestError, RecipeError, VolumeError
 from ctvlp.hub.uploading import check_publishing, open_repo, publish
 from ctvlp.inference import load_config

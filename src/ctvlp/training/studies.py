@@ -12,7 +12,7 @@ from ctvlp.core.files import StrPath
 from ctvlp.data import finding_names
 from ctvlp.data.dataset.studies import gather_studies
 from ctvlp.data.manifest.columns import tidy_name
-from ctvlp.data.manifest.splits import patient_draws
+from ctvlp.data.manifest.patients import patient_draws
 from ctvlp.errors import ManifestError, warn
 from ctvlp.reports import MAX_REPORT_LENGTH
 from ctvlp.training.recipes import DataSettings

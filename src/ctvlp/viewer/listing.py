@@ -8,8 +8,7 @@ from typing import Any
 from ctvlp.data import scan_of
 from ctvlp.data.dataset.rows import Row, mask_cells, reading_options
 from ctvlp.errors import InputError, VolumeError
-from ctvlp.inference.batch.details import STUDY_COLUMNS
-from ctvlp.inference.batch.inputs import CHOICES
+from ctvlp.inference.batch.inputs import CHOICES, STUDY_COLUMNS
 from ctvlp.inference.engine import REFUSAL
 from ctvlp.volumes import ScanFile
 

@@ -8,8 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ctvlp_cli.console import JsonFlag, OverwriteFlag, as_one_line, note, print_json, progress_bar
-from ctvlp_cli.options import BatchSize, Command, Device, DType, ForceFlag, Workers, option_group
-from ctvlp_cli.reading import Reading, with_reading_options
+from ctvlp_cli.options import (
+    BatchSize,
+    Command,
+    Device,
+    DType,
+    ForceFlag,
+    Reading,
+    Workers,
+    option_group,
+    with_reading_options,
+)
 
 if TYPE_CHECKING:
     from ctvlp.inference.batch.outputs import Outputs

@@ -43,7 +43,7 @@ def classify(
 ) -> None:
     """Score findings in scans: with the model's trained head if it has one, and zero-shot otherwise."""
     from ctvlp.inference.batch.jobs import classify_jobs
-    from ctvlp.inference.target import scoring_pipeline
+    from ctvlp.inference.task import scoring_pipeline
 
     outputs = batch.table_outputs(out, "scores.csv")
     if also and outputs and not outputs.table:

@@ -1,4 +1,4 @@
-"""`ctvlp evaluate`."""
+"""`ctvlp evaluate` and `ctvlp benchmark`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -103,3 +103,37 @@ def show_results(results: dict[str, dict[str, Any]]) -> None:
             rows = [[cell.replace(", ", ",") if cell.endswith("]") else cell for cell in row] for row in table.rows]
             print_table(table.columns, rows, table.title)
     print("\n".join(result_notes(results)))
+
+
+def benchmark(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(help="ct-rate, rad-chestct, merlin or bimcv-r.")],
+    data: Annotated[Path, typer.Option(help="The manifest from `ctvlp import`.")],
+    out: Annotated[Path, typer.Option(help="A new folder for table.csv, table.md, table.tex and the evaluation.")],
+    models: Models = None,
+    predictions: PredictionFiles = None,
+    readout: Readouts = None,
+    erase: Erase = 200,
+    resamples: Resamples = 1000,
+    seed: Seed = 0,
+    no_patients: NoPatients = False,
+    labeller: Labeller = None,
+    metric: ReportMetrics = None,
+    device: Device = None,
+    dtype: DType = None,
+    batch_size: BatchSize = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a paper's table for a public dataset, with the published rows beside yours. A killed run resumes."""
+    from ctvlp import evaluation
+    from ctvlp.evaluation.benchmarking import Benchmark
+
+    table = evaluation.benchmark(name, models or [], data, out, stages=progress_bar, **settings_of(context))
+    if table.empty:  # another process of the launch has it
+        return
+    if as_json:
+        print(table.to_json(orient="records", indent=2, double_precision=15))
+    for part in () if as_json else Benchmark.named(name).laid_out(table):
+        print_table(part.columns, part.rows, part.title)
+        print(part.note)
+    note(f"Wrote table.csv, table.md and table.tex to {out}. Its report.html has the intervals and each finding.")

@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from ctvlp_cli.console import JsonFlag, note, print_json, print_table, progress_bar
-from ctvlp_cli.options import BatchSize, Device, DType, ForceFlag, Model
-from ctvlp_cli.reading import Reading, with_reading_options
+from ctvlp_cli.options import BatchSize, Device, DType, ForceFlag, Model, Reading, with_reading_options
 
 
 @with_reading_options

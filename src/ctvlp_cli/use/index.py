@@ -8,8 +8,7 @@ import typer
 
 from ctvlp_cli import console
 from ctvlp_cli.console import JsonFlag, as_one_line, print_json, print_table, progress_bar
-from ctvlp_cli.options import BatchSize, Device, DType, ForceFlag, Model, Workers
-from ctvlp_cli.reading import Reading, with_reading_options
+from ctvlp_cli.options import BatchSize, Device, DType, ForceFlag, Model, Reading, Workers, with_reading_options
 from ctvlp_cli.use.batch import Data, Inputs, Keep
 
 

@@ -12,8 +12,7 @@ from typing import Annotated
 import typer
 
 from ctvlp_cli.console import note, progress_bar
-from ctvlp_cli.options import Device, DType, ForceFlag, Model
-from ctvlp_cli.reading import Reading, with_reading_options
+from ctvlp_cli.options import Device, DType, ForceFlag, Model, Reading, with_reading_options
 from ctvlp_cli.use.batch import Data
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from ctvlp.data import finding_names, load_studies, other_label_names, read_manifest
-from ctvlp.data.manifest.splits import seeded_splits
+from ctvlp.data.manifest.patients import seeded_splits
 from ctvlp.volumes import load_volume
 from tests.heads.tiny_classifier import assignments
 from tests.volumes.dicom_builders import write_series

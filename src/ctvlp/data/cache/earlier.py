@@ -4,8 +4,7 @@ import re
 
 import numpy as np
 
-from ctvlp.data.cache.entries import Entry, Header
-from ctvlp.data.cache.slots import Slot
+from ctvlp.data.cache.entries import Entry, Header, Slot
 from ctvlp.errors import Doubt, InputError
 from ctvlp.volumes import ScanFile
 from ctvlp.volumes.io.reading import open_scan

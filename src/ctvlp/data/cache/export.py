@@ -17,15 +17,13 @@ from datasets import Dataset, DatasetDict, concatenate_datasets
 
 from ctvlp.core.files import StrPath, atomic_path, require_free, sweep, writing
 from ctvlp.core.progress import Progress
-from ctvlp.core.warnings import warn_first
 from ctvlp.data.cache.store import VolumeCache
 from ctvlp.data.cache.workers import Failure, file_rows, run_all
 from ctvlp.data.dataset.rows import Row, name_of, reading_options, require_trainable
 from ctvlp.data.manifest.columns import MASK_COLUMNS, PATH_COLUMNS, READING_COLUMNS, bytes_column
 from ctvlp.data.manifest.findings import label_lists
-from ctvlp.data.manifest.io import read_manifest, write_manifest
-from ctvlp.data.manifest.sidecar import read_sidecar, sidecar_path
-from ctvlp.errors import ManifestError
+from ctvlp.data.manifest.io import read_manifest, read_sidecar, sidecar_path, write_manifest
+from ctvlp.errors import ManifestError, warn_first
 from ctvlp.volumes import Resampled
 from ctvlp.volumes.io.stream import warn_of
 

@@ -1,8 +1,10 @@
-"""Filling the cache ahead of training."""
+"""Filling the cache ahead of training, and recording the scans that fail."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -10,15 +12,12 @@ from typing import TYPE_CHECKING
 
 from ctvlp.core.files import sweep
 from ctvlp.core.progress import Progress
-from ctvlp.core.warnings import recorded_warnings, warn_first
 from ctvlp.data.cache.earlier import is_earlier
-from ctvlp.data.cache.entries import Entry, Header
-from ctvlp.data.cache.refusals import remember
-from ctvlp.data.cache.slots import Slot
+from ctvlp.data.cache.entries import Entry, Header, Slot
 from ctvlp.data.cache.store import VolumeCache, packed_organs, packed_scan, stored_doubts, unpacked_scan
 from ctvlp.data.cache.workers import Failure, Task, file_rows, run_each
 from ctvlp.data.dataset.rows import Row, has_organ_mask, name_of, organs_of, require_trainable
-from ctvlp.errors import InputError, OutputError, VolumeError
+from ctvlp.errors import InputError, OutputError, VolumeError, recorded_warnings, warn_first
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -183,3 +182,23 @@ def fill_entry(cache: VolumeCache, slot: Slot | None, make: Callable[[], Entry])
         header["remarks"] = {"warnings": messages}
     error = cache.store(slot, header, payload)
     return (header, payload), Filled([header], is_written=bool(slot) and not error, write_error=error)
+
+
+FOLDER = "unreadable"
+
+
+def remember(paths: Iterable[str], cache: VolumeCache) -> None:
+    """Leave an empty file in the cache for each scan. It is only a hint to try it early, so it cannot go stale."""
+    with suppress(OSError):
+        for path in paths:
+            (cache.directory / FOLDER).mkdir(parents=True, exist_ok=True)
+            (cache.directory / FOLDER / _name(path)).touch()
+
+
+def remembered(cache: VolumeCache) -> Callable[[str], bool]:
+    names = {path.name for path in cache.directory.glob(f"{FOLDER}/*")}
+    return lambda path: bool(names) and _name(path) in names
+
+
+def _name(path: str) -> str:
+    return hashlib.blake2b(ascii(path).encode(), digest_size=8).hexdigest()

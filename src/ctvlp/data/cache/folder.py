@@ -34,11 +34,9 @@ from ctvlp.core.files import (
     writing,
 )
 from ctvlp.core.progress import Progress
-from ctvlp.core.warnings import recorded_warnings, warn_first
 from ctvlp.data.cache.downloads import HubPath
-from ctvlp.data.cache.entries import read_entry
+from ctvlp.data.cache.entries import digest, read_entry, reader_mark
 from ctvlp.data.cache.filling import CacheReport
-from ctvlp.data.cache.slots import digest, reader_mark
 from ctvlp.data.cache.stamps import STUB_FORMAT_VERSION, Source, content_of, read_stub, source_of
 from ctvlp.data.cache.store import prepared_entries, unpacked_scan
 from ctvlp.data.cache.workers import file_rows, run_all
@@ -46,7 +44,7 @@ from ctvlp.data.dataset.rows import FETCH, Row, reading_options, scan_of
 from ctvlp.data.manifest.columns import PATH_COLUMNS, PREPARED_SUFFIX, is_on_hub, is_prepared
 from ctvlp.data.manifest.io import real_path, write_manifest
 from ctvlp.data.tables.io import read_table, text_frame
-from ctvlp.errors import InputError, ManifestError, OutputError, VolumeError, warn
+from ctvlp.errors import InputError, ManifestError, OutputError, VolumeError, recorded_warnings, warn, warn_first
 from ctvlp.volumes import CTVolumeProcessor, Resampled
 
 Fill = Callable[..., CacheReport]

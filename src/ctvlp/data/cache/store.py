@@ -11,8 +11,17 @@ import torch
 
 from ctvlp.core.files import StrPath, atomic_path, cache_directory, make_private
 from ctvlp.data.cache.earlier import doubts_from_warnings, is_earlier, regions_from_voxels, upgraded
-from ctvlp.data.cache.entries import Entry, Header, read_entry, read_header, write_entry
-from ctvlp.data.cache.slots import Slot, entry_path, pointer_to, slot_for
+from ctvlp.data.cache.entries import (
+    Entry,
+    Header,
+    Slot,
+    entry_path,
+    pointer_to,
+    read_entry,
+    read_header,
+    slot_for,
+    write_entry,
+)
 from ctvlp.data.cache.stamps import read_stub, source_of
 from ctvlp.data.dataset.rows import (
     FETCH,

@@ -20,10 +20,9 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from ctvlp.core.progress import Progress
-from ctvlp.core.warnings import recorded_warnings
 from ctvlp.data.dataset.rows import Row, name_of
 from ctvlp.data.manifest.columns import LABEL_COLUMNS, PATH_COLUMNS, READING_COLUMNS, bytes_column
-from ctvlp.errors import InputError, OutputError
+from ctvlp.errors import InputError, OutputError, recorded_warnings
 
 if TYPE_CHECKING:
     from datasets import Dataset

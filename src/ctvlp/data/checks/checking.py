@@ -13,17 +13,15 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ctvlp.core.files import StrPath, atomic_path, require_free
 from ctvlp.core.progress import Progress
-from ctvlp.core.warnings import recorded_warnings
 from ctvlp.data.cache.folder import resampled
 from ctvlp.data.cache.workers import run_all
 from ctvlp.data.checks.problems import Problem, Problems, Severity
 from ctvlp.data.dataset.rows import Row, has_organ_mask, name_of, organs_in, organs_of, segmentation_of
 from ctvlp.data.dataset.studies import gather_studies
 from ctvlp.data.manifest.columns import MISSING, SPLITS, UNSPLIT, is_prepared, printable
-from ctvlp.data.manifest.identity import spelled_twice
+from ctvlp.data.manifest.patients import conflicts, disagreeing, spelled_twice
 from ctvlp.data.manifest.sources import Source
-from ctvlp.data.manifest.splits import conflicts, disagreeing
-from ctvlp.errors import Doubt, InputError, ManifestError, OutputError
+from ctvlp.errors import Doubt, InputError, ManifestError, OutputError, recorded_warnings
 from ctvlp.volumes import CTVolumeProcessor, Resampled
 from ctvlp.volumes.views import central_views
 

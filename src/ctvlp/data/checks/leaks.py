@@ -9,8 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ctvlp.data.checks.problems import Problems
-from ctvlp.data.manifest.identity import loose_ids
-from ctvlp.data.manifest.splits import conflicts, disagreeing
+from ctvlp.data.manifest.patients import conflicts, disagreeing, loose_ids
 
 LINK_SEARCH_ROWS = 100_000
 """Above this, files are compared by path alone: asking a network disk about each would delay every start."""

@@ -19,8 +19,8 @@ from ctvlp.data.checks.leaks import find_leaks
 from ctvlp.data.checks.problems import Problem, problem, raise_or_warn
 from ctvlp.data.manifest.columns import SPLITS, UNSPLIT, bytes_column, column_key, tidy_name
 from ctvlp.data.manifest.findings import FINDING_CLASSES, OTHER_LABEL_CLASSES, UNKNOWN
-from ctvlp.data.manifest.identity import in_one_spelling
 from ctvlp.data.manifest.parsing import ParsedManifest, read_cohort
+from ctvlp.data.manifest.patients import in_one_spelling
 from ctvlp.data.manifest.sources import Source, open_source
 from ctvlp.errors import ManifestError, did_you_mean
 from ctvlp.reports import Vocabulary

@@ -5,7 +5,7 @@ import pandas as pd
 from PIL import Image
 
 from ctvlp.data.importers.context import NOT_DOWNLOADED, ImportContext, is_in, read_columns
-from ctvlp.data.manifest.splits import seeded_splits
+from ctvlp.data.manifest.patients import seeded_splits
 from ctvlp.errors import ManifestError
 from ctvlp.volumes.io.pictures import PICTURE_SUFFIXES
 

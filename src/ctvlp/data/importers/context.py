@@ -13,8 +13,7 @@ import pandas as pd
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Progress
 from ctvlp.data.manifest.columns import SPLITS, column_key, printable, require_distinct
-from ctvlp.data.manifest.identity import plain_ids
-from ctvlp.data.manifest.splits import patient_draws
+from ctvlp.data.manifest.patients import patient_draws, plain_ids
 from ctvlp.data.tables.io import read_table
 from ctvlp.errors import ManifestError
 

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from ctvlp.data.importers.context import NOT_DOWNLOADED, ImportContext, base_names, is_in
-from ctvlp.data.manifest.splits import seeded_splits
+from ctvlp.data.manifest.patients import seeded_splits
 from ctvlp.data.tables.delimited import read_utf8
 from ctvlp.errors import ManifestError
 

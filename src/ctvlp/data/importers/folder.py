@@ -12,8 +12,7 @@ from ctvlp.data.importers.context import SCAN_SUFFIX, ImportContext
 from ctvlp.data.importers.folder_reports import PROBLEM, ScanIds, normal, pair, read_report_files, read_report_table
 from ctvlp.data.importers.masks import match_masks, separate_masks
 from ctvlp.data.manifest.columns import column_key, expanded, printable
-from ctvlp.data.manifest.identity import known_patients, loose_ids
-from ctvlp.data.manifest.splits import disagreeing
+from ctvlp.data.manifest.patients import disagreeing, known_patients, loose_ids
 from ctvlp.data.tables.io import TABLE_SUFFIXES
 from ctvlp.errors import ManifestError
 from ctvlp.volumes.io.dicom.rules import SeriesRules

@@ -19,9 +19,8 @@ from ctvlp.data.manifest.columns import (
     plain_id,
     require_distinct,
 )
-from ctvlp.data.manifest.identity import patient_column, plain_ids, without_placeholders
 from ctvlp.data.manifest.io import folder_of, with_absolute_paths, with_known_names
-from ctvlp.data.manifest.splits import disagreeing
+from ctvlp.data.manifest.patients import disagreeing, patient_column, plain_ids, without_placeholders
 from ctvlp.data.tables.dates import iso_dates
 from ctvlp.data.tables.delimited import read_utf8
 from ctvlp.data.tables.io import read_table

@@ -12,8 +12,8 @@ from ctvlp.core.progress import Progress
 from ctvlp.data.importers import cc_ccii, ct_rate, decathlon, folder, rad_chestct, report_datasets
 from ctvlp.data.importers.context import ImportContext, Imported
 from ctvlp.data.manifest.columns import KNOWN_COLUMNS, PATH_COLUMNS, SPLITS
-from ctvlp.data.manifest.identity import written_paths
 from ctvlp.data.manifest.io import real_path, write_manifest
+from ctvlp.data.manifest.patients import written_paths
 from ctvlp.data.tables.io import require_free_table
 from ctvlp.errors import ManifestError
 from ctvlp.volumes.io.scan_file import ScanFile

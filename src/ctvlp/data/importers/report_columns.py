@@ -11,7 +11,7 @@ import pandas as pd
 
 from ctvlp.data.manifest.columns import columns_headed, heading_key
 from ctvlp.data.manifest.findings import STRAY, finding_values
-from ctvlp.data.manifest.identity import without_placeholders
+from ctvlp.data.manifest.patients import without_placeholders
 from ctvlp.errors import ManifestError
 
 _OF_REPORT = "(?:rad|radiology|report|rpt|result|note|document|doc|text|dictation|final|full|plain|obx|obr|blob)*"

@@ -5,7 +5,7 @@ import pandas as pd
 
 from ctvlp.data.importers.context import NIFTI, ImportContext, base_names, read_columns
 from ctvlp.data.manifest.columns import KNOWN_COLUMNS, column_key, spelled_as
-from ctvlp.data.manifest.splits import disagreeing, patient_draws, stated_splits
+from ctvlp.data.manifest.patients import disagreeing, patient_draws, stated_splits
 from ctvlp.errors import ManifestError, warn
 from ctvlp.volumes.io.nifti import header_spacing
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import pandas as pd
 
 from ctvlp.data.importers.report_columns import SECTIONS, ReportColumns, Stage, Status, split_number, status_of
-from ctvlp.data.manifest.identity import without_placeholders
+from ctvlp.data.manifest.patients import without_placeholders
 from ctvlp.data.tables.dates import date_readings
 from ctvlp.reports import plain_text
 

@@ -5,9 +5,8 @@ from pathlib import PurePath
 
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Progress
-from ctvlp.data.manifest.identity import identities
 from ctvlp.data.manifest.io import read_manifest
-from ctvlp.data.manifest.splits import stated_splits
+from ctvlp.data.manifest.patients import identities, stated_splits
 from ctvlp.errors import ManifestError, ReportError, warn
 from ctvlp.reports import descriptive_text
 from ctvlp.reports.concepts import Concepts, mine_concepts

@@ -13,8 +13,7 @@ from ctvlp.core.progress import Progress
 from ctvlp.core.validation import validate
 from ctvlp.data.manifest.columns import KNOWN_COLUMNS, printable, spelled_as, tidy_name
 from ctvlp.data.manifest.findings import label_words
-from ctvlp.data.manifest.io import read_manifest, real_path, require_columns, write_manifest
-from ctvlp.data.manifest.sidecar import read_sidecar, sidecar_path
+from ctvlp.data.manifest.io import read_manifest, read_sidecar, real_path, require_columns, sidecar_path, write_manifest
 from ctvlp.data.tables.io import require_free_table
 from ctvlp.errors import ManifestError, OutputError, ReportError, did_you_mean, warn
 from ctvlp.labellers import Assertion, Labeller, LabellerSource, RuleLabeller, load_labeller, names_a_finding

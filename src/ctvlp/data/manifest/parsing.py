@@ -18,18 +18,20 @@ from ctvlp.data.manifest.columns import (
     spelled_as,
 )
 from ctvlp.data.manifest.findings import FINDING_CLASSES, is_finding, read_labels
-from ctvlp.data.manifest.identity import (
+from ctvlp.data.manifest.io import require_columns, splits_as_read, with_absolute_paths
+from ctvlp.data.manifest.patients import (
+    drawn_splits,
     identities,
     in_one_spelling,
     lacks_patient,
     patient_column,
     patients_of,
     row_numbers,
+    seeded_splits,
+    stated_splits,
     without_placeholders,
 )
-from ctvlp.data.manifest.io import require_columns, splits_as_read, with_absolute_paths
 from ctvlp.data.manifest.sources import SourceTable
-from ctvlp.data.manifest.splits import drawn_splits, seeded_splits, stated_splits
 from ctvlp.reports import Vocabulary
 
 logger = logging.getLogger(__name__)

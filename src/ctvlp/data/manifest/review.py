@@ -14,8 +14,7 @@ from ctvlp.core.validation import require_format
 from ctvlp.data.checks.problems import Problems, raise_or_warn
 from ctvlp.data.manifest.columns import column_key, require_distinct, spelled_as
 from ctvlp.data.manifest.findings import STRAY, finding_values, is_finding, label_words, read_labels
-from ctvlp.data.manifest.io import read_manifest, real_path, require_columns
-from ctvlp.data.manifest.sidecar import read_sidecar
+from ctvlp.data.manifest.io import read_manifest, read_sidecar, real_path, require_columns
 from ctvlp.data.tables.io import read_table, require_free_table, write_table
 from ctvlp.errors import ManifestError, OutputError, did_you_mean, warn
 from ctvlp.labellers import LabellerSource, load_labeller

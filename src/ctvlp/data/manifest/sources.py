@@ -12,8 +12,7 @@ from datasets import ClassLabel, Dataset, DatasetDict, LargeList, List, Nifti, V
 
 from ctvlp.core.files import StrPath
 from ctvlp.data.manifest.columns import KNOWN_COLUMNS, MASK_COLUMNS, PATH_COLUMNS, bytes_column, printable
-from ctvlp.data.manifest.io import folder_of, known_name, with_known_names
-from ctvlp.data.manifest.sidecar import read_sidecar
+from ctvlp.data.manifest.io import folder_of, known_name, read_sidecar, with_known_names
 from ctvlp.data.tables.io import read_table, text_column, text_frame
 from ctvlp.errors import ManifestError
 

@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 
 from ctvlp.evaluation.metrics.bootstrap import Floats, Metrics, Sample, mean_of_defined, ratio
 from ctvlp.evaluation.metrics.ranking import Ranking, corner_threshold
-from ctvlp.inference.target import DEFAULT_THRESHOLD
+from ctvlp.inference.task import DEFAULT_THRESHOLD
 from ctvlp.reports import Vocabulary
 
 METRICS = ("auroc", "auprc", "accuracy", "f1", "precision", "recall")

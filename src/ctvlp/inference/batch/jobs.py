@@ -17,8 +17,7 @@ from ctvlp.inference.batch.table import Job, Line
 from ctvlp.inference.drafts import Scores, as_draft, with_flags
 from ctvlp.inference.engine import Result, as_sentences
 from ctvlp.inference.pipeline import ScanPipeline, all_notes
-from ctvlp.inference.target import scores_labels
-from ctvlp.inference.target import scoring_pipeline as scoring_pipeline
+from ctvlp.inference.task import scores_labels
 
 
 def classify_jobs(

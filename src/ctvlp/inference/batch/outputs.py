@@ -15,13 +15,12 @@ import pandas as pd
 
 from ctvlp.core.files import PARTIAL_PREFIX, locked, make_private, require_free, require_writable, sweep, writing
 from ctvlp.core.progress import Stages
-from ctvlp.core.warnings import warn_first
 from ctvlp.data.cache.stamps import source_of
 from ctvlp.data.dataset.rows import Row, reading_options, scan_of
 from ctvlp.data.importers.context import SCAN_SUFFIX
 from ctvlp.data.manifest.columns import column_key, printable
 from ctvlp.data.tables.io import require_table_suffix, write_table
-from ctvlp.errors import OutputError, VolumeError
+from ctvlp.errors import OutputError, VolumeError, warn_first
 from ctvlp.inference.batch.jobs import public_name
 from ctvlp.inference.batch.table import Job, Line, route, table_columns, table_line
 from ctvlp.inference.engine import Result

@@ -9,7 +9,7 @@ from typing import Any
 from ctvlp.core.progress import Progress
 from ctvlp.data.dataset.rows import Row
 from ctvlp.errors import InputError
-from ctvlp.inference.batch.details import KEPT, STUDY_COLUMNS, dicom_details
+from ctvlp.inference.batch.inputs import KEPT, STUDY_COLUMNS, dicom_details
 from ctvlp.inference.engine import HOW_TO_FORCE, Engine, Result, as_sentences
 from ctvlp.inference.pipeline import all_notes
 

@@ -14,13 +14,11 @@ from torch import Tensor, nn
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Progress
 from ctvlp.errors import InputError, ModelError, warn
-from ctvlp.inference.engine import judge_scan
+from ctvlp.inference.engine import grid_of, judge_scan, pixel_values_of
 from ctvlp.inference.explain.overlays import HeatMap, Overlay
-from ctvlp.inference.placement import Device, DType, load_on_device, require_batch_size
-from ctvlp.inference.scans import grid_of, pixel_values_of
-from ctvlp.inference.sharding import join_processes
+from ctvlp.inference.placement import Device, DType, join_processes, load_on_device, require_batch_size
 from ctvlp.inference.support import labels_elsewhere
-from ctvlp.inference.target import LogOdds, Target, scoring_task
+from ctvlp.inference.task import LogOdds, Target, scoring_task
 from ctvlp.inference.zero_shot import Prompts
 from ctvlp.models.backbones.base import VisionBackbone
 from ctvlp.models.loading import load_config, load_processor

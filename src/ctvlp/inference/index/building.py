@@ -18,7 +18,6 @@ from filelock import FileLock, Timeout
 from ctvlp.core.distributed import is_main_process, on_main, rank_and_world
 from ctvlp.core.files import StrPath, contents, make_private, require_writable, writing
 from ctvlp.core.progress import Progress, Stages, progress_bars
-from ctvlp.core.warnings import recorded_warnings, warn_first
 from ctvlp.data import VolumeCache
 from ctvlp.data.cache.stamps import source_of
 from ctvlp.data.cache.workers import Failure, file_rows
@@ -27,16 +26,13 @@ from ctvlp.data.dataset.rows import Row, reading_options
 from ctvlp.data.dataset.studies import gather_studies
 from ctvlp.data.manifest.columns import column_key, printable
 from ctvlp.data.manifest.sources import Source
-from ctvlp.errors import InputError, ManifestError, OutputError, VolumeError, warn
-from ctvlp.inference.batch.details import DETAIL_COLUMNS, details_of, dicom_details
-from ctvlp.inference.batch.inputs import list_scans
+from ctvlp.errors import InputError, ManifestError, OutputError, VolumeError, recorded_warnings, warn, warn_first
+from ctvlp.inference.batch.inputs import DETAIL_COLUMNS, details_of, dicom_details, list_scans
 from ctvlp.inference.embedding import Embedder, as_embedder
-from ctvlp.inference.engine import REFUSAL, Engine, select_rows, subset
+from ctvlp.inference.engine import REFUSAL, Engine, grid_of, select_rows, subset
 from ctvlp.inference.identity import embedding_identity
 from ctvlp.inference.index.folder import TEXT_COLUMNS, IndexFolder
-from ctvlp.inference.placement import Device, DType, choose_dtype, require_batch_size
-from ctvlp.inference.scans import grid_of
-from ctvlp.inference.sharding import join_processes, map_shares
+from ctvlp.inference.placement import Device, DType, choose_dtype, join_processes, map_shares, require_batch_size
 
 logger = logging.getLogger(__name__)
 

@@ -26,7 +26,7 @@ from isal.isal_zlib import crc32
 from ctvlp.core.files import PARTIAL_PREFIX, StrPath, atomic_path
 from ctvlp.core.validation import require_format
 from ctvlp.errors import InputError, ModelError
-from ctvlp.inference.batch.details import DETAIL_COLUMNS
+from ctvlp.inference.batch.inputs import DETAIL_COLUMNS
 from ctvlp.inference.identity import Identity
 
 FORMAT_VERSION = 3

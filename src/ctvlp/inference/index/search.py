@@ -15,16 +15,14 @@ import pyarrow.compute as pc
 
 from ctvlp.core.files import StrPath
 from ctvlp.data.cache.stamps import source_of
-from ctvlp.data.manifest.identity import loose_ids
+from ctvlp.data.manifest.patients import loose_ids
 from ctvlp.errors import InputError, ModelError, warn
 from ctvlp.inference.embedding import Embedder, as_embedder
-from ctvlp.inference.engine import judge_scan
+from ctvlp.inference.engine import grid_of, judge_scan
 from ctvlp.inference.identity import embedding_identity, fingerprint
 from ctvlp.inference.index.folder import TEXT_COLUMNS, IndexFolder
 from ctvlp.inference.pipeline import as_list, with_notes
-from ctvlp.inference.placement import Device
-from ctvlp.inference.scans import grid_of
-from ctvlp.inference.sharding import join_processes
+from ctvlp.inference.placement import Device, join_processes
 from ctvlp.volumes import Scan, ScanFile
 from ctvlp.volumes.io.reading import open_scan
 

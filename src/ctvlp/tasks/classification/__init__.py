@@ -3,8 +3,7 @@
 from ctvlp.inference.task import Task, register_task
 from ctvlp.tasks.classification.configuration_classifier import CTClassifierConfig
 from ctvlp.tasks.classification.modeling_classifier import CTClassifierModel
-from ctvlp.tasks.classification.pipeline import CTClassificationPipeline
-from ctvlp.tasks.classification.predictor import ClassifierTarget
+from ctvlp.tasks.classification.pipeline import ClassifierTarget, CTClassificationPipeline
 from ctvlp.tasks.classification.processing_classifier import CTClassifierProcessor
 
 register_task(

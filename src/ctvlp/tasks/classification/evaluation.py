@@ -10,7 +10,7 @@ from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.evaluator import Evaluator, score_table
 from ctvlp.evaluation.predictions import sources_of
 from ctvlp.inference.names import class_key
-from ctvlp.tasks.classification.predictor import Classifier
+from ctvlp.tasks.classification.pipeline import Classifier
 
 
 class ClassifierEvaluator(Evaluator):

@@ -12,11 +12,11 @@ from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Progress
 from ctvlp.data import finding_names
 from ctvlp.data.manifest.columns import column_key
-from ctvlp.data.manifest.identity import spelled_twice
+from ctvlp.data.manifest.patients import spelled_twice
 from ctvlp.errors import ManifestError, RecipeError, did_you_mean, warn
 from ctvlp.tasks.classification.calibration import calibrate
 from ctvlp.tasks.classification.modeling_classifier import CTClassifierModel
-from ctvlp.tasks.classification.predictor import Classifier
+from ctvlp.tasks.classification.pipeline import Classifier
 from ctvlp.tasks.classification.processing_classifier import CTClassifierProcessor
 from ctvlp.training.job import HeadJob
 from ctvlp.training.loop.trainer import StudyTrainer

@@ -1,8 +1,7 @@
 """Aligning scans with reports, by any method: zero-shot scores and retrieval."""
 
 from ctvlp.inference.task import Task, register_pipeline, register_task
-from ctvlp.tasks.pretraining.feature_extraction import CTFeatureExtractionPipeline
-from ctvlp.tasks.pretraining.zero_shot import CTZeroShotPipeline, ZeroShotTarget
+from ctvlp.tasks.pretraining.pipeline import CTFeatureExtractionPipeline, CTZeroShotPipeline, ZeroShotTarget
 
 
 def _default_model() -> str | None:

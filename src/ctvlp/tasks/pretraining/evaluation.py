@@ -15,11 +15,11 @@ from ctvlp.evaluation.metrics.functional import auroc, macro
 from ctvlp.evaluation.metrics.retrieval import Vectors
 from ctvlp.evaluation.predictions import highest
 from ctvlp.inference import Embedder, ZeroShotScorer
-from ctvlp.inference.sharding import map_sharded
+from ctvlp.inference.placement import map_sharded
 from ctvlp.inference.support import SUPPORTS, label_doubts, label_support
 from ctvlp.inference.zero_shot import prompt_pairs
 from ctvlp.models.losses.base import Rows
-from ctvlp.tasks.pretraining.zero_shot import saved_thresholds
+from ctvlp.tasks.pretraining.pipeline import saved_thresholds
 
 _REPORTS_AT_ONCE = 512
 REPORTS_READ = 1000

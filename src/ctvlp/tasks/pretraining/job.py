@@ -17,7 +17,6 @@ from ctvlp.core.progress import Progress
 from ctvlp.data import finding_names
 from ctvlp.data.cache.workers import file_rows
 from ctvlp.data.dataset.rows import has_organ_mask
-from ctvlp.data.dataset.sampler import SharedFindingSampler
 from ctvlp.errors import InputWarning, ManifestError, RecipeError, warn
 from ctvlp.evaluation.monitoring import ZERO_SHOT_AUROC, watch_zero_shot
 from ctvlp.inference import Embedder, load_config
@@ -29,6 +28,7 @@ from ctvlp.tasks.pretraining.thresholds import fit_thresholds
 from ctvlp.training.assembly import build_continued, build_new, build_resumed, plan_model
 from ctvlp.training.job import TrainingJob
 from ctvlp.training.loop.arguments import StudyArguments, global_batch_size
+from ctvlp.training.loop.loader import SharedFindingSampler
 from ctvlp.training.loop.trainer import StudyTrainer
 from ctvlp.training.recipes import ADAPT_PRESET, PAPER_PRESETS, Recipe, Settings
 from ctvlp.training.studies import findings_to_train

@@ -8,8 +8,7 @@ from ctvlp.core.arguments import checked_threshold
 from ctvlp.errors import InputError
 from ctvlp.inference.drafts import Scores, as_draft, templated_draft
 from ctvlp.inference.pipeline import Labels, ScanPipeline, as_list, with_notes
-from ctvlp.inference.target import scores_labels, scoring_pipeline
-from ctvlp.inference.task import task_of
+from ctvlp.inference.task import scores_labels, scoring_pipeline, task_of
 from ctvlp.tasks.reporting.modeling_reporter import CTReporterModel
 from ctvlp.tasks.reporting.predictor import REPORTS_AT_ONCE, ReportWriter, Results, not_assessed
 from ctvlp.tasks.reporting.questions.answering import understand
@@ -58,11 +57,18 @@ class CTReportGenerationPipeline(ScanPipeline):
         """The pipeline of a zero-shot model or a classifier. None for a reporter."""
         self._check(self.forward_options)
 
-    def __call__(self, inputs: Any = None, *args: Any, text: Any = None, **kwargs: Any) -> Any:
-        """As in transformers' image-text-to-text pipeline, chats may be given as `text`."""
-        if (inputs is None) == (text is None):
-            raise InputError("the pipeline takes either scans or chats", "To ask about a scan, add question=...")
-        return super().__call__(text if inputs is None else inputs, *args, **kwargs)
+    def __call__(self, inputs: Any = None, *args: Any, images: Any = None, text: Any = None, **kwargs: Any) -> Any:
+        """As in transformers' image-text-to-text pipeline, `text` may hold chats, or a question about `images`."""
+        inputs = images if inputs is None else inputs
+        if inputs is None:
+            if not (is_chat(text) or (isinstance(text, list | tuple) and all(map(is_chat, text)))):
+                raise InputError("the pipeline was given no scan", "Give a scan, or a chat that holds one.")
+            inputs = text
+        elif isinstance(text, str):
+            kwargs["question"] = text
+        elif text is not None:
+            raise InputError("text= beside scans must be one question", "Give each scan a chat, or use question=[...].")
+        return super().__call__(inputs, *args, **kwargs)
 
     def is_one_input(self, inputs: Any) -> bool:
         return is_chat(inputs)

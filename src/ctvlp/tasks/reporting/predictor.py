@@ -13,7 +13,7 @@ from transformers import LogitsProcessor, LogitsProcessorList
 from ctvlp.errors import InputError
 from ctvlp.inference.drafts import Scores, checked_draft, statement
 from ctvlp.inference.embedding import require_text
-from ctvlp.inference.scans import batch_size_for, pixel_values_of, require_finite
+from ctvlp.inference.engine import batch_size_for, pixel_values_of, require_finite
 from ctvlp.reports import MAX_REPORT_LENGTH, Vocabulary, parse_report, split_sentences
 from ctvlp.tasks.reporting.findings.head import DIGITS, Findings
 from ctvlp.tasks.reporting.modeling_reporter import CTReporterModel

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ctvlp.core.files import StrPath
-from ctvlp.data.cache.entries import Header
+from ctvlp.data.cache.entries import Header, Slot, slot_for
 from ctvlp.data.cache.filling import CacheReport, Filled, fill_entry, fill_rows
-from ctvlp.data.cache.slots import Slot, slot_for
 from ctvlp.data.cache.stamps import source_of
 from ctvlp.data.cache.store import VolumeCache, packed_scan, unpacked_scan
 from ctvlp.data.dataset.rows import Row, labels_of, name_of, scan_of, segmentation_of

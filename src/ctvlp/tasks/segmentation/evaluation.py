@@ -19,8 +19,7 @@ from ctvlp.evaluation.evaluator import Evaluator
 from ctvlp.evaluation.metrics.functional import dice
 from ctvlp.inference.engine import Engine, Result
 from ctvlp.inference.journal import Journal
-from ctvlp.tasks.segmentation.pipeline import read_full_fov
-from ctvlp.tasks.segmentation.predictor import Segmenter, mask_on, millilitres
+from ctvlp.tasks.segmentation.pipeline import Segmenter, mask_on, millilitres, read_full_fov
 from ctvlp.volumes import CTVolumeProcessor, Volume, load_mask
 from ctvlp.volumes.spatial.full_fov import FullFovScan
 

@@ -19,8 +19,7 @@ from ctvlp.core.files import StrPath
 from ctvlp.core.precision import prefers_bf16
 from ctvlp.core.validation import must_be, validate
 from ctvlp.errors import InputWarning, RecipeError, warn
-from ctvlp.inference.placement import is_set
-from ctvlp.inference.sharding import confirm_joined, launched_processes
+from ctvlp.inference.placement import confirm_joined, is_set, launched_processes
 from ctvlp.training.loop.overrides import use_one_gpu
 from ctvlp.training.loop.resources import LOADER_GB, MOST_WORKERS, cores_per_process
 from ctvlp.training.loop.zero import requested_config, with_deepspeed

@@ -12,8 +12,8 @@ from datasets import Dataset
 from transformers import TrainingArguments
 
 from ctvlp.core.distributed import barrier, rank_and_world
-from ctvlp.core.warnings import recorded_warnings
 from ctvlp.data.cache.workers import default_workers
+from ctvlp.errors import recorded_warnings
 from ctvlp.models.base.processing_base import ScanProcessor
 
 LOADER_GB = 31.0

@@ -22,7 +22,6 @@ from ctvlp.core.distributed import all_gather_object, any_rank, gather_rows
 from ctvlp.core.progress import Progress
 from ctvlp.errors import InputWarning, RecipeError, did_you_mean
 from ctvlp.evaluation.monitoring import ZERO_SHOT_AUROC
-from ctvlp.hub import GuardedUploads
 from ctvlp.models.backbones import VisionBackbone
 from ctvlp.training.loop import zero
 from ctvlp.training.loop.arguments import global_batch_size
@@ -48,7 +47,7 @@ class _Checks(TrainerCallback):
         self.trainer.check_gradient()
 
 
-class StudyTrainer(GuardedUploads, ResumableTrainer):
+class StudyTrainer(ResumableTrainer):
     """The model computes its loss, so it is the same as under a plain `Trainer`."""
 
     control: TrainerControl

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ctvlp.models.contrastive.layers import unit
 from ctvlp.models.methods.spectrum.burden import BurdenHead
-from ctvlp.models.methods.spectrum.relations import Relations
+from ctvlp.models.methods.spectrum.losses import Relations
 
 MIN_GAP = 0.1
 """Below this mean gap, a finding's order was not learned: a constant direction also satisfies `delta`."""

@@ -29,10 +29,20 @@ from ctvlp.models.contrastive.modeling_contrastive import ContrastiveModel, Cont
 from ctvlp.models.contrastive.towers import TextFeatures, as_scale
 from ctvlp.models.initialization import standard_init
 from ctvlp.models.losses.base import Rows
-from ctvlp.models.methods.spectrum import grading, relations
+from ctvlp.models.methods.spectrum import grading
 from ctvlp.models.methods.spectrum.burden import BurdenHead
 from ctvlp.models.methods.spectrum.configuration_spectrum import SpectrumConfig, layout_id
-from ctvlp.models.methods.spectrum.losses import Scope, burden_losses, fit_burden_order, mean_gaps, organ_loss
+from ctvlp.models.methods.spectrum.losses import (
+    Relations,
+    Scope,
+    burden_losses,
+    fit_burden_order,
+    heaviest_pairs,
+    heaviest_triples,
+    mean_gaps,
+    organ_loss,
+    relation_weights,
+)
 
 PATIENCE = 50
 """Training warns after this many batches in a row without a relation."""
@@ -152,8 +162,8 @@ class SpectrumModel(ContrastiveModel):
             terms["organ"] = config.organ_weight * organ_loss(*vectors, as_scale(self.organ_logit_scale), studies)
         if self.burden:
             weights = self._relation_weights(rows)
-            pairs = relations.heaviest_pairs(weights, config.max_relations)
-            triples = relations.heaviest_triples(weights, pairs, config.max_triples)
+            pairs = heaviest_pairs(weights, config.max_relations)
+            triples = heaviest_triples(weights, pairs, config.max_triples)
             self.statistics |= {"relations": (pairs.weight > 0).sum(), "triples": (triples.weight > 0).sum()}
             for name, scope_weight in config.burden_scopes.items():
                 scope = self._scope(rows, name)
@@ -197,7 +207,7 @@ class SpectrumModel(ContrastiveModel):
         if finding not in self.findings:
             raise ModelError(f"{finding!r} has no burden order", f"Use one of: {', '.join(self.findings)}.")
         weights = self._relation_weights(rows)
-        pairs = relations.heaviest_pairs(weights, weights.numel())
+        pairs = heaviest_pairs(weights, weights.numel())
         pairs = pairs.where(pairs.finding == self.findings.index(finding))
         mean = mean_gaps(head, [self._scope(rows, name) for name in scopes], pairs)
         low, high, mean = (column[mean.isfinite()].cpu() for column in (pairs.low, pairs.high, mean))
@@ -216,7 +226,7 @@ class SpectrumModel(ContrastiveModel):
     def _relation_weights(self, rows: Rows) -> Tensor:
         config, (burden, confidence) = self.config, rows["burden_scores"].unbind(-1)
         thresholds = config.min_gap, config.min_burden, config.min_confidence
-        return relations.relation_weights(burden, confidence, rows["patient_ids"], *thresholds)
+        return relation_weights(burden, confidence, rows["patient_ids"], *thresholds)
 
     def _scope(self, rows: Rows, name: str) -> Scope:
         if name == "study":
@@ -228,7 +238,7 @@ class SpectrumModel(ContrastiveModel):
         place = torch.tensor(places, device=images.device)
         return Scope(images, texts, place, valid[:, place])
 
-    def _note_relations(self, head: BurdenHead, rows: Rows, pairs: relations.Relations) -> None:
+    def _note_relations(self, head: BurdenHead, rows: Rows, pairs: Relations) -> None:
         self._batches_without_relations = 0 if len(pairs.weight) else self._batches_without_relations + 1
         if self._batches_without_relations == PATIENCE:
             warnings.warn(

@@ -13,9 +13,9 @@ from ctvlp.core.progress import Stages, unwatched
 from ctvlp.data import VolumeCache
 from ctvlp.errors import ModelError, warn
 from ctvlp.evaluation.metrics.ranking import best_cut
-from ctvlp.inference.scans import batch_size_for, pixel_values_of, require_finite
-from ctvlp.inference.sharding import map_sharded
-from ctvlp.inference.target import DEFAULT_THRESHOLD
+from ctvlp.inference.engine import batch_size_for, pixel_values_of, require_finite
+from ctvlp.inference.placement import map_sharded
+from ctvlp.inference.task import DEFAULT_THRESHOLD
 from ctvlp.reports import Finding
 from ctvlp.reports.burden import SEVERITIES
 from ctvlp.reports.concepts.phrases import SIDES

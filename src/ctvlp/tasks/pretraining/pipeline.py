@@ -1,4 +1,4 @@
-"""Zero-shot scores: the pipeline, and the function of the voxels that a heat map explains."""
+"""A pretrained model's pipelines, and the zero-shot score that a heat map explains."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from ctvlp.inference.identity import fingerprint
 from ctvlp.inference.names import require_one_spelling
 from ctvlp.inference.pipeline import Labels, ScanPipeline, as_list, best_first, with_notes
 from ctvlp.inference.support import default_labels, label_doubts, labels_elsewhere
-from ctvlp.inference.target import LogOdds, Target
+from ctvlp.inference.task import LogOdds, Target
 from ctvlp.inference.zero_shot import Prompts, prompt_pairs
 from ctvlp.volumes import Resampled
 
@@ -139,3 +139,35 @@ class ZeroShotTarget(Target):
             return log_odds(model.as_embeds(model.get_image_features(pixels, return_dict=True).pooler_output))[:, 0]
 
         return of_pixels
+
+
+class CTFeatureExtractionPipeline(ScanPipeline):
+    """A unit vector for each scan or ``{"text": ...}``: a list of floats, or a tensor with `return_tensors=True`.
+
+    Example:
+        ```python
+        embed = pipeline("ct-feature-extraction", model="ctvlp-demo/model")
+        scan, text = embed(["scan.nii.gz", {"text": "No emphysema."}], return_tensors=True)  # each (dim,)
+        ```
+    """
+
+    options = ("return_tensors",)
+
+    def resolve_options(self, options: dict[str, Any], force: bool) -> dict[str, Any]:
+        self.model.config.require_shared_space("embed")
+        return options
+
+    def preprocess(self, item: Any, **reading: Any) -> Resampled | str:
+        if not isinstance(item, Mapping) or "text" not in item or "volume" in item:
+            return super().preprocess(item, **reading)
+        if not isinstance(item["text"], str):
+            raise InputError("`text` must be one string", 'For several, pass a list of {"text": ...}.')
+        return item["text"]
+
+    def _forward(self, items: Sequence[Resampled | str], return_tensors: bool = False) -> list[Any]:
+        texts = [item for item in items if isinstance(item, str)]
+        scans = [item for item in items if not isinstance(item, str)]
+        of_texts = iter(self.embedder.texts(texts) if texts else ())
+        of_scans = iter(self.embedder.scans(scans) if scans else ())
+        vectors = [next(of_texts if isinstance(item, str) else of_scans) for item in items]
+        return vectors if return_tensors else [vector.tolist() for vector in vectors]
