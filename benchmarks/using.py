@@ -188,8 +188,8 @@ def evaluation(studies: int = 30_000, resamples: int = 1000, width: int = 768) -
     with tempfile.TemporaryDirectory() as folder:
         write_manifest(Path(folder, "manifest.csv"), studies, rng)
         rows = load_cohort([Path(folder, "manifest.csv")], options)
-        model, judge = made_up_system(rows, width, rng), ReportJudge(rows, options, unwatched)
-        _, seconds = timed(measure_and_write, [model], rows, options, Path(folder, "out"), judge, unwatched)
+        model, judge = made_up_system(rows, width, rng), ReportJudge(rows, unwatched)
+        _, seconds = timed(measure_and_write, [model], rows, Path(folder, "out"), judge, unwatched)
     print(f"{seconds:.0f} s and {peak_gb():.2f} GB")
     scored, sample = model.scored["zero_shot"], Sample.of(rows.table["patient"], resamples)
     ours, one_resample = in_turns(partial(scored.metrics, sample), partial(with_sklearn, scored, sample))

@@ -77,8 +77,7 @@ def test_a_probe_encodes_each_scan_once(train, table, monkeypatch):
 
 @pytest.mark.parametrize("recipe", ["classifier", "classifier-probe"])
 def test_a_large_cohort_skips_a_bad_validation_scan(recipe, train, table, tmp_path, monkeypatch):
-    for module in ("data.cache.preparation", "training.job"):
-        monkeypatch.setattr(f"ctvlp.{module}.DECODE_ALL_UP_TO", 0)
+    monkeypatch.setattr("ctvlp.data.cache.preparation.DECODE_ALL_UP_TO", 0)
     (tmp_path / "cut.nii.gz").write_bytes(Path(table["volume"][2]).read_bytes()[:5000])
     table.loc[2, "volume"] = str(tmp_path / "cut.nii.gz")
     ran = train(table, recipe, data__skip_bad_scans="true")

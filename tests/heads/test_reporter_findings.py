@@ -301,6 +301,7 @@ def test_questions_through_the_command_and_in_chats(cli, reporter, phantoms, tmp
     [result] = ask(text=messages)
     assert result["generated_text"] == [*messages, {"role": "assistant", "content": reply}]
     assert result["score"] == found["score"]
+    assert ask(images=scans[0], text=question) == ask(scans[0], question=question)
     later = [*chat(scans[1], "Any emphysema?"), {"role": "assistant", "content": "No."}, *chat(scans[0], "Report.")]
     both = ask([[*result["generated_text"], {"role": "user", "content": question}], later], return_full_text=False)
     assert [one["generated_text"] for (one,) in both] == [reply, draft["generated_text"]]

@@ -115,7 +115,7 @@ def test_segment_writes_the_mask_and_its_volumes(cli, segmenter, phantoms, tmp_p
     assert "Lung nodule" in cli("segment", segmenter, scan, "--out", out, "--overwrite").stdout
     for arguments, message in [
         ([out], "already exists"),
-        ([scan, "--overwrite"], "is the scan itself"),
+        ([scan, "--overwrite"], "is or holds the input"),
         ([tmp_path / "mask.png"], "NIfTI"),
         ([out, "--overwrite", "--overlap", 1], "less than 1"),
     ]:

@@ -12,8 +12,8 @@ import ctvlp
 from ctvlp.core.formatting import as_text
 from ctvlp.data.manifest.io import read_manifest, write_manifest
 from ctvlp.hub import terms
-from ctvlp.hub.uploading import publish
 from ctvlp.hub.cards import new_card, public_recipe
+from ctvlp.hub.uploading import publish
 from tests import tiny
 from tests.heads import tiny_classifier, tiny_reporter
 from tests.stored.outputs import FOLDER

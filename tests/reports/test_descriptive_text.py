@@ -23,6 +23,7 @@ REWRITTEN = {
     "Pneumothorax has resolved but effusion persists.": "Pneumothorax is not seen but effusion is present.",
     "Near complete resolution of the right effusion.": "The right effusion.",
     "The effusion has partially resolved.": "The effusion is present.",
+    "The effusion has partly resolved.": "The effusion is present.",
     "Atelectasis is no longer seen.": "Atelectasis is not seen.",
     "Interval increase in size of the left effusion.": "The left effusion.",
     "No significant change in the 1.2 cm nodule.": "The 1.2 cm nodule.",

@@ -15,8 +15,7 @@ def no_step(monkeypatch):
 @pytest.fixture
 def large(monkeypatch):
     """Treat a few rows as a cohort that is too large to read ahead."""
-    for module in ("data.cache.preparation", "training.job"):
-        monkeypatch.setattr(f"ctvlp.{module}.DECODE_ALL_UP_TO", 2)
+    monkeypatch.setattr("ctvlp.data.cache.preparation.DECODE_ALL_UP_TO", 2)
     monkeypatch.setattr("ctvlp.data.cache.preparation.PROBE_SECONDS", -1)
 
 

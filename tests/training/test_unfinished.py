@@ -313,8 +313,7 @@ def test_a_full_disk_is_an_output_error_and_the_run_resumes(owner, name, where, 
 
 
 def test_the_scan_that_stops_a_large_run_is_refused_next_time_and_may_be_mended(run, root, monkeypatch, caplog):
-    for module in ("data.cache.preparation", "training.job"):
-        monkeypatch.setattr(f"ctvlp.{module}.DECODE_ALL_UP_TO", 2)
+    monkeypatch.setattr("ctvlp.data.cache.preparation.DECODE_ALL_UP_TO", 2)
     monkeypatch.setattr("ctvlp.data.cache.preparation.PROBE_SECONDS", -1)
     rows = ctvlp.load_studies(root / "data/manifest.csv")["train"]
     second_batch = torch.randperm(len(rows), generator=torch.Generator().manual_seed(42))[4]

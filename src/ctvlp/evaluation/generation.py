@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from ctvlp.core.progress import Stages
 from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.metrics.bootstrap import Floats, Key, Metrics, Sample
-from ctvlp.evaluation.options import Options
 from ctvlp.evaluation.predictions import Predictions
 from ctvlp.evaluation.text import DEFAULT_METRICS, score_reports
 from ctvlp.evaluation.text.bertscore import as_scorer
@@ -23,7 +22,8 @@ from ctvlp.labellers import load_labeller
 class ReportJudge:
     """Measures every system against the same references and findings: those of the first reporter, if there is one."""
 
-    def __init__(self, cohort: Cohort, options: Options, stages: Stages) -> None:
+    def __init__(self, cohort: Cohort, stages: Stages) -> None:
+        options = cohort.options
         # What cannot be loaded should fail now, not after the reports are written.
         metrics = chosen_metrics([*DEFAULT_METRICS, *options.report_metrics], options.bertscore_model)
         if cohort.reports:

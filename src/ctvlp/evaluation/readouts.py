@@ -9,7 +9,6 @@ from ctvlp.errors import ManifestError
 from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.metrics.bootstrap import Floats
 from ctvlp.evaluation.metrics.ranking import has_both_classes
-from ctvlp.evaluation.options import Options
 from ctvlp.evaluation.predictions import Predictions
 
 NEIGHBOURS = 20
@@ -17,8 +16,9 @@ _C_VALUES = (0.001, 0.01, 0.1, 1.0)
 """The values of scikit-learn's `C` that the validation split chooses among. Without one, it is the second."""
 
 
-def readouts_of(system: Predictions, cohort: Cohort, options: Options) -> Iterator[Predictions]:
+def readouts_of(system: Predictions, cohort: Cohort) -> Iterator[Predictions]:
     """A system for each of `options.readouts`. Embeddings without scores get the linear readout by default."""
+    options = cohort.options
     if system.vectors is None or system.training_vectors is None:
         if options.readouts or (system.kind == "embeddings" and cohort.labels):
             system.warn(f"{system.name} has no vectors of the training scans, and so no readouts.")

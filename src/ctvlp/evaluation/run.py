@@ -102,7 +102,7 @@ def _run(
             cohort = load_cohort(data, options, [name for entrant in entrants for name in entrant.findings])
             for entrant in entrants:
                 entrant.require_truth(cohort)
-            judge = ReportJudge(cohort, options, stages)
+            judge = ReportJudge(cohort, stages)
         journals = cache_directory() / "evaluations" / digest(os.path.realpath(out))
         unfinished = journals if options.show_patients else None  # --no-patients must leave no drafts in the cache
         cohort = screen(cohort, entrants, stages, unfinished)
@@ -115,10 +115,10 @@ def _run(
             note_overlap(system, entrant.record, cohort)
         if not is_main_process():
             return {}, pd.DataFrame()
-        systems = [one for system in systems + files for one in (system, *readouts_of(system, cohort, options))]
+        systems = [one for system in systems + files for one in (system, *readouts_of(system, cohort))]
         if len({system.name for system in systems}) < len(systems):
             raise InputError("a system has the name of another's readout", "Rename it.")
-        measured = measure_and_write(systems, cohort, options, out, judge, stages, protocol)
+        measured = measure_and_write(systems, cohort, out, judge, stages, protocol)
         if unfinished:
             discard(unfinished)
         return measured
@@ -127,7 +127,6 @@ def _run(
 def measure_and_write(
     systems: Sequence[Predictions],
     cohort: Cohort,
-    options: Options,
     out: StrPath,
     judge: ReportJudge,
     stages: Stages,
@@ -139,7 +138,7 @@ def measure_and_write(
         ("retrieval", ["pools"], any(one.texts is not None for one in systems)),
         ("generated reports", ["labeller", "bertscore_model", "report_metrics"], any(one.reports for one in systems)),
     ):
-        if not is_met and (given := [name for name in names if getattr(options, name)]):
+        if not is_met and (given := [name for name in names if getattr(cohort.options, name)]):
             warn(f"Not used: {', '.join(given)}. That is for {need}, which this evaluation lacks.")
     share_erasures(systems)
     for system in systems:
@@ -150,11 +149,11 @@ def measure_and_write(
         progress(1, 1)
     metrics = results[systems[0].name] if len(systems) == 1 else {"models": results}
     text = json.dumps({"format_version": FORMAT_VERSION} | metrics, indent=2, allow_nan=False)
-    with atomic_path(out, private=options.show_patients) as folder:
+    with atomic_path(out, private=cohort.options.show_patients) as folder:
         folder.mkdir()
         (folder / "metrics.json").write_text(text, "utf-8")
         (folder / "report.html").write_text(report, "utf-8", "replace")
         write_tables(result_tables(results), [*result_notes(results), PROTOCOLS], folder / "tables")
-        if options.show_patients:
+        if cohort.options.show_patients:
             write_predictions(systems, cohort, folder)
         return results, protocol.write(results, systems, cohort, folder) if protocol else pd.DataFrame()

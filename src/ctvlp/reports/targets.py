@@ -89,17 +89,21 @@ _SIZE = r"(?:approximately |about |up to )?\d[\d.]{0,5}(?: ?(?:[mc]m )?x ?\d[\d.
 _HOW = r"(?:(?:\w+ly(?<!aly)|somewhat|much|near|almost|overall|further|slight|marked|significant|partial) ){0,3}"
 _IN = r"(?: in (?:the |its )?(?:size|number|extent|appearance|position|dimensions)(?: (?:and|or) (?:size|number))?)"
 _BE = r"\b(?:there (?:is|are|was|ha(?:s|ve) been) )?"
+_PARTLY = (
+    "partially|partly|minimally|nearly|largely|mostly|incompletely|only|slightly|barely|hardly|mildly|moderately"
+    "|substantially|significantly|almost|somewhat|in part"
+)
 _CHANGED = (
     r"unchanged|(?<!dynamically )stable|new|improv(?:ed|ing)|wors(?:e|ened|ening)|(?:pro|re)gressed|resolving|shrunk"
     r"|grown|growing|enlarging|(?:de|in)creasing|persist(?:ing|ent(?! left(?:-sided)? s(?:uperior|vc)))"
     r"|re-?(?:demonstrat|identifi)ed|(?:not|little) (?:\w+ly )?changed"
-    r"|(?:partially|partly|nearly|almost|largely|mostly|not)(?: \w+ly)? (?:resolved|cleared)"
+    rf"|(?:{_PARTLY}|not(?: yet| quite)?)(?: \w+ly)? (?:resolved|cleared|disappeared)"
 )
 _CHANGE = (
     r"(?:partial|incomplete|near(?:.complete)?) (?:resolution|clearing)|improvement|worsening|(?:pro|re)gression|growth"
     rf"|development|re-?demonstration|(?:stable|unchanged) (?:appearance|position|size)|(?:de|in)crease(?={_IN} of)"
 )
-_GONE = r"(?!partially|nearly|largely|mostly)(?:\w+ly |since )?(?:resolved|cleared|disappeared|been removed)\b"
+_GONE = rf"(?!{_PARTLY})(?:\w+ly |since )?(?:resolved|cleared|disappeared|been removed)\b"
 _ENDS = r"(?= ?[.,;)]| ?$| (?:and|with|without|but|at|in|on|from|measuring)\b)"
 
 

@@ -93,10 +93,10 @@ cues:
   neutral: [no|without change|increase|decrease|difference|growth|progression|regression|improvement|worsening,
     no|without significant|interval|appreciable|substantial|definite|obvious|marked|noticeable change|increase|decrease|difference|growth|progression|regression|improvement,
     no|without significant|appreciable|substantial interval change|increase|decrease|growth,
-    not|partially|nearly|almost|largely|mostly|incompletely resolved|cleared,
-    not|almost|nearly completely|fully|entirely resolved|regressed|cleared,
+    not|yet|quite|almost|somewhat|part|partially|partly|minimally|nearly|largely|mostly|incompletely|only|slightly|barely|hardly|mildly|moderately|substantially|significantly resolved|cleared|disappeared,
+    not|almost|nearly completely|fully|entirely resolved|regressed|cleared|disappeared,
     partial|incomplete|near resolution|clearing|resection|evacuation of, partial|incomplete|near interval resolution of,
-    has|have partially|nearly|largely|mostly|incompletely|only|slightly resolved|cleared,
+    has|have partially|partly|minimally|nearly|largely|mostly|incompletely|only|slightly|barely|hardly|mildly|moderately|substantially|significantly resolved|cleared,
     near|almost|nearly complete resolution of]
   # Looks like a cue or a grade, but is neither.
   plain: [de novo, en face|bloc, image|series|slice|segment|rib no,

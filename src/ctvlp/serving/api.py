@@ -138,11 +138,11 @@ def _rows(make_jobs: Callable[[str], list[Job]], fields: ScanFields, uploads: Pa
     options = fields.model_dump(exclude={"scan"}, exclude_defaults=True)
     reading = {option: options.pop(option) for option in READING_COLUMNS if option in options}
     ScanFile(name, **reading)  # refuses a malformed option
-    jobs, series = make_jobs(json.dumps(options)), reading.pop("series", None)
+    jobs = make_jobs(json.dumps(options))
     with tempfile.TemporaryDirectory(dir=uploads) as folder:
         with Path(folder, name).open("wb") as copy:
             shutil.copyfileobj(fields.scan[0].file, copy, 2**20)
-        lines = table_lines(jobs, [{**row, **reading} for row in list_scans([copy.name], series=series)])
+        lines = table_lines(jobs, list_scans([copy.name], reading=reading))
     return [line | {key: line[key].replace(f"{folder}/", "") for key in ("volume", "notes", "error")} for line in lines]
 
 

@@ -14,7 +14,7 @@ from datasets import Dataset, DatasetDict
 
 from ctvlp.core.files import StrPath
 from ctvlp.data import finding_names
-from ctvlp.data.cache.stamps import _files
+from ctvlp.data.cache.stamps import source_files
 from ctvlp.data.manifest.columns import LABEL_COLUMNS, PATH_COLUMNS, READING_COLUMNS, bytes_column
 from ctvlp.errors import InputError, warn
 from ctvlp.training.loop.arguments import StudyArguments, global_batch_size
@@ -181,7 +181,7 @@ def _source_digests(paths: list[str]) -> list[str | None]:
 
 def _source_files(path: str) -> list[Path]:
     try:
-        return list(_files(Path(path)))
+        return list(source_files(Path(path)))
     except (OSError, ValueError):  # the reader will say what is wrong
         return []
 

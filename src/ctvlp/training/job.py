@@ -1,7 +1,6 @@
 """The steps of a run, which `train` calls in the order that they stand here."""
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -15,9 +14,8 @@ from transformers import TrainingArguments
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Progress, Stages, unwatched
 from ctvlp.data import VolumeCache, fill_cache, other_label_names
-from ctvlp.data.cache.filling import remembered
-from ctvlp.data.cache.preparation import DECODE_ALL_UP_TO, find_bad_scans, without_failures
-from ctvlp.data.cache.workers import Failure, file_rows
+from ctvlp.data.cache.preparation import find_bad_scans, without_failures
+from ctvlp.data.cache.workers import Failure
 from ctvlp.data.dataset.collator import StudyCollator
 from ctvlp.errors import ManifestError, RecipeError, warn
 from ctvlp.evaluation.seen_patients import record_patients
@@ -46,6 +44,8 @@ class TrainingJob:
 
     columns: ClassVar[tuple[str, ...]] = ("volume", "report")
     trainer_class: ClassVar[type[StudyTrainer]] = StudyTrainer
+    fitted_settings: ClassVar[tuple[str, ...]] = ()
+    """The model's settings that are fitted after training, so that a recipe may not give them."""
 
     model: Any
     processor: Any
@@ -65,6 +65,9 @@ class TrainingJob:
 
     def studies(self, manifests: Sequence[StrPath], seed: int) -> DatasetDict:
         """The `usable` train and validation rows. The test split is never touched."""
+        for name in filter(self.recipe.model.get, self.fitted_settings):
+            remedy = "Leave it out. To change it afterwards, edit the trained model's config.json."
+            raise RecipeError("is fitted on the validation split", remedy, source=f"model.{name}")
         self.manifests, settings = manifests, self.recipe.data
         pretrained = {} if self.start is None else vars(load_processor(self.start).settings)
         called = [*pretrained.get("findings", ()), *self.named_labels()]
@@ -81,13 +84,17 @@ class TrainingJob:
             if name in splits and len(rows := self.usable(splits[name], name)):
                 chosen[name] = rows
         if len(chosen.get("train", ())) < 2:
-            remedy = "Give at least two complete rows the split `train`."
-            raise ManifestError("has too little to train on", remedy, source=", ".join(map(str, manifests)))
+            raise self.manifest_error(
+                "has too little to train on", "Give at least two complete rows the split `train`."
+            )
         if settings.fraction < 1:
             chosen["train"] = share_of_patients(chosen["train"], settings.fraction, seed)
         counts = len(chosen["train"]), len(chosen.get("validation", ()))
         logger.info("Training on %d scans, with %d for validation.", *counts)
         return chosen
+
+    def manifest_error(self, cause: str, remedy: str) -> ManifestError:
+        return ManifestError(cause, remedy, source=", ".join(map(str, self.manifests)))
 
     def named_labels(self) -> Sequence[str]:
         """The columns that the recipe names as findings, other than in `data.findings`."""
@@ -144,11 +151,7 @@ class TrainingJob:
         cache, organs = VolumeCache(self.processor.feature_extractor), self.processor.organs
         if reads_all:
             return self.without(rows, fill_cache(rows, cache, organs=organs, progress=progress).failures)
-        skips = self.recipe.data.skip_bad_scans
-        failures = find_bad_scans(rows, cache, organs, progress, not skips)
-        if len(rows) > DECODE_ALL_UP_TO and not skips:  # which rows are dropped must not depend on the cache
-            failures += _still_failing(rows, cache, organs)
-        return self.without(rows, sorted({failure.row: failure for failure in failures}.values()))
+        return self.without(rows, find_bad_scans(rows, cache, organs, progress, not self.recipe.data.skip_bad_scans))
 
     def without(self, rows: Dataset, failures: Sequence[Failure]) -> Dataset:
         """Drop and count the rows that cannot be read, or refuse them unless the recipe skips such rows."""
@@ -236,16 +239,3 @@ def job_for(
     recipe: Recipe, start: StrPath | None, stages: Stages = unwatched, local_towers: dict[str, str] | None = None
 ) -> TrainingJob:
     return task_of(recipe.classes.config).load("job")(recipe, start, stages, local_towers or {})
-
-
-def _still_failing(rows: Dataset, cache: VolumeCache, organs: list[str]) -> list[Failure]:
-    """A large cohort is not read ahead, except the rows that failed before and those whose organ mask is missing."""
-    was_refused = remembered(cache)
-    chosen = {
-        index: row
-        for index, row in enumerate(file_rows(rows))
-        if was_refused(row["volume"]) or (organs and row.get("organ_mask") and not os.path.exists(row["organ_mask"]))  # noqa: PTH110
-    }
-    indices = list(chosen)
-    failures = fill_cache(list(chosen.values()), cache, organs=organs).failures
-    return [failure._replace(row=indices[failure.row]) for failure in failures]

@@ -74,9 +74,7 @@ class Viewer:
 
     def add_upload(self, stages: Stages, path: Path) -> int:
         """List each study in an uploaded file, and give the first one's number."""
-        declared = {name: value for name, value in self.reading.items() if name != "series"}
-        rows = list_scans([path], series=self.reading.get("series"), stages=stages)
-        numbers = self.scans.add({**row, **declared} for row in rows)
+        numbers = self.scans.add(list_scans([path], reading=self.reading, stages=stages))
         self.scans.uploads |= dict.fromkeys(numbers, path)
         return numbers[0]
 

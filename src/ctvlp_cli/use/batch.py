@@ -1,6 +1,6 @@
 """What `classify`, `report` and `segment` share: files, folders and manifests in; a table, DICOM or text out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -70,10 +70,8 @@ class Batch:
         """List the scans, and refuse `outputs` that cannot take their results. Without any, the results are printed."""
         from ctvlp.inference.batch.inputs import list_scans
 
-        scans, data, declared = self.scans or [], self.data or [], dict(self.reading)
-        listing: dict[str, Any] = {"series": declared.pop("series", None), "with_pictures": "spacing" in declared}
-        found = list_scans(scans, data, keep=self.keep or (), stages=progress_bar, **listing)
-        rows: list[Mapping[str, Any]] = [{**row, **declared} for row in found]
+        scans, data = self.scans or [], self.data or []
+        rows = list_scans(scans, data, reading=self.reading, keep=self.keep or (), stages=progress_bar)
         self.rows = outputs.rows_to_run(rows, [*scans, *data], for_seg) if outputs else rows
         self.outputs, self.with_model = outputs, with_model
 

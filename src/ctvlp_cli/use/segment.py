@@ -60,6 +60,4 @@ def _outputs(out: Path, batch: Batch) -> Any:
     if not is_mask_name or out.is_dir() or (batch.dicom and out.suffix.lower() != ".dcm"):
         remedy = "Give a name that ends in .nii.gz, .nii or .dcm; with --dicom, a folder or a .dcm."
         raise OutputError("a mask is saved as one NIfTI or DICOM SEG file", remedy, source=out)
-    if os.path.realpath(out) == os.path.realpath(paths[0]):
-        raise OutputError("is the scan itself", "Choose another path for the mask.", source=out)
     return Outputs(out, batch.overwrite)

@@ -46,14 +46,9 @@ def view(
     from ctvlp.viewer.server import listening
     from ctvlp.viewer.viewing import Viewer
 
-    series, declared = reading.get("series"), {name: value for name, value in reading.items() if name != "series"}
-    rows = []
-    if scans or data:
-        found = list_scans(
-            scans or (), data or (), series=series, with_pictures="spacing" in reading, stages=progress_bar
-        )
-        rows = [{**row, **declared} for row in found]
-    for_uploads = {"series": series} if rows else reading  # what is declared of the named scans need not fit others
+    rows = list_scans(scans or (), data or (), reading=reading, stages=progress_bar) if scans or data else []
+    # What is declared of the named scans need not fit an upload.
+    for_uploads = {"series": reading.get("series")} if rows else reading
     viewer = Viewer(load_on_device(model, device, dtype), rows, index, force, threshold, for_uploads)
     with listening(viewer, port) as (address, _, run), suppress(KeyboardInterrupt):
         print(address, flush=True)

@@ -6,11 +6,11 @@ import logging
 import os
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Progress
-from ctvlp.data.cache.filling import fill_cache
+from ctvlp.data.cache.filling import fill_cache, remembered
 from ctvlp.data.cache.store import VolumeCache
 from ctvlp.data.cache.workers import Failure, file_rows
 from ctvlp.data.dataset.collator import StudyProcessor
@@ -30,6 +30,7 @@ DECODE_ALL_UP_TO = 2000
 PROBE_SECONDS = 5.0
 _LISTED = 5
 _SAMPLED = 200
+_CORRECT_PATH = "Correct the manifest's path."
 
 Studies = TypeVar("Studies", "Dataset", "DatasetDict")
 
@@ -83,19 +84,21 @@ def find_bad_scans(
     missing = {index for index, path in enumerate(paths) if not os.path.exists(path)}  # noqa: PTH110 (it is faster)
     if on_hub := [index for index in missing if is_on_hub(paths[index])]:
         scan_of({"volume": paths[on_hub[0]]})  # raises, with the remedy
-    failures, deadline, probed = [], time.monotonic() + PROBE_SECONDS, 0
-    for index in missing:
-        error = VolumeError("does not exist", "Correct the manifest's path.", source=paths[index])
-        failures.append(Failure(index, paths[index], str(error)))
+    messages = {index: str(VolumeError("does not exist", _CORRECT_PATH, source=paths[index])) for index in missing}
+
+    def decode(chosen: list[int], **options: Any) -> dict[int, str]:
+        found = fill_cache(rows.select(chosen), cache, organs=organs, **options).failures if chosen else []
+        return {chosen[failure.row]: failure.message for failure in found}
+
+    deadline, probed = time.monotonic() + PROBE_SECONDS, 0
     if prepared := [index for index, path in enumerate(paths) if is_prepared(path) and index not in missing]:
         # One folder serves the same models throughout, so a sample shows whether this is one of them.
         sample = prepared[:: max(1, len(prepared) // _SAMPLED)]
-        found = fill_cache(rows.select(sample), cache, organs=organs, workers=1).failures
+        found = decode(sample, workers=1)
         if len(found) > len(sample) // 2:
-            raise VolumeError(found[0].message)
+            raise VolumeError(found[min(found)])
         if found:  # as when preparing it for this model was cut short
-            found = fill_cache(rows.select(prepared), cache, organs=organs, workers=1).failures
-            failures += [failure._replace(row=prepared[failure.row]) for failure in found]
+            messages |= decode(prepared, workers=1)
     for index, row in enumerate(file_rows(rows) if probe else ()):
         if time.monotonic() > deadline:
             break
@@ -104,9 +107,21 @@ def find_bad_scans(
             if index not in missing and not is_prepared(row["volume"]):
                 probe_scan(scan_of(row))
         except VolumeError as error:
-            failures.append(Failure(index, row["volume"], str(error)))
+            messages[index] = str(error)
     logger.info("Looked at the headers of %d of %d scans. `ctvlp prepare` reads them all.", probed, len(rows))
-    return sorted(failures)
+    if probe:
+        messages |= decode(_likely_to_fail(rows, cache, organs))
+    return [Failure(index, paths[index], message) for index, message in sorted(messages.items())]
+
+
+def _likely_to_fail(rows: Dataset, cache: VolumeCache, organs: Sequence[str]) -> list[int]:
+    """The rows that failed before, and those whose organ mask is missing."""
+    was_refused = remembered(cache)
+    return [
+        index
+        for index, row in enumerate(file_rows(rows))
+        if was_refused(row["volume"]) or (organs and row.get("organ_mask") and not os.path.exists(row["organ_mask"]))  # noqa: PTH110
+    ]
 
 
 def without_failures(rows: Dataset, failures: Sequence[Failure], skip_option: str | None) -> Dataset:

@@ -71,7 +71,7 @@ def content_of(source: Source) -> str | None:
 @lru_cache(64)
 def _content(source: Source) -> str | None:
     path, digest = Path(source.name), hashlib.sha256()
-    files = list(_files(path))
+    files = list(source_files(path))
     if sum(file.stat().st_size for file in files) > _LARGEST_HASHED or not all(map(Path.is_file, files)):
         return None
     for file in files:  # names choose the reader, and order the pictures in a folder
@@ -81,7 +81,7 @@ def _content(source: Source) -> str | None:
     return digest.hexdigest()[:32]
 
 
-def _files(path: Path) -> Iterable[Path]:
+def source_files(path: Path) -> Iterable[Path]:
     """Every file that reading `path` may open."""
     name = path.name.lower()
     if path.is_dir():
@@ -103,7 +103,7 @@ def _state(path: Path) -> str:
     """A digest of the files' sizes and dates. `cp -p` and rsync can set back the mtime, but not the ctime."""
     path.stat()
     digest, newest = hashlib.sha256(), 0
-    for file in _files(path):
+    for file in source_files(path):
         try:
             status = file.stat()
         except FileNotFoundError:  # a dead link among DICOM files

@@ -15,7 +15,7 @@ from ctvlp.data.manifest.columns import (
     PATIENT_HEADINGS,
     READING_COLUMNS,
     UNSPLIT,
-    spelled_as,
+    column_key,
 )
 from ctvlp.data.manifest.findings import FINDING_CLASSES, is_finding, read_labels
 from ctvlp.data.manifest.io import require_columns, splits_as_read, with_absolute_paths
@@ -134,7 +134,8 @@ def _label_columns(
         return frame, read_labels(frame.drop(columns=patient or []), None, problems), []
     others = source.sidecar.get("other_labels", ()) if findings is None else ()
     listed = [*source.sidecar["findings"], *others] if findings is None else findings
-    columns = {name: spelled_as(name, frame.columns.difference(KNOWN_COLUMNS)) for name in listed}
+    keyed = {column_key(name): name for name in frame.columns.difference(KNOWN_COLUMNS)[::-1]}
+    columns = {name: keyed.get(column_key(name)) for name in listed}
     if findings is None:
         absent = [repr(name) for name in listed if not columns[name]]
         cause = "the sidecar lists findings that have no column"

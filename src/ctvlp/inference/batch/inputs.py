@@ -50,8 +50,7 @@ def list_scans(
     paths: Sequence[StrPath],
     manifests: Sequence[StrPath] = (),
     *,
-    series: str | None = None,
-    with_pictures: bool = False,
+    reading: Row | None = None,
     keep: Sequence[str] = (),
     stages: Stages = unwatched,
 ) -> list[Row]:
@@ -63,22 +62,23 @@ def list_scans(
     Args:
         paths: Scans, and folders or zip files that hold any number of them. A folder's rows are by patient and date.
         manifests: Their rows follow in order, whatever their split.
-        series: The series to read in each DICOM study. By default the reader takes the one that fits the model.
-        with_pictures: Count folders of pictures that lie among other scans. They cannot be read without a spacing.
+        reading: Options of `load_volume` for every row. With a `spacing`, folders of pictures among other scans count.
         keep: Columns of the manifests to copy into their rows, under `KEPT`.
     """
     if not paths and not manifests:
         raise InputError("there is no scan to read", "Give a file, a folder, or --data MANIFEST.")
     details = details_of(manifests, keep=keep)
     kept = [name for name in keep if name in details and name not in STUDY_COLUMNS]
-    rows = [row for path in paths for row in _scans_at(os.fspath(path), series, with_pictures, stages)]
+    declared = dict(reading or {})
+    series = declared.pop("series", None)
+    rows = [row for path in paths for row in _scans_at(os.fspath(path), series, "spacing" in declared, stages)]
     # Problems with a manifest's splits and findings do not matter here.
     tables = (gather_studies(manifest, findings=[], require=("volume",)).dataset() for manifest in manifests)
     for row, cells in zip(chain(*map(file_rows, tables)), details.to_dict("records"), strict=True):
         files = {"volume": row["volume"], **reading_options(row), **mask_cells(row)}
         study = {name: cells[name] for name in STUDY_COLUMNS} | {KEPT: {name: cells[name] for name in kept} or None}
         rows.append(files | study | ({"series": series} if series else {}))
-    return [{name: cell for name, cell in row.items() if cell is not None} for row in rows]
+    return [{name: cell for name, cell in row.items() if cell is not None} | declared for row in rows]
 
 
 def _scans_at(path: str, series: str | None, with_pictures: bool, stages: Stages) -> list[Row]:

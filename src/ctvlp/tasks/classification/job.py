@@ -13,7 +13,7 @@ from ctvlp.core.progress import Progress
 from ctvlp.data import finding_names
 from ctvlp.data.manifest.columns import column_key
 from ctvlp.data.manifest.patients import spelled_twice
-from ctvlp.errors import ManifestError, RecipeError, did_you_mean, warn
+from ctvlp.errors import RecipeError, did_you_mean, warn
 from ctvlp.tasks.classification.calibration import calibrate
 from ctvlp.tasks.classification.modeling_classifier import CTClassifierModel
 from ctvlp.tasks.classification.pipeline import Classifier
@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 class ClassifierJob(HeadJob):
     columns = ("volume",)
+    fitted_settings = ("calibration", "thresholds")
 
     def studies(self, manifests: Sequence[StrPath], seed: int) -> DatasetDict:
         self._refuse_unused_settings()
@@ -34,9 +35,9 @@ class ClassifierJob(HeadJob):
         studies = super().studies(manifests, seed)
         if self.exclusive:
             if len(self.labels) < 2:
-                raise self._manifest_error(f"has only the class {self.labels[0]!r}", "Give scans of two or more.")
+                raise self.manifest_error(f"has only the class {self.labels[0]!r}", "Give scans of two or more.")
             for first, other in spelled_twice(self.labels):
-                raise self._manifest_error(f"has the classes {first!r} and {other!r}", "Spell each class one way.")
+                raise self.manifest_error(f"has the classes {first!r} and {other!r}", "Spell each class one way.")
             if "-1" in self.labels:
                 warn("-1 is trained as a class. If it means unknown, leave it blank.")
         return studies
@@ -54,7 +55,7 @@ class ClassifierJob(HeadJob):
         if self.exclusive:
             if "class" not in rows.column_names:
                 remedy = "Add one with each scan's class, or train on findings with --set model.exclusive=false."
-                raise self._manifest_error("has no `class` column", remedy)
+                raise self.manifest_error("has no `class` column", remedy)
             classes = rows["class"][:]
             known = [index for index, name in enumerate(classes) if name]
             if not self.named_labels():
@@ -119,9 +120,6 @@ class ClassifierJob(HeadJob):
             raise RecipeError(cause, "Leave it out.", source="training.label_smoothing_factor")
         if data.findings and (model.get("exclusive") or model.get("labels")):
             raise RecipeError(f"{cause} with model.labels or model.exclusive", "Give only one.", source="data.findings")
-        if fitted := [name for name in ("calibration", "thresholds") if model.get(name)]:
-            remedy = "Leave it out. To change it afterwards, edit the trained model's config.json."
-            raise RecipeError("is fitted on the validation split", remedy, source=f"model.{fitted[0]}")
 
     def _findings(self, rows: Dataset) -> list[str]:
         """The findings that were asked for, or else all, as the manifest spells them."""
@@ -137,8 +135,5 @@ class ClassifierJob(HeadJob):
                 f"{command}"
             )
             close = did_you_mean(missing[0], rows.column_names, cutoff=0.8) if missing else ""
-            raise self._manifest_error(cause, f"{close} {remedy}".lstrip())
+            raise self.manifest_error(cause, f"{close} {remedy}".lstrip())
         return list(dict.fromkeys(columns[column_key(name)] for name in asked))
-
-    def _manifest_error(self, cause: str, remedy: str) -> ManifestError:
-        return ManifestError(cause, remedy, source=", ".join(map(str, self.manifests)))

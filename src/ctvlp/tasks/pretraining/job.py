@@ -17,7 +17,7 @@ from ctvlp.core.progress import Progress
 from ctvlp.data import finding_names
 from ctvlp.data.cache.workers import file_rows
 from ctvlp.data.dataset.rows import has_organ_mask
-from ctvlp.errors import InputWarning, ManifestError, RecipeError, warn
+from ctvlp.errors import InputWarning, RecipeError, warn
 from ctvlp.evaluation.monitoring import ZERO_SHOT_AUROC, watch_zero_shot
 from ctvlp.inference import Embedder, load_config
 from ctvlp.models import ContrastiveModel
@@ -40,6 +40,8 @@ COMPARISON_FILE = "adaptation.json"
 
 
 class PretrainingJob(TrainingJob):
+    fitted_settings = ("thresholds",)
+
     @property
     def compares(self) -> bool:
         return self.recipe.training.get("compare_with_start", False)
@@ -50,14 +52,11 @@ class PretrainingJob(TrainingJob):
         elif self.compares or self.recipe.preset == ADAPT_PRESET:
             remedy = "Add --from MODEL, such as the folder that `ctvlp convert colipri` writes."
             raise RecipeError("there is no model to adapt", remedy)
-        if self.recipe.model.get("thresholds"):
-            remedy = "Leave it out. To change it afterwards, edit the trained model's config.json."
-            raise RecipeError("is fitted on the validation split", remedy, source="model.thresholds")
         studies = super().studies(manifests, seed)
         if self.compares and "validation" not in studies:
             remedy = "Give some patients the split `validation`, or add --set training.compare_with_start=false."
             cause = "has no validation rows, which are needed to measure whether adapting helped"
-            raise ManifestError(cause, remedy, source=", ".join(map(str, manifests)))
+            raise self.manifest_error(cause, remedy)
         return studies
 
     def check_preset(self, args: StudyArguments, studies: DatasetDict) -> None:
@@ -69,7 +68,7 @@ class PretrainingJob(TrainingJob):
                 "--set model.organ_weight=0 --set model.organ_burden_weight=0."
             )
             if self.recipe.preset in PAPER_PRESETS:
-                raise ManifestError(cause, remedy, source=", ".join(map(str, self.manifests)))
+                raise self.manifest_error(cause, remedy)
             warn(f"This run aligns no organs: {cause}. {remedy}")
         super().check_preset(args, studies)
 

@@ -17,7 +17,7 @@ from ctvlp.data.manifest.segmentation_labels import (
     mirror_images,
     placeholder,
 )
-from ctvlp.errors import ManifestError, warn
+from ctvlp.errors import warn
 from ctvlp.tasks.segmentation.cache import FullFovCache
 from ctvlp.tasks.segmentation.configuration_segmenter import CTSegmenterConfig
 from ctvlp.tasks.segmentation.modeling_segmenter import CTSegmenterModel
@@ -44,9 +44,7 @@ class SegmenterJob(HeadJob):
                 f"manifest.csv` writes one), then run: ctvlp train segmenter --from {shlex.quote(str(self.start))} "
                 f"{data} --out DIR"
             )
-            raise ManifestError(
-                "no training row has a `segmentation`", remedy, source=", ".join(map(str, self.manifests))
-            )
+            raise self.manifest_error("no training row has a `segmentation`", remedy)
         if len(kept) < len(rows):
             warn(f"{len(rows) - len(kept)} rows of the {split} split have no segmentation, and are left out.")
         return rows.select(kept)
@@ -97,16 +95,15 @@ class SegmenterJob(HeadJob):
         return labels
 
     def _labels(self, named: dict[int, str], found: set[int]) -> dict[int, str]:
-        source = ", ".join(map(str, self.manifests))
         if not found:
             remedy = "Check the masks with `ctvlp check`. If the structures are tiny, set a finer processor.spacing."
-            raise ManifestError("every training mask is empty at the model's spacing", remedy, source=source)
+            raise self.manifest_error("every training mask is empty at the model's spacing", remedy)
         if not named:
             logger.info("The masks' ids have no names. %s", HOW_TO_NAME)
             return {label: placeholder(label) for label in sorted(found)}
         if not found & named.keys():
             cause = f"the training masks hold the ids {sorted(found)}, and the labels are {named}"
-            raise ManifestError(cause, "Correct segmentation_labels, or model.labels.", source=source)
+            raise self.manifest_error(cause, "Correct segmentation_labels, or model.labels.")
         if absent := [name for label, name in named.items() if label not in found]:
             warn(f"No training mask holds {', '.join(absent)}, so the model cannot learn to find it.")
         if (unnamed := sorted(found - named.keys())) and "labels" not in self.recipe.model:
