@@ -16,14 +16,21 @@ from numpy.typing import NDArray
 from ctvlp.core.files import StrPath
 from ctvlp.data import finding_names, other_label_names
 from ctvlp.data.dataset.studies import gather_studies
-from ctvlp.data.manifest.columns import ACCESSION_HEADINGS, PATH_COLUMNS, PATIENT_HEADINGS, UNSPLIT, column_key
+from ctvlp.data.manifest.columns import (
+    ACCESSION_HEADINGS,
+    PATH_COLUMNS,
+    PATIENT_HEADINGS,
+    UNSPLIT,
+    class_key,
+    column_key,
+    require_one_spelling,
+)
 from ctvlp.data.manifest.io import read_sidecar
 from ctvlp.data.manifest.patients import without_placeholders
 from ctvlp.errors import ManifestError, did_you_mean
 from ctvlp.evaluation.metrics.classification import TOLERANCE
 from ctvlp.evaluation.metrics.functional import one_hot
 from ctvlp.evaluation.options import Options
-from ctvlp.inference.names import class_key, require_one_spelling
 from ctvlp.reports import descriptive_text
 
 EVERY_SPLIT = "all"

@@ -13,7 +13,7 @@ import pandas as pd
 from datasets import Dataset, concatenate_datasets
 
 from ctvlp.core.files import StrPath, atomic_path
-from ctvlp.data.manifest.columns import MISSING, column_key
+from ctvlp.data.manifest.columns import MISSING, class_key, column_key
 from ctvlp.data.manifest.io import folder_of, with_absolute_paths, written_paths
 from ctvlp.data.manifest.patients import plain_ids
 from ctvlp.data.tables.delimited import read_utf8
@@ -23,7 +23,6 @@ from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.predictions import CLASSES_SUFFIX, Predictions, Spelling, find_column, sources_of
 from ctvlp.evaluation.text import export_pairs
 from ctvlp.inference.drafts import DRAFT_MARK
-from ctvlp.inference.names import class_key
 from ctvlp.reports import CT_RATE_FINDINGS
 
 REPORT_COLUMN = "generated_report"

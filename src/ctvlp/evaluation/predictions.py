@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.special import expit, softmax
 
 from ctvlp.core.files import StrPath
-from ctvlp.data.manifest.columns import column_key
+from ctvlp.data.manifest.columns import class_key, column_key
 from ctvlp.errors import ManifestError, warn
 from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.metrics.bootstrap import Key
@@ -17,7 +17,6 @@ from ctvlp.evaluation.metrics.classification import DEFAULT_THRESHOLD, Scored
 from ctvlp.evaluation.metrics.ranking import best_f1_threshold
 from ctvlp.evaluation.metrics.retrieval import Vectors
 from ctvlp.evaluation.text import TextScores
-from ctvlp.inference.names import class_key
 from ctvlp.volumes import CTVolumeProcessor
 
 CLASSES_SUFFIX = "_classes"

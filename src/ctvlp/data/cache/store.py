@@ -135,10 +135,13 @@ class VolumeCache:
         """Booleans (organs, depth, height, width) on the scan's grid, or None if the row has no `organ_mask`."""
         if not has_organ_mask(row):
             return None
-        scan = self.load(row)
-        slot = self.organ_slot(row, organs, self.scan_slot(row))
-        header, bits = self.entry(slot, lambda: packed_organs(organs_of(row, organs, scan)))
+        header, bits = self.organ_entry(row, organs, self.load(row))
         return np.unpackbits(bits, count=int(np.prod(header["shape"]))).view(bool).reshape(header["shape"])
+
+    def organ_entry(self, row: Row, organs: Sequence[str], scan: Resampled) -> Entry:
+        """The same masks at one bit a voxel, with their `shape` in the header."""
+        slot = self.organ_slot(row, organs, self.scan_slot(row))
+        return self.entry(slot, lambda: packed_organs(organs_of(row, organs, scan)))
 
     def decode(self, row: Row) -> Resampled:
         """The row's scan from its source, without the cache."""

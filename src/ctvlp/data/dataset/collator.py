@@ -16,9 +16,9 @@ from torch import Tensor
 from ctvlp.core.files import StrPath
 from ctvlp.core.progress import Progress
 from ctvlp.data.cache.filling import CacheReport, fill_cache
-from ctvlp.data.cache.store import VolumeCache, packed_organs
+from ctvlp.data.cache.store import VolumeCache
 from ctvlp.data.dataset.packed import DEPTH, HEIGHT, WIDTH, Change, Packed, unpack
-from ctvlp.data.dataset.rows import Row, has_organ_mask, organs_of, require_trainable
+from ctvlp.data.dataset.rows import Row, has_organ_mask, require_trainable
 from ctvlp.errors import ManifestError, ModelError, VolumeError, warn
 from ctvlp.reports import MAX_REPORT_LENGTH, has_sided_anatomy, parse_report, swap_sides
 from ctvlp.reports.sides import has_unread_sides
@@ -157,8 +157,7 @@ class StudyProcessor:
         if is_training(row):
             change, report = self.augmentation.draw(scan.voxels.shape, report, rng)
         if self.organs and has_organ_mask(row):
-            slot = cache.organ_slot(row, self.organs, cache.scan_slot(row))
-            header, bits = cache.entry(slot, lambda: packed_organs(organs_of(row, self.organs, scan)))
+            header, bits = cache.organ_entry(row, self.organs, scan)
             masks = Packed(torch.from_numpy(bits)[None], (change,), tuple(header["shape"]))
         return Study(row, scan, Packed(torch.as_tensor(scan.voxels)[None], (change,)), masks, report, is_training(row))
 

@@ -8,7 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from ctvlp.core.files import StrPath
-from ctvlp.errors import ManifestError
+from ctvlp.errors import InputError, ManifestError
 
 MASK_COLUMNS = ("organ_mask", "segmentation")
 PATH_COLUMNS = ("volume", *MASK_COLUMNS)
@@ -110,3 +110,16 @@ def plain_id(text: str) -> str:
         return re.split("[.,]", text)[0]
     number = Decimal(text.replace(",", "."))
     return str(int(number)) if number == int(number) else text
+
+
+def class_key(name: object) -> str:
+    """What two spellings of one class share. Unlike in a column's name, signs count: `ER-` is not `ER`."""
+    return re.sub(r"(?<=[^\W\d_])[ _-]+(?=[^\W_])", "", plain_id(tidy_name(name))).casefold()
+
+
+def require_one_spelling(names: Iterable[str], error: type[InputError], source: str) -> None:
+    """Refuse two names of one class."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        if (first := spellings.setdefault(class_key(name), name)) != name:
+            raise error(f"has both the classes {first!r} and {name!r}", "Spell each class one way.", source=source)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from ctvlp.core.files import StrPath
+from ctvlp.data.manifest.columns import class_key
 from ctvlp.evaluation.cohort import Cohort
 from ctvlp.evaluation.evaluator import Evaluator, score_table
 from ctvlp.evaluation.predictions import sources_of
-from ctvlp.inference.names import class_key
 from ctvlp.tasks.classification.pipeline import Classifier
 
 

@@ -13,9 +13,9 @@ from torch.utils.data import StackDataset
 from ctvlp.core.arguments import checked_threshold
 from ctvlp.core.progress import Progress, Stages, unwatched
 from ctvlp.data.dataset.collator import StudyCollator
+from ctvlp.data.manifest.columns import class_key
 from ctvlp.errors import InputError, ModelError
 from ctvlp.inference.engine import batch_size_for, map_scans, pixel_values_of, require_finite
-from ctvlp.inference.names import class_key
 from ctvlp.inference.pipeline import Labels, ScanPipeline, as_list, best_first
 from ctvlp.inference.placement import map_sharded
 from ctvlp.inference.task import LogOdds, Target

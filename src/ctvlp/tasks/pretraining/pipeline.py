@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ctvlp.core.arguments import checked_threshold
+from ctvlp.data.manifest.columns import require_one_spelling
 from ctvlp.errors import InputError, ModelError
 from ctvlp.inference import ZeroShotScorer
 from ctvlp.inference.embedding import Embedder, require_text
 from ctvlp.inference.engine import HOW_TO_FORCE, as_sentences
 from ctvlp.inference.identity import fingerprint
-from ctvlp.inference.names import require_one_spelling
 from ctvlp.inference.pipeline import Labels, ScanPipeline, as_list, best_first, with_notes
 from ctvlp.inference.support import default_labels, label_doubts, labels_elsewhere
 from ctvlp.inference.task import LogOdds, Target
