@@ -59,6 +59,7 @@ def evaluation(model, manifest, out):
 @pytest.mark.parametrize("kind", WORK)
 def test_an_interrupted_evaluation_resumes_to_the_same_figures(cli, models, manifest, monkeypatch, kind):
     monkeypatch.setenv("CTVLP_CACHE", str(manifest.parent / "cache"))  # other tests leave unfinished evaluations
+    monkeypatch.setattr("ctvlp.inference.engine.default_workers", lambda: 1)  # so that 0.nii is done before the cut
     calls, work, limit = [], getattr(*WORK[kind]), 2
 
     def counted(*args, **options):
