@@ -1,13 +1,14 @@
 """Metrics of shared words: BLEU, ROUGE and CIDEr-D, and the VLM3D challenge's variants of them."""
 
-import math
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain
 
 import numpy as np
+import pandas as pd
+from scipy.sparse import csr_array
 
 from ctvlp.evaluation.metrics.bootstrap import Floats, ratio
 from ctvlp.evaluation.text.pairs import Measure, Metrics, Pair, is_empty, mean_of
@@ -28,11 +29,12 @@ def tokens_13a(pairs: Sequence[Pair]) -> Tokens:
 
     tokenizer = Tokenizer13a()
     split_word = cache(lambda word: tokenizer(word).split())
+    return _tokens(pairs, lambda text: chain.from_iterable(map(split_word, text.rstrip().split(" "))))
 
-    def split(text: str) -> list[str]:
-        return list(chain.from_iterable(map(split_word, text.rstrip().split(" "))))
 
-    return [(split(candidate), split(reference)) for candidate, reference in pairs]
+def _tokens(pairs: Sequence[Pair], split: Callable[[str], Iterable[str]]) -> Tokens:
+    """Equal words share one string, which saves most of the memory."""
+    return [(list(map(sys.intern, split(written))), list(map(sys.intern, split(true)))) for written, true in pairs]
 
 
 def bleu(pairs: Sequence[Pair]) -> Measure:
@@ -53,13 +55,11 @@ def bleu(pairs: Sequence[Pair]) -> Measure:
 
 def rouge(pairs: Sequence[Pair]) -> Measure:
     """rouge-score's F-measures, without stemming."""
-    shared, totals, unread = [], [], 0
-    for pair in pairs:
-        written, true = (_ROUGE_WORD.findall(text.lower()) for text in pair)
-        shared.append([_shared(written, true, 1), _shared(written, true, 2), _common_subsequence(written, true)])
-        totals.append([len(written) + len(true), len(written[1:]) + len(true[1:]), len(written) + len(true)])
-        unread += not true
-    scores = ratio(2 * np.array(shared), np.array(totals), 0).T
+    tokens = _tokens(pairs, lambda text: _ROUGE_WORD.findall(text.lower()))
+    lengths = _lengths(tokens)
+    shared = [*_shared(tokens, 2).T, [_common_subsequence(*pair) for pair in tokens]]
+    totals = [lengths.sum(1), (lengths - 1).clip(0).sum(1), lengths.sum(1)]
+    scores, unread = ratio(2 * np.array(shared), np.array(totals), 0), np.count_nonzero(lengths[:, 1] == 0)
     note = f"ROUGE reads only a-z and 0-9. References with neither, which score 0: {unread:,}."
     return mean_of(dict(zip(("rouge_1", "rouge_2", "rouge_l"), scores, strict=True)), [note] if unread else [])
 
@@ -92,7 +92,7 @@ def vlm3d(pairs: Sequence[Pair]) -> list[Measure]:
         return {f"vlm3d_bleu_{name}": float(score) if true else None for name, score in named}
 
     pairs = [(cleaned(written, "<|eot_id|>", '"', "_"), cleaned(true)) for written, true in pairs]
-    tokens = [(written.split(), true.split()) for written, true in pairs]
+    tokens = _tokens(pairs, str.split)
     spaced = ((written.split(" "), true.split(" ")) for written, true in pairs)
     common, *lengths = np.array([(_common_subsequence(*pair), *map(len, pair)) for pair in spaced]).T
     precision, recall = common / lengths
@@ -102,21 +102,34 @@ def vlm3d(pairs: Sequence[Pair]) -> list[Measure]:
     return [Measure(_bleu_counts(tokens), unsmoothed_bleu, {}), means]
 
 
-def _ngrams(words: list[str], n: int) -> Iterator[tuple[str, ...]]:
-    return zip(*(words[start:] for start in range(n)), strict=False)
+def _ngram_counts(tokens: Tokens, longest: int) -> Iterator[tuple[csr_array, csr_array]]:
+    """For n from 1 to `longest`, how often each candidate and each reference has each n-gram: (pairs, n-grams)."""
+    texts = list(chain.from_iterable(tokens))
+    numbers = {word: number for number, word in enumerate(dict.fromkeys(chain.from_iterable(texts)))}
+    words = np.fromiter(map(numbers.get, chain.from_iterable(texts)), np.int64)
+    owners = np.repeat(np.arange(len(texts), dtype=np.int32), list(map(len, texts)))
+    grams, ends = words, np.arange(len(words), dtype=np.int32)
+    for _ in range(longest):
+        counts = csr_array((np.ones(len(ends)), (owners[ends], grams)), (len(texts), grams.max(initial=0) + 1))
+        yield counts[::2], counts[1::2]
+        goes_on = np.append(owners[1:], -1)[ends] == owners[ends]
+        ends = ends[goes_on] + 1
+        grams = pd.factorize(grams[goes_on] * len(numbers) + words[ends])[0]
 
 
-def _shared(written: list[str], true: list[str], n: int) -> int:
-    """The number of n-grams that both reports have."""
-    first, second = Counter(_ngrams(written, n)), Counter(_ngrams(true, n))
-    return sum(min(first[gram], second[gram]) for gram in first.keys() & second.keys())
+def _shared(tokens: Tokens, longest: int) -> Floats:
+    """(pairs, longest): the number of n-grams that both reports have."""
+    return np.column_stack([written.minimum(true).sum(1) for written, true in _ngram_counts(tokens, longest)])
+
+
+def _lengths(tokens: Tokens) -> Floats:
+    return np.array([(len(written), len(true)) for written, true in tokens], np.float64)
 
 
 def _bleu_counts(tokens: Tokens) -> Floats:
     """(pairs, 10): the two lengths, the shared n-grams for n from 1 to 4, and the candidate's n-grams for each n."""
-    lengths = np.array([(len(written), len(true)) for written, true in tokens], np.float64)
-    shared = [[_shared(written, true, n) for n in _ORDERS] for written, true in tokens]
-    return np.hstack([lengths, shared, (lengths[:, :1] - np.arange(4)).clip(0)])
+    lengths = _lengths(tokens)
+    return np.hstack([lengths, _shared(tokens, 4), (lengths[:, :1] - np.arange(4)).clip(0)])
 
 
 def _common_subsequence(first: list[str], second: list[str]) -> int:
@@ -133,17 +146,13 @@ def _common_subsequence(first: list[str], second: list[str]) -> int:
 
 def _cider(tokens: Tokens) -> Floats:
     """Each pair's CIDEr-D. NaN if all references have the same n-grams, since none then has any weight."""
-    count, cosines, is_defined = len(tokens), np.zeros((len(tokens), len(_ORDERS))), False
-    squared_idf = [math.log(count / max(references, 1)) ** 2 for references in range(count + 1)]
-    for n in _ORDERS:
-        frequency = Counter(chain.from_iterable(set(_ngrams(true, n)) for _, true in tokens))
-        is_defined |= min(frequency.values(), default=count) < count
-        for row, pair in enumerate(tokens):
-            written, true = (Counter(_ngrams(words, n)) for words in pair)
-            weight = {gram: squared_idf[frequency.get(gram, 0)] for gram in chain(written, true)}
-            dot = sum(min(written[gram], true[gram]) * true[gram] * weight[gram] for gram in written if gram in true)
-            squares = (sum(times * times * weight[gram] for gram, times in side.items()) for side in (written, true))
-            cosines[row, n - 1] = dot / math.sqrt(math.prod(squares)) if dot else 0
-    gap = np.array([len(written) - len(true) for written, true in tokens])
-    scores = _CIDER_SCALE * cosines.mean(1) * np.exp(-(gap**2) / (2 * _CIDER_SIGMA**2))
+    count, cosines, is_defined = len(tokens), [], False
+    for written, true in _ngram_counts(tokens, 4):
+        frequency = (true > 0).sum(0)
+        is_defined |= ((frequency > 0) & (frequency < count)).any()
+        weights = np.log(count / frequency.clip(1)) ** 2
+        norms = np.sqrt((written.power(2) @ weights) * (true.power(2) @ weights))
+        cosines.append(ratio((written.minimum(true) * true) @ weights, norms, 0))
+    gap = np.subtract(*_lengths(tokens).T)
+    scores = _CIDER_SCALE * np.mean(cosines, axis=0) * np.exp(-(gap**2) / (2 * _CIDER_SIGMA**2))
     return scores if is_defined else np.full(count, np.nan)
