@@ -6,7 +6,6 @@ nltk's WordNet reader needs files that Debian's package lacks, so the few plain-
 import os
 import zipfile
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import cache, lru_cache
 from itertools import chain
 from pathlib import Path
@@ -18,8 +17,8 @@ from huggingface_hub import constants
 
 from ctvlp.core.files import StrPath, atomic_path
 from ctvlp.errors import InputError
-from ctvlp.evaluation.text.overlap import tokens_13a
-from ctvlp.evaluation.text.pairs import Measure, Pair, mean_of
+from ctvlp.evaluation.text.overlap import Tokens
+from ctvlp.evaluation.text.pairs import Measure, mean_of
 
 HOW_TO_GET_WORDNET = "Run `apt install wordnet-base`, or set CTVLP_WORDNET to a WordNet folder or nltk's wordnet.zip."
 SYSTEM_FOLDER = Path("/usr/share/wordnet")
@@ -27,11 +26,11 @@ _PARTS = {"noun": "n", "verb": "v", "adj": "a", "adv": "r"}
 _FILES = [name for part in _PARTS for name in (f"data.{part}", f"{part}.exc")]
 
 
-def meteor(pairs: Sequence[Pair], wordnet: StrPath | Literal[False] | None = None) -> Measure:
+def meteor(tokens: Tokens, wordnet: StrPath | Literal[False] | None = None) -> Measure:
     from nltk.stem.porter import PorterStemmer
     from nltk.translate.meteor_score import single_meteor_score
 
-    tokens, stemmer = tokens_13a(pairs), SimpleNamespace(stem=cache(PorterStemmer().stem))
+    stemmer = SimpleNamespace(stem=cache(PorterStemmer().stem))
     path = None if wordnet is False else find_wordnet(wordnet)
     database = load_wordnet(path) if path else None
     in_use = {stemmer.stem(word.lower()) for word in set().union(*chain.from_iterable(tokens))}

@@ -37,7 +37,7 @@ def _tokens(pairs: Sequence[Pair], split: Callable[[str], Iterable[str]]) -> Tok
     return [(list(map(sys.intern, split(written))), list(map(sys.intern, split(true)))) for written, true in pairs]
 
 
-def bleu(pairs: Sequence[Pair]) -> Measure:
+def bleu(tokens: Tokens) -> Measure:
     """sacrebleu's corpus BLEU. A pair's score is its sentence BLEU."""
     from sacrebleu.metrics import BLEU
 
@@ -49,7 +49,7 @@ def bleu(pairs: Sequence[Pair]) -> Measure:
     def summarise(sums: Floats) -> Metrics:
         return {f"bleu_{n}": score(sums, n) if sums[1] else None for n in _ORDERS}
 
-    counts = _bleu_counts(tokens_13a(pairs))
+    counts = _bleu_counts(tokens)
     return Measure(counts, summarise, {"bleu_4": np.array([score(row, 4, sentence=True) for row in counts])})
 
 
@@ -64,14 +64,14 @@ def rouge(pairs: Sequence[Pair]) -> Measure:
     return mean_of(dict(zip(("rouge_1", "rouge_2", "rouge_l"), scores, strict=True)), [note] if unread else [])
 
 
-def cider_d(pairs: Sequence[Pair]) -> Measure:
+def cider_d(tokens: Tokens) -> Measure:
     """pycocoevalcap's CIDEr-D, from 0 to 10, with each n-gram weighted by its rarity among these references."""
     as_word = cache(lambda token: "" if is_empty(token) else token.lower())
 
-    def words(tokens: list[str]) -> list[str]:
-        return list(filter(None, map(as_word, tokens)))
+    def words(text: list[str]) -> list[str]:
+        return list(filter(None, map(as_word, text)))
 
-    scores = _cider([(words(written), words(true)) for written, true in tokens_13a(pairs)])
+    scores = _cider([(words(written), words(true)) for written, true in tokens])
     note = "CIDEr-D is undefined: it needs references that differ."
     return mean_of({"cider_d": scores}, [note] if np.isnan(scores).all() else [])
 
@@ -109,12 +109,14 @@ def _ngram_counts(tokens: Tokens, longest: int) -> Iterator[tuple[csr_array, csr
     words = np.fromiter(map(numbers.get, chain.from_iterable(texts)), np.int64)
     owners = np.repeat(np.arange(len(texts), dtype=np.int32), list(map(len, texts)))
     grams, ends = words, np.arange(len(words), dtype=np.int32)
-    for _ in range(longest):
+    has_next = np.diff(owners, append=-1) == 0
+    for n in range(1, longest + 1):
+        if n > 1:
+            goes_on = has_next[ends]
+            ends = ends[goes_on] + 1
+            grams = pd.factorize(grams[goes_on] * len(numbers) + words[ends])[0]
         counts = csr_array((np.ones(len(ends)), (owners[ends], grams)), (len(texts), grams.max(initial=0) + 1))
         yield counts[::2], counts[1::2]
-        goes_on = np.append(owners[1:], -1)[ends] == owners[ends]
-        ends = ends[goes_on] + 1
-        grams = pd.factorize(grams[goes_on] * len(numbers) + words[ends])[0]
 
 
 def _shared(tokens: Tokens, longest: int) -> Floats:

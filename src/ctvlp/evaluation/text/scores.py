@@ -17,7 +17,7 @@ from ctvlp.evaluation.text.bertscore import BertScorer, as_scorer
 from ctvlp.evaluation.text.clinical import as_findings, clinical
 from ctvlp.evaluation.text.external import PACKAGES, external, why_not_run
 from ctvlp.evaluation.text.meteor import meteor
-from ctvlp.evaluation.text.overlap import bleu, cider_d, rouge, vlm3d
+from ctvlp.evaluation.text.overlap import bleu, cider_d, rouge, tokens_13a, vlm3d
 from ctvlp.evaluation.text.pairs import Measure, Metrics, as_pairs, scored_pairs
 from ctvlp.labellers import LabellerSource, load_labeller
 from ctvlp.models.text_reader import Device
@@ -106,8 +106,11 @@ def score_reports(
     reader = load_labeller(labeller, device=device) if names & {"clinical", "crg"} else None
     scorer = as_scorer(bertscore_model, bertscore_layer, device) if "bertscore" in names else None
 
-    by_words = {"bleu": bleu, "rouge": rouge, "meteor": lambda pairs: meteor(pairs, wordnet), "cider": cider_d}
-    measures = [measure(pairs) for name, measure in by_words.items() if name in names]
+    tokens = tokens_13a(pairs) if names & {"bleu", "meteor", "cider"} else []
+    measures = [bleu(tokens)] if "bleu" in names else []
+    measures += [rouge(pairs)] if "rouge" in names else []
+    measures += [meteor(tokens, wordnet)] if "meteor" in names else []
+    measures += [cider_d(tokens)] if "cider" in names else []
     measures += vlm3d(pairs) if "vlm3d" in names else []
     if scorer:
         with stages("BERTScore") as progress:
