@@ -23,6 +23,10 @@ def rank_and_world() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
+def processes_on_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
 def is_main_process() -> bool:
     return rank_and_world()[0] == 0
 

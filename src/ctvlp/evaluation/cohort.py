@@ -24,6 +24,7 @@ from ctvlp.data.manifest.columns import (
     class_key,
     column_key,
     require_one_spelling,
+    spelled_as,
 )
 from ctvlp.data.manifest.io import read_sidecar
 from ctvlp.data.manifest.patients import without_placeholders
@@ -236,7 +237,7 @@ def _notes(cohort: Cohort) -> list[str]:
 
 
 def _subgroup_column(rows: Dataset, name: str, source: str, option: str) -> str:
-    column = next((column for column in rows.column_names if column_key(column) == column_key(name)), None)
+    column = spelled_as(name, rows.column_names)
     if column is None:
         remedy = did_you_mean(name, rows.column_names) or f"It has {', '.join(rows.column_names)}."
         purpose = "to break results down by" if option == "--by" else "to match on"

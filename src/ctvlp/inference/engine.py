@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ctvlp.core.distributed import all_gather_object, barrier, rank_and_world
+from ctvlp.core.distributed import all_gather_object, barrier, processes_on_node, rank_and_world
 from ctvlp.core.progress import Progress, Stages, unwatched
 from ctvlp.core.threads import read_ahead
 from ctvlp.data import VolumeCache, fill_cache
@@ -233,7 +233,7 @@ class Engine:
 
 
 def _workers_per_process() -> int:
-    return max(default_workers() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
+    return max(default_workers() // processes_on_node(), 1)
 
 
 def _read_in_thread(read: Callable[[Any], Any], task: Task) -> Outcome:

@@ -166,6 +166,10 @@ def scoring_task(config: Any, source: StrPath | None = None) -> Task:
 
 def scoring_pipeline(model: Any, processor: Any = None) -> ScanPipeline:
     """The pipeline of a loaded zero-shot model or classifier, which makes calls by the model's thresholds."""
-    task = scoring_task(model.config)
-    options = {"decisions": True} if "decisions" in task.pipeline.options else {}
+    return pipeline_of(scoring_task(model.config), model, processor)
+
+
+def pipeline_of(task: Task, model: Any, processor: Any = None, **options: Any) -> ScanPipeline:
+    """A task's pipeline on the model's device. If it can make calls by the model's thresholds, it does."""
+    options |= {"decisions": True} if "decisions" in task.pipeline.options else {}
     return task.pipeline(model, processor, task=task.name, device=model.device, **options)

@@ -24,7 +24,7 @@ from ctvlp.inference.engine import Result, judge_scan
 from ctvlp.inference.explain.heat_maps import Explainer
 from ctvlp.inference.index.search import ScanIndex
 from ctvlp.inference.pipeline import all_notes
-from ctvlp.inference.task import task_of
+from ctvlp.inference.task import pipeline_of, task_of
 from ctvlp.models import ContrastiveModel
 from ctvlp.viewer.listing import ScanList
 from ctvlp.viewer.results import as_nifti, for_the_page, heat_map, shown
@@ -59,9 +59,8 @@ class Viewer:
     ) -> None:
         self.force, self.reading = force, dict(reading or {})
         self.task = task_of(model.config)
-        options: dict[str, Any] = {"decisions": True} if "decisions" in self.task.pipeline.options else {}
-        options |= {} if threshold is None else {"threshold": threshold}
-        self.pipeline = self.task.pipeline(model, task=self.task.name, device=model.device, **options)
+        options = {} if threshold is None else {"threshold": threshold}
+        self.pipeline = pipeline_of(self.task, model, **options)
         self.explainer = Explainer(model, self.pipeline.processor) if self.task.target else None
         self.index = None if index is None else self._open_index(index)
         self.images: dict[str, bytes] = {}

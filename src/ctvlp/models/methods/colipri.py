@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -12,7 +11,7 @@ from ctvlp.models.backbones.layers import BatchNorm1d
 from ctvlp.models.backbones.text import pool, read_chunks
 from ctvlp.models.contrastive.configuration_contrastive import ContrastiveConfig
 from ctvlp.models.contrastive.processing_contrastive import TruncatingProcessor, TruncatingSettings
-from ctvlp.models.contrastive.towers import MAX_LOGIT_SCALE, TextFeatures
+from ctvlp.models.contrastive.towers import MAX_LOGIT_SCALE, TextFeatures, mask_for
 from ctvlp.models.methods.baselines import CTCLIPModel
 
 
@@ -77,8 +76,7 @@ class AttentionPool(nn.Module):
 
 def attention_pooled_text(model: Any, input_ids: Tensor, attention_mask: Tensor | None) -> TextFeatures:
     """The model's `text_pool` reads all of a text's tokens at once, however many chunks they came in."""
-    mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask.long()
-    tokens, mask = read_chunks(model.text_model, input_ids, mask)
+    tokens, mask = read_chunks(model.text_model, input_ids, mask_for(input_ids, attention_mask))
     tokens, mask = tokens.flatten(1, 2), mask.flatten(1, 2).bool()
     return TextFeatures(tokens, mask, model.text_projection(model.text_pool(tokens, mask)))
 

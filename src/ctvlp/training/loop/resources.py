@@ -1,7 +1,6 @@
 """The cores and memory that a job really has, and how many batches its loaders may therefore hold."""
 
 import math
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +10,7 @@ import joblib
 from datasets import Dataset
 from transformers import TrainingArguments
 
-from ctvlp.core.distributed import barrier, rank_and_world
+from ctvlp.core.distributed import barrier, processes_on_node, rank_and_world
 from ctvlp.data.cache.workers import default_workers
 from ctvlp.errors import recorded_warnings
 from ctvlp.models.base.processing_base import ScanProcessor
@@ -39,10 +38,6 @@ class LoaderPlan(NamedTuple):
     def peak_bytes(self) -> int:
         """Collation briefly doubles a batch's memory."""
         return self.waiting_bytes + (self.workers or 2) * self.batch_bytes
-
-
-def processes_on_node() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 
 def cores_per_process() -> int:
